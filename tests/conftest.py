@@ -1,0 +1,56 @@
+import importlib
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.helpers import on_route
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=400,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=10_000)
+settings.load_profile("quick")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+TARGETS = ["cpu-portable", "cpu-tuned", "cpu-blocks", *[f"{d}-portable" for d in DEVICES[1:]]]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the other cores belong to the other workers
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-extras",
+        action="store_true",
+        help="fail, rather than skip, the tests that need the peers or onnx extra",
+    )
+
+
+@pytest.fixture(scope="session")
+def extra(request):
+    """Imports a module of an optional extra."""
+    if request.config.getoption("--require-extras"):
+        return importlib.import_module
+    return pytest.importorskip
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Each device, on the route that users get."""
+    return request.param
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each device with each of its routes forced. It is the default device for the test."""
+    device, route = request.param.split("-")
+    with on_route(route), torch.device(device) if device != "cpu" else nullcontext():
+        yield device

@@ -1,0 +1,129 @@
+"""Small tools that several test files use."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import oracle
+from torchops import _routes
+
+ROOT = Path(__file__).parents[1]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def for_each(cases):
+    return pytest.mark.parametrize("case", cases, ids=str)
+
+
+def listed(result):
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def to_numpy(value):
+    """Tensors as arrays of the widest dtype of their kind. Anything else stays."""
+    if isinstance(value, list):
+        return [to_numpy(each) for each in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    value = value.detach().cpu()
+    if value.is_complex():
+        return value.to(torch.complex128).resolve_conj().numpy().copy()
+    if value.is_floating_point():
+        return value.double().resolve_neg().numpy().copy()
+    return (value if value.dtype == torch.bool else value.long()).numpy().copy()
+
+
+def assert_matches(result, expected):
+    """Compare with the oracle's arrays, rounded once, at PyTorch's tolerance for the dtype."""
+    assert len(listed(result)) == len(listed(expected))
+    for ours, theirs in zip(listed(result), listed(expected), strict=True):
+        theirs = torch.from_numpy(np.array(theirs)).to(ours.dtype)
+        if ours.dtype.is_floating_point and ours.dtype.itemsize == 1:
+            ours, theirs = ours.float(), theirs.float()
+        torch.testing.assert_close(ours.detach().cpu(), theirs, equal_nan=True)
+
+
+def expected(case, tensors):
+    return case.call(getattr(oracle, case.op), *to_numpy(list(tensors)))
+
+
+def leaves(tensors):
+    """Fresh copies, of which the floating ones require a gradient."""
+    return [
+        t.detach().clone().requires_grad_(t.is_floating_point() or t.is_complex()) for t in tensors
+    ]
+
+
+def loss(result):
+    """A scalar with a different slope, and some curvature, at each element of a result."""
+    total = 0
+    for each in listed(result):
+        if each.is_floating_point():
+            steps = torch.arange(each.numel(), device=each.device).view(each.shape)
+            total = total + (each + (steps % 7).to(each.dtype)).square().sum()
+    return total
+
+
+def with_gradients(function, tensors):
+    """The result of ``function``, and the gradient of ``loss`` for each floating tensor."""
+    tensors = leaves(tensors)
+    result = function(*tensors)
+    wanted = [t for t in tensors if t.requires_grad]
+    return result, torch.autograd.grad(loss(result), wanted) if wanted else ()
+
+
+def spoiled(tensors, value):
+    """The same arguments, with ``value`` in the first place of the last one."""
+    bad = tensors[-1].clone()
+    bad.view(-1)[0] = value
+    return (*tensors[:-1], bad)
+
+
+@contextmanager
+def on_route(name):
+    """Force "portable" or "tuned". "blocks" is tuned, with the cuts made at toy sizes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_routes, "forced", {"default": None, "portable": name}.get(name, "tuned"))
+        if name == "tuned":
+            patch.setattr("torchops._cpu.pooling.SPARSE_CHANNELS", 2)
+            patch.setattr("torchops._cpu.sparse._RUN", 2)
+        if name == "blocks":
+            patch.setattr("torchops._cpu.blocks.BLOCK", 16)
+            patch.setattr("torchops._cpu.blocks.CROPPED_ROW", 2)
+            patch.setattr("torchops._cpu.blocks._SHORTEST_RUN", 2)
+            patch.setattr("torchops._cpu.blocks._SMALL_MASK", 1)
+        yield
+
+
+class Allocations(TorchDispatchMode):
+    """Records the bytes of all storage that operators make, and the operators' names."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.operators = [0], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def storages(values):
+            tensors = [t for v in values for t in listed(v) if isinstance(t, torch.Tensor)]
+            dense = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
+            return {storage.data_ptr(): storage.nbytes() for storage in dense}
+
+        result = func(*args, **(kwargs or {}))
+        old = storages([*args, *(kwargs or {}).values()])
+        self.sizes += [size for at, size in storages([result]).items() if at not in old]
+        self.operators.add(func.overloadpacket.__name__)
+        return result
+
+
+def run_python(*arguments, check=True, timeout=300):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=timeout
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

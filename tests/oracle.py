@@ -1,0 +1,267 @@
+"""Every op as loops over NumPy arrays, sharing no code with torchops.
+
+Arguments are well formed. Only the values of indices and the sizes of dims can be wrong, and raise
+the exception that torchops must raise.
+"""
+
+import numpy as np
+
+
+def _position(i, size, policy):
+    """Where index ``i`` lands, or None if it is to be filled or dropped."""
+    i = int(i)
+    if 0 <= i < size:
+        return i
+    if policy in ("fill", "drop"):
+        return None
+    if policy == "raise" or size == 0:
+        raise IndexError
+    return i % size if policy == "wrap" else min(max(i, 0), size - 1)
+
+
+def _broadcast(at, shape):
+    return tuple(0 if size == 1 else i for i, size in zip(at, shape, strict=False))
+
+
+def _places(x, coordinates, dim, b, policy):
+    """The shape of a gather, and each (place in the result, place in x or None)."""
+    depth = coordinates.shape[-1]
+    batch = np.broadcast_shapes(x.shape[:b], coordinates.shape[:b])
+    picks = coordinates.shape[b:-1]
+    pairs = []
+    for row in np.ndindex(batch):
+        for pick in np.ndindex(picks):
+            given = coordinates[_broadcast(row, coordinates.shape) + pick]
+            at = tuple(_position(i, x.shape[dim + k], policy) for k, i in enumerate(given))
+            for outer in np.ndindex(x.shape[b:dim]):
+                source = None if None in at else _broadcast(row, x.shape) + outer + at
+                pairs.append((row + outer + pick, source))
+    return batch + x.shape[b:dim] + picks + x.shape[dim + depth :], pairs
+
+
+def _read(x, coordinates, dim, b, policy, fill_value):
+    shape, pairs = _places(x, coordinates, dim, b, policy)
+    result = np.empty(shape, x.dtype)
+    for target, source in pairs:
+        result[target] = fill_value if source is None else x[source]
+    return result
+
+
+def _dims_of(x, indices, dim, batch_dims):
+    b = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
+    return b if dim is None else dim % x.ndim, b
+
+
+def batch_gathering(x, indices, dim=None, batch_dims=1, *, out_of_range="raise", fill_value=0):
+    dim, b = _dims_of(x, indices, dim, batch_dims)
+    return _read(x, indices[..., None], dim, b, out_of_range, fill_value)
+
+
+def gathering(x, indices, dim=0, **options):
+    return batch_gathering(x, indices, dim, 0, **options)
+
+
+def batch_gathering_nd(x, indices, batch_dims=1, *, out_of_range="raise", fill_value=0):
+    return _read(x, indices, batch_dims, batch_dims, out_of_range, fill_value)
+
+
+def gathering_where(x, mask, dim=0):
+    kept = [at for at in np.ndindex(mask.shape) if mask[at]]
+    return _read(x, np.array(kept, int).reshape(len(kept), mask.ndim), dim % x.ndim, 0, "raise", 0)
+
+
+def batch_scattering(
+    x, indices, updates, dim=None, batch_dims=1, *, reduce=None, out_of_range="raise"
+):
+    dim, b = _dims_of(x, indices, dim, batch_dims)
+    shape, pairs = _places(x, indices[..., None], dim, b, out_of_range)
+    combine = {None: lambda old, new: new, "sum": np.add, "amax": np.maximum, "amin": np.minimum}
+    result, updates = x.copy(), np.broadcast_to(updates, shape)
+    for source, target in pairs:
+        if target is not None:
+            result[target] = combine[reduce](result[target], updates[source])
+    return result
+
+
+def _sorted_dims(dim, rank):
+    return sorted(int(d) % rank for d in np.atleast_1d(dim))
+
+
+def _aligned(mask, shape, dims):
+    """``mask`` in the full shape of the input."""
+    batch = [d for d in range(len(shape)) if d not in dims][:1]
+    own = range(mask.ndim) if mask.ndim > dims[-1] else sorted(batch + dims)
+    full = np.empty(shape, mask.dtype)
+    for at in np.ndindex(shape):
+        full[at] = mask[_broadcast([at[d] for d in own], mask.shape)]
+    return full
+
+
+def _mask_of(lengths, shape, dims):
+    batch = [d for d in range(len(shape)) if d not in dims][:1]
+    lengths = lengths.reshape(len(lengths), len(dims))
+    if (lengths < 0).any() or (lengths > [shape[d] for d in dims]).any():
+        raise ValueError
+    full = np.empty(shape, bool)
+    for at in np.ndindex(shape):
+        ends = lengths[at[batch[0]] if len(lengths) > 1 else 0]
+        full[at] = all(at[d] < end for d, end in zip(dims, ends, strict=True))
+    return full
+
+
+def _pool(statistic, dtype=lambda x: x.dtype):
+    def pool(x, mask=None, *, dim=None, lengths=None, weights=None, keepdim=False, empty=0, **more):
+        dims = list(range(1, x.ndim - 1)) if dim is None else _sorted_dims(dim, x.ndim)
+        result = np.empty([1 if d in dims else n for d, n in enumerate(x.shape)], dtype(x))
+        if result.size and not x.size:
+            raise ValueError
+        keep = np.ones(x.shape, bool) if mask is None else _aligned(mask, x.shape, dims) != 0
+        if lengths is not None:
+            keep = _mask_of(lengths, x.shape, dims)
+        scale = np.ones(x.shape, int) if weights is None else _aligned(weights, x.shape, dims)
+        for row in np.ndindex(result.shape):
+            line = tuple(slice(None) if d in dims else i for d, i in enumerate(row))
+            values, w = x[line][keep[line]], scale[line][keep[line]]
+            with np.errstate(all="ignore"):
+                answer = statistic(values, w, **more) if len(values) else None
+            if answer is None and empty == "raise":
+                raise ValueError
+            result[row] = empty if answer is None else answer
+        return result if keepdim else result.squeeze(tuple(dims))
+
+    return pool
+
+
+def _mean(values, w):
+    return sum(w * values) / sum(w) if sum(w) != 0 else None
+
+
+def _variance(values, w, correction=0):
+    if sum(w) == 0 or sum(w) - correction <= 0:
+        return None
+    return sum(w * abs(values - _mean(values, w)) ** 2) / (sum(w) - correction)
+
+
+def _deviation(values, w, correction=0):
+    variance = _variance(values, w, correction)
+    return None if variance is None else np.sqrt(variance)
+
+
+global_avg_pool = _pool(_mean)
+global_sum_pool = _pool(
+    lambda values, w: sum(w * values), lambda x: x.dtype if x.dtype.kind in "fc" else np.int64
+)
+global_max_pool = _pool(lambda values, w: values.max())
+global_min_pool = _pool(lambda values, w: values.min())
+global_var_pool = _pool(_variance, lambda x: x.real.dtype)
+global_std_pool = _pool(_deviation, lambda x: x.real.dtype)
+global_first_pool = _pool(lambda values, w: values[0])
+global_last_pool = _pool(lambda values, w: values[-1])
+
+
+def sequence_mask(lengths, size=None):
+    size = lengths.max(initial=0) if size is None else size
+    result = np.zeros((*lengths.shape, size), bool)
+    for at in np.ndindex(lengths.shape):
+        if not 0 <= lengths[at] <= size:
+            raise ValueError
+        result[at][: lengths[at]] = True
+    return result
+
+
+def copy_contiguous_slices(dst, src, *, dst_offset=0, src_offset=0, count=None):
+    count = len(src) - src_offset if count is None else count
+    if min(dst_offset, src_offset, count) < 0:
+        raise IndexError
+    if dst_offset + count > len(dst) or src_offset + count > len(src):
+        raise IndexError
+    result = dst.copy()
+    for i in range(count):
+        result[dst_offset + i] = src[src_offset + i]
+    return result
+
+
+def copy_slice_to_element(batch, index):
+    return np.array(batch[_position(index, len(batch), "raise")])
+
+
+def copy_element_to_larger_slice(batch, element, index):
+    result, row = batch.copy(), _position(index, len(batch), "raise")
+    for at in np.ndindex(element.shape):
+        result[(row, *at)] = element[at]
+    return result
+
+
+def _window_places(x, starts, sizes, dims, policy):
+    """Each (index into the window, index into x or None), without the dims that are not cut."""
+    starts = np.reshape(starts, (starts.size // len(dims), len(dims)))
+    for b in range(len(x)):
+        for steps in np.ndindex(*sizes):
+            inner, outer = [b] + [slice(None)] * (x.ndim - 1), [b] + [slice(None)] * (x.ndim - 1)
+            for start, step, d in zip(
+                starts[b if len(starts) > 1 else 0], steps, dims, strict=True
+            ):
+                inner[d], outer[d] = step, _position(int(start) + step, x.shape[d], policy)
+            yield tuple(inner), None if None in outer else tuple(outer)
+
+
+def batch_slice(x, starts, size, dim=1, *, out_of_range="raise", fill_value=0):
+    dims, sizes, shape = np.atleast_1d(dim), np.atleast_1d(size), np.array(x.shape)
+    shape[dims] = sizes
+    result = np.empty(shape, x.dtype)
+    for target, source in _window_places(x, starts, sizes, dims, out_of_range):
+        result[target] = fill_value if source is None else x[source]
+    return result
+
+
+def batch_slice_update(x, starts, updates, dim=1, *, out_of_range="raise"):
+    dims = np.atleast_1d(dim)
+    sizes = [updates.shape[d] for d in dims]
+    too_long = any(updates.shape[d] > x.shape[d] for d in dims)
+    if out_of_range == "wrap" and too_long and len(x) and all(sizes):
+        raise ValueError
+    result = x.copy()
+    for source, target in _window_places(x, starts, sizes, dims, out_of_range):
+        if target is not None:
+            result[target] = updates[source]
+    return result
+
+
+copy_element_to_slice = copy_element_to_slice_ = copy_element_to_larger_slice
+copy_element_to_larger_slice_ = copy_element_to_larger_slice
+copy_contiguous_slices_ = copy_contiguous_slices
+batch_slice_update_ = batch_slice_update
+
+
+def stack_padded(elements, dim=0, *, size=None, multiple_of=1, side="right", fill_value=0):
+    rank = elements[0].ndim
+    shape = np.max([e.shape for e in elements], 0)
+    dims = np.atleast_1d(dim)
+    if size is not None:
+        if (shape[dims] > size).any():
+            raise ValueError
+        shape[dims] = size
+    for d in dims:
+        while shape[d] % multiple_of:
+            shape[d] += 1
+    dims = _sorted_dims(dim, rank)
+    batch = np.full((len(elements), *shape), fill_value, elements[0].dtype)
+    mask = np.zeros((len(elements), *shape[dims]), bool)
+    for b, element in enumerate(elements):
+        corner = [
+            slice(total - n, None) if side == "left" else slice(n)
+            for n, total in zip(element.shape, shape, strict=True)
+        ]
+        batch[(b, *corner)] = element
+        mask[(b, *[corner[d] for d in dims])] = True
+    return batch, mask
+
+
+def unstack_padded(batch, mask, dim=0):
+    elements = []
+    for row, keep in zip(batch, mask, strict=True):
+        kept = np.argwhere(keep)
+        for column, d in enumerate(_sorted_dims(dim, row.ndim)):
+            row = row.take(sorted(set(kept[:, column].tolist())), d)
+        elements.append(row)
+    return elements

@@ -1,0 +1,257 @@
+"""The table of ops. Each case is one way to call an op, and every generic test runs all of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import torchops
+
+
+class Inputs:
+    """Seeded random arguments for a batch of ``B`` rows, ``T`` steps and ``C`` channels."""
+
+    def __init__(self, B=3, T=6, C=4, dtype=torch.float64, device="cpu", seed=0):
+        self.B, self.T, self.C, self.dtype, self.device = B, T, C, dtype, device
+        self.random = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+
+    def data(self, *shape):
+        shape = shape or (self.B, self.T, self.C)
+        values = torch.randn(2, *shape, dtype=torch.float64, **self.random)
+        if self.dtype.is_complex:
+            values = torch.complex(*values)
+        elif self.dtype == torch.bool:
+            values = values[0] > 0
+        elif self.dtype.is_floating_point:
+            values = values[0]
+        else:
+            values = (values[0] * 9).round() if self.dtype.is_signed else (values[0] * 9).abs()
+        return values.to(self.device, self.dtype, copy=True)
+
+    def index(self, low, high, *shape):
+        return torch.randint(low, high, shape, **self.random).to(self.device)
+
+    def mask(self, *shape):
+        """A mask with holes whose first row is empty."""
+        mask = self.index(0, 3, *(shape or (self.B, self.T))) > 0
+        mask[:1] = False
+        return mask
+
+    def weights(self, *shape):
+        values = torch.rand(shape, dtype=torch.float64, **self.random) + 0.5
+        return values.to(self.device, torch.float64 if self.dtype.itemsize > 4 else torch.float32)
+
+
+class Case(NamedTuple):
+    name: str  # the op, then a dash and what is special about the call
+    make: Callable  # Inputs -> tensors; floating ones are differentiable, others are positions
+    call: Callable  # (op, *tensors) -> result; also called with the oracle and NumPy arrays
+    kinds: str = "fcib"  # floating, complex, integer, bool
+    checks: type | None = None  # raised if the last tensor holds a value that is out of range
+    static: bool = True  # whether the result's shape is independent of values
+
+    @property
+    def op(self):
+        return self.name.split("-")[0]
+
+    @property
+    def in_place(self):
+        return self.op.endswith("_")
+
+    def __call__(self, *tensors):
+        """Run torchops, on a copy of the first tensor if that would change."""
+        if self.in_place:
+            tensors = (tensors[0].clone(), *tensors[1:])
+        return self.call(getattr(torchops, self.op), *tensors)
+
+    def __str__(self):
+        return self.name
+
+
+def passing(**options):
+    return lambda op, *tensors: op(*tensors, **options)
+
+
+def _gathers():
+    def wild(i):
+        return i.data(), i.index(-2, i.T + 2, i.B, 5)
+
+    def points(i, over):
+        return i.data(i.B, i.T, i.T + 1, i.C), i.index(-over, i.T + over, i.B, 5, 2)
+
+    yield Case(
+        "batch_gathering",
+        lambda i: (i.data(), i.index(0, i.T, i.B, 5)),
+        passing(),
+        checks=IndexError,
+    )
+    yield Case(
+        "batch_gathering-one index for all rows",
+        lambda i: (i.data(), i.index(0, i.C, 1, 2, 3)),
+        passing(dim=-1),
+        checks=IndexError,
+    )
+    yield Case(
+        "batch_gathering-one row for all indices",
+        lambda i: (i.data(1, 2, i.T, i.C), i.index(0, i.T, i.B, 2, 5)),
+        passing(batch_dims=2),
+        checks=IndexError,
+    )
+    for policy in ("fill", "wrap", "clamp"):
+        yield Case(f"batch_gathering-{policy}", wild, passing(out_of_range=policy, fill_value=1))
+    yield Case(
+        "gathering", lambda i: (i.data(), i.index(0, i.T, 2, 3)), passing(dim=1), checks=IndexError
+    )
+    yield Case("batch_gathering_nd", lambda i: points(i, 0), passing(), checks=IndexError)
+    yield Case("batch_gathering_nd-fill", lambda i: points(i, 2), passing(out_of_range="fill"))
+    yield Case("gathering_where", lambda i: (i.data(), i.mask()), passing(), static=False)
+
+
+def _scatters():
+    def writes(over):
+        return lambda i: (i.data(), i.data(i.B, 7, i.C), i.index(-over, i.T + over, i.B, 7))
+
+    def scatter(**options):
+        return lambda op, x, updates, indices: op(x, indices, updates, **options)
+
+    yield Case("batch_scattering", writes(0), scatter(), checks=IndexError)
+    yield Case("batch_scattering-drop", writes(2), scatter(out_of_range="drop"))
+    yield Case("batch_scattering-sum", writes(2), scatter(reduce="sum", out_of_range="wrap"))
+    yield Case(
+        "batch_scattering-amax", writes(2), scatter(reduce="amax", out_of_range="drop"), "fib"
+    )
+    yield Case("batch_scattering-amin", writes(0), scatter(reduce="amin"), "fib", IndexError)
+    yield Case(
+        "batch_scattering-a number",
+        lambda i: (i.data(), i.index(0, i.C, 1, 2)),
+        lambda op, x, indices: op(x, indices, 1, dim=2),
+        checks=IndexError,
+    )
+
+
+def _pools():
+    fractional = {"avg": "fc", "var": "fc", "std": "fc"}
+    kinds = {"sum": "fcib", "max": "fib", "min": "fib", "first": "fcib", "last": "fcib"}
+    for name, kind in {**fractional, **kinds}.items():
+        op = f"global_{name}_pool"
+        yield Case(op, lambda i: (i.data(), i.mask()), passing(), kind)
+        yield Case(f"{op}-no mask", lambda i: (i.data(),), passing(keepdim=True), kind)
+        yield Case(
+            f"{op}-channels first with lengths",
+            lambda i: (i.data(i.B, i.C, i.T, 3), i.index(0, 4, i.B, 2)),
+            lambda op, x, lengths: op(x, dim=(2, 3), lengths=lengths, empty=1),
+            kind,
+            ValueError,
+        )
+        if name in (*fractional, "sum"):
+            more = {"correction": 0.25} if name == "var" else {}
+            yield Case(
+                f"{op}-weights",
+                lambda i: (i.data(), i.weights(i.B, i.T), i.mask()),
+                lambda op, x, weights, mask, more=more: op(x, mask, weights=weights, **more),
+                "fc",
+            )
+    yield Case(
+        "sequence_mask", lambda i: (i.index(0, 8, i.B, 2),), passing(size=7), "f", ValueError
+    )
+
+
+def _copies():
+    def batch(i, *shape):
+        return i.data(i.B + 2, *shape)
+
+    yield Case("copy_slice_to_element", lambda i: (batch(i, i.T, i.C),), passing(index=1))
+    yield Case(
+        "copy_slice_to_element-tensor index",
+        lambda i: (batch(i, i.T, i.C), i.index(0, 2)),
+        passing(),
+        checks=IndexError,
+    )
+    for end in ("", "_"):
+        yield Case(
+            f"copy_element_to_slice{end}",
+            lambda i: (batch(i, i.T, i.C), i.data(i.T, i.C)),
+            passing(index=1),
+        )
+        yield Case(
+            f"copy_element_to_larger_slice{end}",
+            lambda i: (batch(i, i.T, i.C), i.data(i.T - 2, i.C), i.index(0, 2)),
+            passing(),
+            checks=IndexError,
+        )
+        yield Case(
+            f"copy_contiguous_slices{end}",
+            lambda i: (batch(i, i.T), i.data(i.B, i.T)),
+            passing(dst_offset=1),
+        )
+        yield Case(
+            f"copy_contiguous_slices{end}-tensor count",
+            lambda i: (batch(i, i.T), i.data(i.B + 4, i.T), i.index(0, 3), i.index(0, 3)),
+            lambda op, dst, src, offset, count: op(dst, src, src_offset=offset, count=count),
+            checks=IndexError,
+        )
+
+
+def _windows():
+    def update(**options):
+        return lambda op, x, updates, starts: op(x, starts, updates, **options)
+
+    def wild(i):
+        return i.data(), i.data(i.B, 3, i.C), i.index(-4, i.T + 2, i.B)
+
+    yield Case(
+        "batch_slice",
+        lambda i: (i.data(), i.index(0, i.T - 2, i.B)),
+        passing(size=3),
+        checks=IndexError,
+    )
+    yield Case(
+        "batch_slice-crop",
+        lambda i: (i.data(i.B, i.T, i.C, i.T + 1), i.index(0, i.T - 2, i.B, 2)),
+        passing(size=(3, 2), dim=(3, 1)),
+        checks=IndexError,
+    )
+    for policy in ("fill", "wrap", "clamp"):
+        yield Case(
+            f"batch_slice-{policy}",
+            lambda i: wild(i)[::2],
+            passing(size=3, out_of_range=policy, fill_value=1),
+        )
+    for end in ("", "_"):
+        op = f"batch_slice_update{end}"
+        yield Case(
+            op,
+            lambda i: (i.data(i.B, 2, i.T, i.C), i.data(i.B, 2, 3, i.C), i.index(0, i.T - 2, i.B)),
+            update(dim=2),
+            checks=IndexError,
+        )
+        yield Case(f"{op}-wrap", wild, update(out_of_range="wrap"))
+        yield Case(
+            f"{op}-drop in a crop",
+            lambda i: (i.data(), i.data(i.B, 3, 2), i.index(-2, i.T, i.B, 2)),
+            update(dim=(1, 2), out_of_range="drop"),
+        )
+
+
+def _stacks():
+    def stack(**options):
+        return lambda op, *elements: op(list(elements), **options)
+
+    yield Case(
+        "stack_padded",
+        lambda i: (i.data(i.T, i.B), i.data(i.C, i.B), i.data(2, i.B)),
+        stack(fill_value=1),
+    )
+    yield Case(
+        "stack_padded-two dims on the left",
+        lambda i: (i.data(i.T, i.B, 2), i.data(3, i.B, i.C)),
+        stack(dim=(2, 0), side="left", multiple_of=2),
+    )
+    yield Case("unstack_padded", lambda i: (i.data(), i.mask()), passing(), static=False)
+
+
+CASES = [*_gathers(), *_scatters(), *_pools(), *_copies(), *_windows(), *_stacks()]
+STATIC = [case for case in CASES if case.static]
+DIFFERENTIABLE = [case for case in CASES if case.op != "sequence_mask"]
+CHECKING = [case for case in CASES if case.checks]
+BY_NAME = {case.name: case for case in CASES}

@@ -1,0 +1,284 @@
+"""Any mix of shapes, dims, dtypes and strides gives the oracle's answer or our own error."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torchops
+from tests import oracle
+from tests.helpers import assert_matches, leaves, listed, on_route, to_numpy
+from tests.table import CASES, Inputs
+
+OURS = (TypeError, ValueError, IndexError)
+REAL = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+ANY = [*REAL, torch.complex64, torch.int32, torch.int64, torch.bool]
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
+
+sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
+seeds = st.integers(0, 2**16)
+routes = st.sampled_from(["portable", "tuned", "blocks"])
+reads = st.sampled_from(["raise", "fill", "wrap", "clamp"])
+writes = st.sampled_from(["raise", "drop", "wrap"])
+
+
+def shapes(least, most):
+    return st.lists(sizes, min_size=least, max_size=most)
+
+
+@st.composite
+def laid_out(draw, tensor):
+    """The same values with other strides."""
+    order = draw(st.permutations(range(tensor.ndim)))
+    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
+    store = tensor.new_zeros([tensor.shape[d] * s for d, s in zip(order, steps, strict=True)])
+    view = store[tuple(slice(s - 1, None, s) for s in steps)]
+    return view.permute(np.argsort(order).tolist()).copy_(tensor)
+
+
+@st.composite
+def data(draw, shape, dtype):
+    values = Inputs(dtype=dtype, seed=draw(seeds)).data(1, *shape)[0]
+    return draw(laid_out(values))
+
+
+@st.composite
+def integers(draw, shape, size):
+    """Mostly in range, and otherwise a little outside."""
+    over = draw(st.sampled_from([0, 0, 3]))
+    return draw(laid_out(Inputs(seed=draw(seeds)).index(-over, max(size, 1) + over, *shape)))
+
+
+@st.composite
+def some_ones(draw, shape):
+    return [draw(st.sampled_from([size, size, 1])) for size in shape]
+
+
+@st.composite
+def some_dims(draw, low, rank):
+    dims = draw(st.lists(st.integers(low, rank - 1), min_size=1, unique=True))
+    return [dim - rank * draw(st.booleans()) for dim in dims]
+
+
+def check(op, route, *arguments, **options):
+    function = getattr(torchops, op)
+    try:
+        want = getattr(oracle, op)(
+            *map(to_numpy, arguments), **{name: to_numpy(v) for name, v in options.items()}
+        )
+    except (IndexError, ValueError) as error:
+        with on_route(route), pytest.raises(type(error), match=f"^{op}: "):
+            function(*arguments, **options)
+        return
+    first = arguments[0]
+    if isinstance(first, torch.Tensor) and first.dtype == torch.float64 and not op.endswith("_"):
+        gradients = []
+        for name in ("portable", route):
+            leaf = first.detach().requires_grad_()
+            with on_route(name):
+                results = listed(function(leaf, *arguments[1:], **options))
+            if results:
+                total = sum(result.sin().sum() for result in results)
+                gradients.append(torch.autograd.grad(total, leaf))
+        if gradients:
+            torch.testing.assert_close(*gradients, equal_nan=True)
+    with on_route(route):
+        assert_matches(function(*arguments, **options), want)
+
+
+@st.composite
+def indexings(draw, dtypes):
+    batch, rest = draw(shapes(0, 2)), draw(shapes(1, 3))
+    x = draw(data(draw(some_ones(batch)) + rest, draw(st.sampled_from(dtypes))))
+    dim = draw(st.integers(len(batch), x.ndim - 1))
+    indices = draw(integers(draw(some_ones(batch)) + draw(shapes(0, 2)), x.shape[dim]))
+    return x, indices, dim - x.ndim * draw(st.booleans()), len(batch)
+
+
+@given(indexings(ANY), reads, routes)
+def test_gathers(call, policy, route):
+    check("batch_gathering", route, *call, out_of_range=policy, fill_value=1)
+
+
+@given(st.data(), reads, routes)
+def test_gathers_by_coordinates(d, policy, route):
+    batch, rest = d.draw(shapes(0, 2)), d.draw(shapes(0, 3))
+    x = d.draw(data(d.draw(some_ones(batch)) + rest, d.draw(st.sampled_from(ANY))))
+    depth = d.draw(st.integers(0, len(rest)))
+    shape = d.draw(some_ones(batch)) + d.draw(shapes(0, 2)) + [depth]
+    indices = d.draw(integers(shape, min(rest[:depth], default=1)))
+    check("batch_gathering_nd", route, x, indices, len(batch), out_of_range=policy)
+
+
+@given(st.data(), shapes(1, 4), st.sampled_from(ANY), routes)
+def test_gathers_by_mask(d, shape, dtype, route):
+    dim = d.draw(st.integers(0, len(shape) - 1))
+    mask = d.draw(data(shape[dim : d.draw(st.integers(dim + 1, len(shape)))], torch.bool))
+    check("gathering_where", route, d.draw(data(shape, dtype)), mask, dim)
+
+
+@given(st.data(), st.sampled_from([None, None, "sum", "amax", "amin"]), writes, routes)
+def test_scatters(d, reduce, policy, route):
+    x, indices, dim, b = d.draw(indexings([*REAL, torch.int32, torch.bool]))
+    shape = oracle.batch_gathering(to_numpy(x), indices.numpy(), dim, b, out_of_range="fill").shape
+    updates = d.draw(data(d.draw(some_ones(shape)), x.dtype))
+    check(
+        "batch_scattering", route, x, indices, updates, dim, b, reduce=reduce, out_of_range=policy
+    )
+
+
+@st.composite
+def mask_shapes(draw, shape, dims):
+    pooled = sorted(d % len(shape) for d in dims)
+    compact = sorted(pooled + [d for d in range(len(shape)) if d not in pooled][:1])
+    choices = [shape[:rank] for rank in range(pooled[-1] + 1, len(shape) + 1)]
+    if len(compact) <= pooled[-1]:
+        choices.append([shape[d] for d in compact])
+    return draw(some_ones(draw(st.sampled_from(choices))))
+
+
+@pytest.mark.parametrize("name", POOLS)
+@given(st.data(), shapes(1, 4), routes)
+def test_pools(name, d, shape, route):
+    fractional = name in ("avg", "var", "std")
+    dtype = d.draw(st.sampled_from(REAL if fractional else [*REAL, torch.int32, torch.bool]))
+    x, dims = d.draw(data(shape, dtype)), d.draw(some_dims(0, len(shape)))
+    if dtype in REAL and x.numel() and d.draw(st.booleans()) and name not in ("var", "std"):
+        odd = d.draw(st.sampled_from([torch.nan, torch.inf, -torch.inf]))
+        x.masked_fill_(d.draw(data(shape, torch.bool)), odd)
+    options = {
+        "dim": dims,
+        "keepdim": d.draw(st.booleans()),
+        "empty": d.draw(st.sampled_from([0, 1, "raise"])),
+    }
+    form = d.draw(st.sampled_from(["mask", "mask", "lengths", None]))
+    if form == "mask":
+        options["mask"] = d.draw(data(d.draw(mask_shapes(shape, dims)), torch.bool))
+    elif form == "lengths":
+        free = [n for i, n in enumerate(shape) if i not in [k % len(shape) for k in dims]]
+        rows = d.draw(some_ones(free[:1] or [1]))
+        options["lengths"] = d.draw(integers([*rows, len(dims)], min(shape[k] for k in dims) + 1))
+    if (fractional or name == "sum") and dtype in REAL and d.draw(st.booleans()):
+        quarters = d.draw(data(d.draw(mask_shapes(shape, dims)), torch.uint8))
+        options["weights"] = (quarters % 8 / 4).to(d.draw(st.sampled_from(REAL)))
+    if name in ("var", "std"):
+        options["correction"] = d.draw(st.sampled_from([0, 1]))
+    check(f"global_{name}_pool", route, x, **options)
+
+
+@st.composite
+def windows(draw):
+    shape = draw(shapes(2, 4))
+    x, dims = draw(data(shape, draw(st.sampled_from(ANY)))), draw(some_dims(1, len(shape)))
+    size = [draw(st.sampled_from([1, min(shape[dim], 2), draw(sizes)])) for dim in dims]
+    room = min(shape[dim] - n + 1 for dim, n in zip(dims, size, strict=True))
+    return x, draw(integers([*draw(some_ones(shape[:1])), len(dims)], room)), size, dims
+
+
+@given(windows(), reads, routes)
+def test_window_reads(call, policy, route):
+    check("batch_slice", route, *call, out_of_range=policy, fill_value=1)
+
+
+@given(st.data(), windows(), writes, st.sampled_from(["", "_"]))
+def test_window_writes(d, call, policy, end):
+    x, starts, size, dims = call
+    shape = np.array(x.shape)
+    shape[dims] = size
+    updates = d.draw(data(shape.tolist(), x.dtype))
+    check(f"batch_slice_update{end}", "default", x, starts, updates, dims, out_of_range=policy)
+
+
+@given(st.data(), shapes(0, 2), st.sampled_from(ANY), st.sampled_from(["", "_"]))
+def test_copies(d, shape, dtype, end):
+    dst, src = (d.draw(data([d.draw(sizes), *shape], dtype)) for _ in range(2))
+    a, b, count = (d.draw(st.sampled_from([0, 1, 2, 0, 4, -1])) for _ in range(3))
+    count = d.draw(st.sampled_from([count, None]))
+    check(
+        f"copy_contiguous_slices{end}", "default", dst, src, dst_offset=a, src_offset=b, count=count
+    )
+    element = d.draw(data([d.draw(st.integers(0, size)) for size in shape], dtype))
+    check(f"copy_element_to_larger_slice{end}", "default", dst, element, a)
+    check("copy_slice_to_element", "default", dst, b)
+
+
+@given(st.data(), shapes(1, 3), st.sampled_from(ANY), st.sampled_from(["left", "right"]), routes)
+def test_stacks(d, shape, dtype, side, route):
+    dims, elements = d.draw(some_dims(0, len(shape))), []
+    for _ in range(d.draw(st.integers(1, 4))):
+        own = np.array(shape)
+        own[dims] = [d.draw(sizes) for _ in dims]
+        elements.append(d.draw(data(own.tolist(), dtype)))
+    size = d.draw(st.sampled_from([None, [4] * len(dims)]))
+    options = {"multiple_of": d.draw(st.integers(1, 3)), "side": side, "fill_value": 1}
+    check("stack_padded", route, elements, dims, size=size, **options)
+    check("unstack_padded", route, *torchops.stack_padded(elements, dims, **options), dims)
+
+
+@st.composite
+def junk(draw):
+    tensors = st.builds(
+        lambda shape, dtype: torch.ones(shape).to(dtype),
+        shapes(0, 4),
+        st.sampled_from([*ANY, torch.uint8, torch.uint16, torch.float8_e5m2]),
+    )
+    others = [None, "x", 1.5, True, [], [[1], [1, 2]], [0, 1], (1, 1), [None], 10**30, 1j, {}]
+    return draw(st.one_of(tensors, tensors, st.integers(-5, 5), st.sampled_from(others)))
+
+
+@pytest.mark.parametrize("op", torchops.ops.__all__)
+@given(st.data(), routes)
+def test_a_wrong_argument_never_reaches_pytorch(op, d, route):
+    function = getattr(torchops, op)
+    case = d.draw(st.sampled_from([case for case in CASES if case.op == op]))
+    call = case.call(
+        lambda *a, **k: inspect.signature(function).bind(*a, **k), *case.make(Inputs())
+    )
+    call.apply_defaults()
+    for name in d.draw(st.lists(st.sampled_from(list(call.arguments)), min_size=1, max_size=2)):
+        call.arguments[name] = d.draw(junk())
+    try:
+        with on_route(route):
+            result = function(*call.args, **call.kwargs)
+    except OURS as error:
+        assert str(error).startswith(f"{op}: "), error
+    else:
+        assert all(isinstance(each, torch.Tensor) for each in listed(result))
+
+
+@pytest.mark.parametrize("name", POOLS)
+@given(st.data(), st.lists(st.integers(0, 6), min_size=1, max_size=4), st.booleans(), seeds, routes)
+def test_a_row_ignores_other_rows_and_its_padding(name, d, lengths, first, seed, route):
+    inputs, pool = Inputs(seed=seed), getattr(torchops, f"global_{name}_pool")
+    total = max(lengths) + d.draw(st.integers(1, 4))
+    padding = d.draw(st.sampled_from([torch.nan, torch.inf, -torch.inf, 1e300, 0.0]))
+    x = torch.full((len(lengths), total, 3), padding, dtype=torch.float64)
+    weights = torch.full_like(x[..., 0], padding)
+    mask = torch.zeros_like(weights, dtype=torch.bool)
+    for b, length in enumerate(lengths):
+        mask[b, d.draw(st.permutations(range(total)))[:length]] = True
+    x[mask] = inputs.data(sum(lengths), 3).round()  # rounded, so that there are ties
+    weights[mask] = inputs.weights(sum(lengths))
+    weighted = name in ("avg", "sum", "var", "std") and d.draw(st.booleans())
+
+    def run(x, weights, mask):
+        x, weights = leaves([x, weights])
+        laid, dim = (x.mT.contiguous(), 2) if first else (x, 1)
+        result = pool(laid, mask, dim=dim, **({"weights": weights} if weighted else {}))
+        return result, *torch.autograd.grad(
+            result.exp().sum(), [x, weights], materialize_grads=True
+        )
+
+    with on_route(route):
+        result, *gradients = run(x, weights, mask)
+        assert not any(gradient[~mask].any() for gradient in gradients)
+        for b, keep in enumerate(mask):
+            if not keep.any():
+                assert not result[b].any()
+                continue
+            alone = run(x[b, keep][None], weights[b, keep][None], None)
+            in_batch = [result[b], *[gradient[b, keep] for gradient in gradients]]
+            torch.testing.assert_close(in_batch, [each[0] for each in alone])

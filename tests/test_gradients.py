@@ -1,0 +1,53 @@
+"""Derivatives against finite differences, and the routes against each other."""
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+from tests.helpers import for_each, leaves, listed, on_route, with_gradients
+from tests.table import DIFFERENTIABLE, Inputs
+
+
+def smooth(case):
+    return lambda *tensors: tuple(t for t in listed(case(*tensors)) if t.dtype != torch.bool)
+
+
+@for_each(DIFFERENTIABLE)
+def test_first_and_second_derivatives(case, target):
+    tensors = leaves(case.make(Inputs(B=2, T=4, C=2, device=target)))
+    # CUDA adds up repeated indices in any order.
+    options = {"nondet_tol": 1e-12 if target == "cuda" else 0.0}
+    assert gradcheck(smooth(case), tensors, check_batched_grad=True, **options)
+    assert gradgradcheck(smooth(case), tensors, check_batched_grad=True, fast_mode=True, **options)
+
+
+@for_each(DIFFERENTIABLE)
+def test_forward_mode(case, device):
+    tensors = leaves(case.make(Inputs(device=device)))
+    options = {"check_forward_ad": True, "check_backward_ad": False, "fast_mode": True}
+    with on_route("tuned"):
+        assert gradcheck(
+            smooth(case), tensors, check_batched_forward_grad=not case.in_place, **options
+        )
+
+
+@for_each([case for case in DIFFERENTIABLE if "c" in case.kinds])
+def test_complex_derivatives(case, target):
+    tensors = leaves(case.make(Inputs(dtype=torch.complex128, device=target)))
+    assert gradcheck(smooth(case), tensors, fast_mode=True, nondet_tol=1e-12)
+
+
+@for_each(DIFFERENTIABLE)
+@pytest.mark.parametrize("route", ["tuned", "blocks", "default"])
+def test_routes_agree_on_ties(case, route):
+    sizes = {"B": 6, "T": 150, "C": 128} if route == "default" else {"B": 4, "T": 9, "C": 17}
+    if route == "default" and case.make(Inputs())[0].shape[2:] in ((7, 4), (4, 7)):
+        sizes["T"] = 20  # these have two dims of that length
+    tensors = [
+        t.round() if t.ndim > 2 and t.is_floating_point() else t for t in case.make(Inputs(**sizes))
+    ]
+    with on_route("portable"):
+        want = with_gradients(case, tensors)
+    with on_route(route):
+        torch.testing.assert_close(with_gradients(case, tensors), want)
+        torch.testing.assert_close(case(*tensors), want[0])

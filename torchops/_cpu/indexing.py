@@ -1,0 +1,87 @@
+"""Gathers that copy whole rows, and scatters that skip work which the values make needless."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops import _bounds, _runtime, _shapes
+from torchops._cpu import layout
+from torchops._portable import indexing
+from torchops._shapes import GatherPlan, Shape
+
+
+def _row_offsets(
+    shape: Shape, strides: Shape, coordinates: Sequence[Tensor], plan: GatherPlan
+) -> Tensor:
+    """Where each row of the result starts, in the units of ``strides``."""
+    dim, batch_dims = plan.dim, plan.batch_dims
+    index_shape = coordinates[0].shape
+    lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
+    result = layout.offsets(shape[:dim], strides[:dim])[..., None]
+    for each, stride in zip(coordinates, strides[dim:], strict=False):
+        values = each.numpy().reshape(lined_up)
+        result = result + (values if stride == 1 else values * stride)
+    return torch.from_numpy(np.ravel(result))
+
+
+def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    end = plan.dim + len(coordinates)
+    shape, strides = input.shape, input.stride()
+    unit = math.gcd(*strides[:end]) or 1
+    steps = [stride // unit for stride in strides[:end]]
+    table = indexing.indexable(input).as_strided(
+        (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
+    )
+    rows = table.index_select(0, _row_offsets(shape, steps, coordinates, plan))
+    return indexing.restored(rows, input.dtype)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, plan: GatherPlan, *coordinates: Tensor) -> Tensor:
+        ctx.save_for_backward(*coordinates)
+        ctx.shape, ctx.plan = input.shape, plan
+        return _gather_rows(input, coordinates, plan)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        coordinates = ctx.saved_tensors
+        outer = ctx.shape[: ctx.plan.dim + len(coordinates)]
+        rows = _row_offsets(outer, layout.contiguous_strides(outer), coordinates, ctx.plan)
+        # Unlike index_add, scatter_add adds up half precision in float32.
+        index = rows.view(_shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
+        total = grad.new_zeros((math.prod(outer), *grad.shape[1:])).scatter_add_(0, index, grad)
+        return total.view(ctx.shape), None, *[None] * len(coordinates)
+
+
+def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """One ``index_select`` from the input's memory, seen as a table of rows."""
+    # An offset that is out of range for its own row may well be in range for the table.
+    for each, size in zip(coordinates, input.shape[plan.dim :], strict=False):
+        if not _bounds.are_within(each, size - 1):
+            raise IndexError("a position is out of range")
+    if _runtime.may_need_grad(input):
+        return _GatherRows.apply(input, plan, *coordinates).view(plan.result)
+    return _gather_rows(input, coordinates, plan).view(plan.result)
+
+
+def scatter(
+    input: Tensor,
+    index: Tensor,
+    live: Tensor | None,
+    updates: Tensor,
+    plan: GatherPlan,
+    reduce: str | None,
+) -> Tensor:
+    """Write straight into the copy unless some write really has to be skipped."""
+    index, live, updates = indexing.fold_writes(input, index, live, updates, plan)
+    # The CPU writes each line in order, so only a gradient needs to know which write was last.
+    if reduce is None and _runtime.may_need_grad(updates):
+        live = indexing.last_writes(index, live, plan.dim, input.shape[plan.dim])
+    if live is not None and live.all():
+        live = None
+    return indexing.put(input, index, live, updates, plan.dim, reduce)

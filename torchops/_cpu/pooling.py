@@ -1,0 +1,171 @@
+"""Masked reductions that allocate nothing of the input's size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _dtypes, _runtime
+from torchops._cpu import blocks, sparse
+from torchops._cpu.blocks import Partial
+from torchops._portable import pooling
+from torchops._shapes import Dims
+
+# With fewer channels, listing the kept rows costs more than reading the padding does.
+SPARSE_CHANNELS = 16
+
+
+def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
+    """``where(mask, input, fill)`` as integer arithmetic on the bits, which is vectorised."""
+    if mask is None:
+        return input
+    dtype = _dtypes.BITS[input.element_size()]
+    bits, keep = input.view(dtype), mask.to(dtype)
+    if fill == 0:
+        return (bits * keep).view(input.dtype)
+    fill_bits = input.new_full((), fill).view(dtype)
+    return torch.addcmul((1 - keep) * fill_bits, bits, keep).view(input.dtype)
+
+
+def _sparse_channel(
+    input: Tensor, mask: Tensor | None, weights: Tensor | None, dims: Dims
+) -> int | None:
+    if mask is None or not input.is_floating_point() or torch.is_warn_always_enabled():
+        return None
+    channel = sparse.channel_dim(input, mask, weights, dims)
+    return channel if channel is not None and input.shape[channel] >= SPARSE_CHANNELS else None
+
+
+def _sum(
+    input: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    center: Tensor | None,
+    dims: Dims,
+    square: bool,
+) -> Tensor:
+    dtype = pooling.sum_dtype(input, weights)
+    # The sparse kernel rounds its result to the input's dtype, too early for half precision.
+    if center is None and dtype == input.dtype:
+        kept = mask
+        if mask is None and weights is not None:
+            kept = torch.ones([1] * input.ndim, dtype=torch.bool, device="cpu")
+        channel = _sparse_channel(input, kept, weights, dims)
+        if kept is not None and channel is not None:
+            return sparse.reduce(input, kept, weights, dims, channel, "sum")
+
+    def block(
+        x: Tensor, keep: Tensor | None, w: Tensor | None, c: Tensor | None, _: int
+    ) -> Partial:
+        terms = _blanked(x if c is None else x - c, keep)
+        if square:
+            terms = terms.mul_(terms)
+        if w is not None:
+            terms = terms * _blanked(w, keep).to(dtype)
+        return (pooling.accurate_sum(terms, dims, dtype),)
+
+    copies = dtype != input.dtype or weights is not None or center is not None
+    reduction = blocks.Reduction(dims, block, lambda p, dim: (p[0].sum(dim, True),), copies)
+    return blocks.run(reduction, input, mask, weights, center)[0]
+
+
+class _Sum(torch.autograd.Function):
+    """``center`` is a constant to the callers, and gets no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        mask: Tensor | None,
+        weights: Tensor | None,
+        center: Tensor | None,
+        dims: Dims,
+        square: bool,
+    ) -> Tensor:
+        needs_input = square or ctx.needs_input_grad[2]
+        ctx.save_for_backward(input if needs_input else None, mask, weights, center)
+        ctx.shape, ctx.dtype, ctx.square = input.shape, input.dtype, square
+        # Detached, since autograd forbids editing a view that was made in here.
+        return _sum(input, mask, weights, center, dims, square).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, mask, weights, center = ctx.saved_tensors
+        final = _runtime.is_final_gradient(grad)
+
+        def kept(tensor: Tensor) -> Tensor:
+            return _blanked(tensor, mask) if final or mask is None else torch.where(mask, tensor, 0)
+
+        grad_input = grad_weights = terms = None
+        if input is not None:
+            terms = kept(input if center is None else input - center)
+        if ctx.needs_input_grad[0]:
+            slope = grad if weights is None else grad * kept(weights)
+            if ctx.square and terms is not None:
+                slope = 2 * slope * terms
+            grad_input = kept(slope.to(ctx.dtype)).expand(ctx.shape)
+        if terms is not None and ctx.needs_input_grad[2]:
+            products = (terms * terms if ctx.square else terms) * grad
+            grad_weights = kept(products).sum_to_size(weights.shape).to(weights.dtype)
+        return grad_input, None, grad_weights, None, None, None
+
+
+def masked_sum(
+    input: Tensor,
+    mask: Tensor | None,
+    dims: Dims,
+    weights: Tensor | None = None,
+    center: Tensor | None = None,
+    square: bool = False,
+) -> Tensor:
+    if _runtime.may_need_grad(input) or (weights is not None and weights.requires_grad):
+        return _Sum.apply(input, mask, weights, center, dims, square)
+    return _sum(input, mask, weights, center, dims, square)
+
+
+def extreme(input: Tensor, mask: Tensor | None, dims: Dims, largest: bool) -> Tensor:
+    channel = _sparse_channel(input, mask, None, dims)
+    if mask is not None and channel is not None:
+        return sparse.reduce(input, mask, None, dims, channel, "amax" if largest else "amin")
+    best, fill = torch.amax if largest else torch.amin, _dtypes.worst(input.dtype, largest)
+    reduction = blocks.Reduction(
+        dims,
+        lambda x, keep, _: (best(_blanked(x, keep, fill), dims, True),),
+        lambda parts, dim: (best(parts[0], dim, True),),
+        copies=False,
+    )
+    with _runtime.without_autocast(input):
+        return blocks.run(reduction, input, mask)[0]
+
+
+def _first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
+    """``max`` finds positions one value at a time. A pooling layer takes all channels at once."""
+    flat, dim = pooling.merged(input, dims), dims[0]
+    channels = flat.shape[dim + 1 :].numel()
+    if channels >= SPARSE_CHANNELS and flat.is_floating_point() and flat.is_contiguous():
+        length = flat.shape[dim]
+        image = (flat if largest else -flat).view(-1, length, 1, channels).permute(0, 3, 1, 2)
+        values, position = torch.nn.functional.max_pool2d(image, (length, 1), return_indices=True)
+        if not values.isnan().any():  # among NaNs the layer picks the last
+            shape = [1 if d in dims else size for d, size in enumerate(input.shape)]
+            return (values if largest else -values).view(shape), position.view(shape)
+    return pooling.first_best(input, dims, largest)
+
+
+def winner(input: Tensor, mask: Tensor | None, dims: Dims, largest: bool) -> Tensor:
+    fill = _dtypes.worst(input.dtype, largest)
+
+    def block(x: Tensor, keep: Tensor | None, start: int) -> Partial:
+        values, position = _first_best(_blanked(x, keep, fill), dims, largest)
+        return values, position + start if start else position
+
+    def join(parts: Partial, dim: int) -> Partial:
+        values, which = pooling.first_best(parts[0], (dim,), largest)
+        return values, parts[1].gather(dim, which)
+
+    reduction = blocks.Reduction(dims, block, join, copies=len(dims) > 1 or not largest)
+    with _runtime.without_autocast(input):
+        values, position = blocks.run(reduction, input.detach(), mask)
+    if mask is not None and (values == fill).any():
+        return pooling.off_padding(values, position, mask, input.shape, dims, largest)
+    return position

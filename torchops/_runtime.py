@@ -1,0 +1,101 @@
+"""What PyTorch is doing around a call: tracing, transforming, or just running it.
+
+Every private PyTorch name that the package uses is in this file.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MODES = torch._C._TorchDispatchModeKey
+
+
+def is_traced() -> bool:
+    """Whether a graph is being recorded, so that values and strides may differ when it runs."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY)
+    )
+
+
+def is_exporting() -> bool:
+    """Whether the graph being recorded is for ``torch.export``. Torch 2.6 does not say."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` or forward-mode autograd is active."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is an ordinary tensor, on any device, whose operators run right now."""
+    return (
+        not is_traced()
+        and type(tensor) in _PLAIN_TYPES
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can read ``tensor``'s values without a stall or a broken graph."""
+    return tensor.is_cpu and is_eager(tensor)
+
+
+def is_tunable(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is readable and its memory holds all there is to know about it."""
+    return (
+        is_readable(tensor)
+        and torch.autograd.forward_ad._current_level < 0
+        and not (tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def is_final_gradient(grad: Tensor) -> bool:
+    """Whether a backward pass may treat ``grad`` as raw memory: no graph, no batched gradients."""
+    return (
+        not torch.is_grad_enabled()
+        and is_tunable(grad)
+        and not torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
+
+
+def may_need_grad(tensor: Tensor) -> bool:
+    """Whether anyone could ask for a derivative with respect to ``tensor``."""
+    if (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed():
+        return True
+    # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
+    return is_exporting() or (not torch.compiler.is_dynamo_compiling() and is_traced())
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """A context for ``cat``, which CPU autocast refuses to run on the other half dtype."""
+    if tensor.is_cpu and torch.is_autocast_enabled("cpu"):
+        return torch.autocast("cpu", enabled=False)
+    return nullcontext()
+
+
+def assert_all(condition: Tensor, message: str) -> None:
+    """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
+    if torch._C._are_functorch_transforms_active():
+        torch._assert_async(torch.ops.torchops._all_samples(condition), message)
+    else:
+        torch._assert_async(condition.all(), message)
+
+
+def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:
+    return torch.ops.torchops._all_samples(condition), None
+
+
+# vmap cannot batch an assertion. This `all` reduces over vmap's hidden dims as well, which leaves
+# nothing to batch. It only ever sees bool tensors, so it needs no derivative.
+_library = torch.library.Library("torchops", "FRAGMENT")
+_library.define("_all_samples(Tensor condition) -> Tensor")
+_library.impl("_all_samples", torch.all, "CompositeExplicitAutograd")
+torch.library.register_vmap("torchops::_all_samples", _all_samples_under_vmap, lib=_library)

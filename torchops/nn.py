@@ -1,0 +1,152 @@
+"""Modules for the global pools. They have no parameters and work for any rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import ops
+from torchops._arguments import Integers, TensorLike
+from torchops._pool import Empty
+
+__all__ = [
+    "GlobalAvgPool",
+    "GlobalFirstPool",
+    "GlobalLastPool",
+    "GlobalMaxPool",
+    "GlobalMinPool",
+    "GlobalStdPool",
+    "GlobalSumPool",
+    "GlobalVarPool",
+]
+
+
+# Pickles hold these classes' import paths and attribute names, so neither may change.
+class _Pool(torch.nn.Module):
+    def __init__(
+        self, dim: Integers | None = None, keepdim: bool = False, empty: Empty = 0
+    ) -> None:
+        super().__init__()
+        self.dim = dim
+        self.keepdim = keepdim
+        self.empty = empty
+
+    def _options(self) -> dict[str, Any]:
+        return {"dim": self.dim, "keepdim": self.keepdim, "empty": self.empty}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+
+class _SpreadPool(_Pool):
+    def __init__(
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = 0,
+        *,
+        correction: float = 0,
+    ) -> None:
+        super().__init__(dim, keepdim, empty)
+        self.correction = correction
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "correction": self.correction}
+
+
+class GlobalAvgPool(_Pool):
+    """:func:`torchops.global_avg_pool` as a module.
+
+    Example:
+        >>> pool = torchops.nn.GlobalAvgPool(dim=-1)
+        >>> pool(torch.ones(2, 8, 100), lengths=[100, 40]).shape
+        torch.Size([2, 8])
+    """
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> Tensor:
+        return ops.global_avg_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+
+
+class GlobalSumPool(_Pool):
+    """:func:`torchops.global_sum_pool` as a module."""
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> Tensor:
+        return ops.global_sum_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+
+
+class GlobalMaxPool(_Pool):
+    """:func:`torchops.global_max_pool` as a module."""
+
+    def forward(
+        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+    ) -> Tensor:
+        return ops.global_max_pool(input, mask, lengths=lengths, **self._options())
+
+
+class GlobalMinPool(_Pool):
+    """:func:`torchops.global_min_pool` as a module."""
+
+    def forward(
+        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+    ) -> Tensor:
+        return ops.global_min_pool(input, mask, lengths=lengths, **self._options())
+
+
+class GlobalVarPool(_SpreadPool):
+    """:func:`torchops.global_var_pool` as a module."""
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> Tensor:
+        return ops.global_var_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+
+
+class GlobalStdPool(_SpreadPool):
+    """:func:`torchops.global_std_pool` as a module."""
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> Tensor:
+        return ops.global_std_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+
+
+class GlobalFirstPool(_Pool):
+    """:func:`torchops.global_first_pool` as a module."""
+
+    def forward(
+        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+    ) -> Tensor:
+        return ops.global_first_pool(input, mask, lengths=lengths, **self._options())
+
+
+class GlobalLastPool(_Pool):
+    """:func:`torchops.global_last_pool` as a module."""
+
+    def forward(
+        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+    ) -> Tensor:
+        return ops.global_last_pool(input, mask, lengths=lengths, **self._options())

@@ -1,0 +1,54 @@
+"""The ops. Each is also importable from ``torchops`` itself."""
+
+from torchops.ops._copies import (
+    copy_contiguous_slices,
+    copy_contiguous_slices_,
+    copy_element_to_larger_slice,
+    copy_element_to_larger_slice_,
+    copy_element_to_slice,
+    copy_element_to_slice_,
+    copy_slice_to_element,
+)
+from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gathering, gathering_where
+from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
+from torchops.ops._pooling import (
+    global_avg_pool,
+    global_first_pool,
+    global_last_pool,
+    global_max_pool,
+    global_min_pool,
+    global_std_pool,
+    global_sum_pool,
+    global_var_pool,
+)
+from torchops.ops._scattering import batch_scattering
+from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_
+
+__all__ = [
+    "batch_gathering",
+    "batch_gathering_nd",
+    "batch_scattering",
+    "batch_slice",
+    "batch_slice_update",
+    "batch_slice_update_",
+    "copy_contiguous_slices",
+    "copy_contiguous_slices_",
+    "copy_element_to_larger_slice",
+    "copy_element_to_larger_slice_",
+    "copy_element_to_slice",
+    "copy_element_to_slice_",
+    "copy_slice_to_element",
+    "gathering",
+    "gathering_where",
+    "global_avg_pool",
+    "global_first_pool",
+    "global_last_pool",
+    "global_max_pool",
+    "global_min_pool",
+    "global_std_pool",
+    "global_sum_pool",
+    "global_var_pool",
+    "sequence_mask",
+    "stack_padded",
+    "unstack_padded",
+]
