@@ -83,6 +83,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 
 def assert_all(condition: Tensor, message: str) -> None:
     """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
+    message = message.replace('"', "'")  # Inductor pastes it into a C++ string as it is
     if torch._C._are_functorch_transforms_active():
         torch._assert_async(torch.ops.torchops._all_samples(condition), message)
     else:

@@ -48,11 +48,12 @@ def on_shards(
     def local(tensor: Tensor, dim: int | None) -> Tensor:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, mesh, spread(Replicate()), run_check=False)
-        if dim is not None and splits(tensor, dim):
-            return tensor.redistribute(mesh, spread(Shard(dim))).to_local()
+        split = splits(tensor, dim)
+        placements = spread(Shard(dim or 0) if split else Replicate())
+        if list(tensor.placements) != placements:
+            tensor = tensor.redistribute(mesh, placements)
         # Every rank reads a broadcast argument, and holds only its own share of the gradient.
-        shared = tensor.redistribute(mesh, spread(Replicate()))
-        return shared.to_local(grad_placements=spread(Partial()))
+        return tensor.to_local(grad_placements=placements if split else spread(Partial()))
 
     result = function(*[None if t is None else local(t, dim) for t, dim in arguments])
     return DTensor.from_local(

@@ -147,7 +147,9 @@ def put(
         return spare.narrow(dim, 0, size).contiguous()
     index = index.expand(updates.shape)
     if reduce in ("amax", "amin"):
-        return input.scatter_reduce(dim, index, updates, reduce)
+        result = input.scatter_reduce(dim, index, updates, reduce)
+        # Its backward needs the result as it is now, and the caller is free to edit it.
+        return result.clone() if _runtime.may_need_grad(result) else result
     if reduce == "sum" and input.dtype in _dtypes.HALVES:
         return input.float().scatter_add(dim, index, updates.float()).to(input.dtype)
     write = torch.scatter if reduce is None else torch.scatter_add

@@ -1,0 +1,123 @@
+"""Two gloo processes on loopback: DistributedDataParallel, and DTensors sharded by rows."""
+
+import copy
+import os
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import torchops
+from tests.helpers import leaves, loss, with_gradients
+from tests.table import DIFFERENTIABLE, Inputs
+
+pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+
+
+def _rank_main(rank, store, work):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
+    )
+    try:
+        work(rank)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+def on_two_ranks(work, folder):
+    torch.multiprocessing.spawn(_rank_main, ((folder / "store").as_uri(), work), nprocs=2)
+
+
+class EveryOp(torch.nn.Module):
+    """A parameter before each floating input of each op, so that a lost gradient shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.cases = [case for case in DIFFERENTIABLE if case.op != "unstack_padded"]
+        ones = [
+            torch.ones((), dtype=torch.float64) for _ in range(sum(map(count_floats, self.cases)))
+        ]
+        self.scales = torch.nn.ParameterList(ones)
+
+    def forward(self, rows, seed):
+        scales, total = iter(self.scales), 0
+        for case in self.cases:
+            tensors = case.make(Inputs(B=rows, C=128 if rows else 4, seed=seed))
+            total += loss(
+                case(*[t * next(scales) if t.is_floating_point() else t for t in tensors])
+            )
+        return total
+
+
+def count_floats(case):
+    return sum(tensor.is_floating_point() for tensor in case.make(Inputs()))
+
+
+def train_with_an_empty_shard(rank):
+    model = EveryOp()
+    alone, parallel = copy.deepcopy(model), torch.nn.parallel.DistributedDataParallel(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 1e-7) for each in (model, alone)]
+    for step, shards in enumerate([(48, 0), (0, 48), (48, 0)]):
+        parallel(shards[rank], step).backward()
+        (sum(alone(rows, step) for rows in shards) / 2).backward()
+        assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_an_empty_shard_neither_hangs_nor_drifts(tmp_path):
+    on_two_ranks(train_with_an_empty_shard, tmp_path)
+
+
+def keep_row_shards(rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+
+    def spread(tensor, rows):
+        placement = Shard(0) if len(tensor) == rows else Replicate()
+        return distribute_tensor(tensor, mesh, [placement])
+
+    def covered(case):
+        return case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
+
+    for case in filter(covered, DIFFERENTIABLE):
+        for rows in (4, 5, 1):  # even shards, uneven ones, and an empty one
+            tensors = case.make(Inputs(B=rows))
+            expected, expected_gradients = with_gradients(case, tensors)
+            inputs = leaves([spread(tensor, rows) for tensor in tensors])
+            whole = expected.detach().requires_grad_()
+            slope = spread(torch.autograd.grad(loss(whole), whole)[0], rows)
+            with CommDebugMode() as communication:
+                result = case(*inputs)
+                gradients = torch.autograd.grad(
+                    result, [t for t in inputs if t.requires_grad], slope
+                )
+            assert communication.get_total_counts() == 0, case.name
+            assert result.placements == (Shard(0),), case.name
+            assert len(tensors[0]) != rows or gradients[0].placements == (Shard(0),), case.name
+            assert_close(result.full_tensor(), expected)
+            assert_close([g.full_tensor() for g in gradients], list(expected_gradients))
+
+    x, lengths = Inputs(B=4).data(), [1, 0, 6, 3]
+    expected = torchops.global_avg_pool(x, lengths=lengths)
+    for dim in range(3):  # plain lengths, and shardings that have to be undone
+        result = torchops.global_avg_pool(distribute_tensor(x, mesh, [Shard(dim)]), lengths=lengths)
+        assert_close(result.full_tensor(), expected)
+    time_major = distribute_tensor(x.transpose(0, 1), mesh, [Shard(1)])
+    with CommDebugMode() as communication:
+        result = torchops.global_avg_pool(time_major, torchops.sequence_mask(lengths).T, dim=0)
+    assert (communication.get_total_counts(), result.placements) == (0, (Shard(0),))
+    assert_close(result.full_tensor(), expected)
+
+
+def test_dtensors_keep_their_sharding_and_communicate_nothing(tmp_path):
+    on_two_ranks(keep_row_shards, tmp_path)

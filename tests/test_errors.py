@@ -1,0 +1,105 @@
+"""Bad input gets the right exception, with the op, the values and a fix in its message."""
+
+import re
+
+import pytest
+import torch
+
+import torchops
+from tests.helpers import Allocations
+
+X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
+INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
+HUGE = 10**12
+
+
+def bad(error, says, op, *arguments, **options):
+    return pytest.param(error, says, op, arguments, options, id=f"{op}-{says}")
+
+
+BAD_CALLS = [
+    bad(TypeError, "torch.as_tensor", "gathering", [1, 2], 0),
+    bad(TypeError, "dense", "gathering", ROWS.to_sparse(), 0),
+    bad(TypeError, "gathering_where", "gathering", X, [True]),
+    bad(TypeError, "64 bits", "gathering", X, [2**70]),
+    bad(ValueError, "ragged", "gathering", X, [[0], [0, 1]]),
+    bad(ValueError, "indices is on meta, but input is on cpu", "gathering", X, META.long()),
+    bad(IndexError, "dim is 3, but input (2, 3, 4)", "gathering", X, 0, 3),
+    bad(IndexError, 'pass out_of_range="fill"', "gathering", torch.tensor([10, 20, 30]), [1, -1]),
+    bad(IndexError, "has size 0", "gathering", X[:0], 0, out_of_range="wrap"),
+    bad(ValueError, "but is 'drop'", "gathering", X, 0, out_of_range="drop"),
+    bad(ValueError, "fill_value is 300", "gathering", INT8, 0, fill_value=300),
+    bad(ValueError, "fill_value is 1.5", "gathering", INT8, 0, fill_value=1.5),
+    bad(ValueError, "fill_value is nan", "gathering", INT8, 0, fill_value=torch.nan),
+    bad(ValueError, "torch.float16 cannot hold", "gathering", X.half(), 0, fill_value=-1e9),
+    bad(ValueError, "fill_value is 1j", "gathering", X, 0, fill_value=1j),
+    bad(ValueError, "(0,) of input (0, 3, 4) and (2,)", "batch_gathering", X[:0], [0, 0]),
+    bad(ValueError, "dim 0 is one of the 1 batch dims", "batch_gathering", X, [0, 0], 0),
+    bad(ValueError, "batch_dims is 2", "batch_gathering", X, [0, 0], batch_dims=2),
+    bad(ValueError, "hold 3 coordinates", "batch_gathering_nd", X, [[0, 0, 0]]),
+    bad(ValueError, "mask (3,)", "gathering_where", X, [1, 0, 1]),
+    bad(TypeError, "updates is torch.int8", "batch_scattering", ROWS, [[0]], INT8[:, :1]),
+    bad(ValueError, "rank of (2, 1)", "batch_scattering", ROWS, [[0]], ROWS[:, 0]),
+    bad(ValueError, "updates is 0.5", "batch_scattering", INT8, [[0]], 0.5),
+    bad(ValueError, "but is 'fill'", "batch_scattering", X, [[0]], 0, out_of_range="fill"),
+    bad(ValueError, "but is 'mean'", "batch_scattering", X, [[0]], 0, reduce="mean"),
+    bad(ValueError, "such as dim=1", "global_avg_pool", ROWS),
+    bad(ValueError, "each once", "global_avg_pool", X, dim=(1, -2)),
+    bad(ValueError, "pass dim=2", "global_avg_pool", X, torch.ones(2, 4)),
+    bad(ValueError, "lengths=", "global_avg_pool", X, [3, 2]),
+    bad(ValueError, "mask == 0", "global_avg_pool", X, [[0, 0, -torch.inf]]),
+    bad(ValueError, "weights=", "global_avg_pool", X, [[1, 0.5, 0]]),
+    bad(ValueError, "both mask and lengths", "global_avg_pool", X, ROWS, lengths=[1, 1]),
+    bad(TypeError, "lengths must be integers", "global_avg_pool", X, lengths=[0.54]),
+    bad(
+        ValueError, "lengths[1] is 4, but must be within 0..3", "global_avg_pool", X, lengths=[1, 4]
+    ),
+    bad(ValueError, "shape (2, 2)", "global_avg_pool", X, dim=(1, 2), lengths=[1, 1]),
+    bad(TypeError, "weights must be floating", "global_avg_pool", X, weights=INT8),
+    bad(ValueError, "weights is on meta", "global_avg_pool", X, weights=META),
+    bad(ValueError, "row 1 keeps", "global_max_pool", X, lengths=[1, 0], empty="raise"),
+    bad(ValueError, "row 0 keeps", "global_var_pool", X, lengths=1, correction=1, empty="raise"),
+    bad(ValueError, "empty is inf", "global_max_pool", INT8, dim=1, empty=torch.inf),
+    bad(TypeError, "cannot order", "global_min_pool", X.cfloat()),
+    *[bad(TypeError, ".float()", f"global_{n}_pool", INT8, dim=1) for n in ("avg", "var", "std")],
+    bad(TypeError, ".float()", "global_sum_pool", INT8, dim=1, weights=ROWS),
+    bad(ValueError, "lengths[0] is 3", "sequence_mask", [3], 2),
+    bad(ValueError, "lengths[0] is -1", "sequence_mask", [-1]),
+    bad(ValueError, "shape (1,)", "copy_element_to_slice", ROWS, torch.tensor([7.0]), 0),
+    bad(ValueError, "shape (4, 3)", "copy_element_to_slice", X, X[0].T, 0),
+    bad(ValueError, "no larger dim", "copy_element_to_larger_slice", X, X[0].T, 0),
+    bad(ValueError, "element is on meta", "copy_element_to_slice", ROWS, META[0], 0),
+    bad(TypeError, "one integer", "copy_slice_to_element", X, torch.tensor([0])),
+    bad(IndexError, "no valid value", "copy_slice_to_element", X[:0], 0),
+    bad(IndexError, "dst_offset is 1", "copy_contiguous_slices", X, X, dst_offset=1),
+    bad(ValueError, "batch dim", "batch_slice", X, 0, 1, 0),
+    bad(ValueError, "starts has shape (3,)", "batch_slice", X, [0, 0, 0], 1),
+    bad(ValueError, "one size for each dim", "batch_slice", X, [[0, 0]], 1, (1, 2)),
+    bad(ValueError, "at least 0", "batch_slice", X, 0, -1),
+    bad(ValueError, "Nothing broadcasts", "batch_slice_update", X, 0, X[:1]),
+    bad(ValueError, "ring", "batch_slice_update_", X[:, :2], 0, X, out_of_range="wrap"),
+    bad(TypeError, "element 1 is torch.float32", "stack_padded", [INT8, ROWS]),
+    bad(ValueError, "element 1 is on meta", "stack_padded", [ROWS, META]),
+    bad(ValueError, "element 1 has shape (3, 2)", "stack_padded", [ROWS, ROWS.T]),
+    bad(ValueError, "element 1 has shape (2, 3)", "stack_padded", [ROWS[:1], ROWS], size=1),
+    bad(ValueError, "is empty", "stack_padded", []),
+    bad(ValueError, "needs (2, 4)", "unstack_padded", X, ROWS, 1),
+    bad(ValueError, "mask[0]", "unstack_padded", X[:1], torch.eye(3, 4)[None], (0, 1)),
+    # Absurd sizes.
+    bad(IndexError, f"size {HUGE}", "batch_slice", ROWS, [0, 1], HUGE),
+    bad(ValueError, "512 GiB", "batch_slice", ROWS, [0, 1], HUGE, out_of_range="fill"),
+    bad(ValueError, "512 GiB", "batch_slice", ROWS[:0], 0, HUGE),
+    bad(ValueError, "512 GiB", "sequence_mask", [HUGE]),
+    bad(ValueError, "512 GiB", "sequence_mask", [], HUGE),
+    bad(ValueError, "512 GiB", "stack_padded", [ROWS], size=HUGE),
+    bad(ValueError, "512 GiB", "stack_padded", [ROWS], multiple_of=HUGE),
+    bad(ValueError, f"is {HUGE}", "global_sum_pool", X, lengths=[1, HUGE]),
+    bad(IndexError, f"count is {HUGE}", "copy_contiguous_slices_", X, X, count=HUGE),
+]
+
+
+@pytest.mark.parametrize(("error", "says", "op", "arguments", "options"), BAD_CALLS)
+def test_bad_calls(error, says, op, arguments, options):
+    with Allocations() as made, pytest.raises(error, match=f"^{op}: .*{re.escape(says)}"):
+        getattr(torchops, op)(*arguments, **options)
+    assert max(made.sizes) < 1000

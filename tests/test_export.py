@@ -1,0 +1,100 @@
+"""``torch.export`` and ONNX, run at other sizes than the traced ones."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.helpers import for_each, listed, spoiled, with_gradients
+from tests.table import BY_NAME, STATIC, Inputs
+
+TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
+ONNX = [
+    case
+    for case in STATIC
+    if case.op.startswith(("batch_", "gathering", "global_", "sequence_")) and not case.in_place
+]
+
+
+class Model(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+
+    def forward(self, *tensors):
+        return self.case(*tensors)
+
+
+def make(case, sizes, **options):
+    """The case's tensors with int64 masks, as tokenizers give them."""
+    return tuple(
+        t.long() if t.dtype == torch.bool else t for t in case.make(Inputs(**sizes, **options))
+    )
+
+
+def export(case, **options):
+    """Export with every size free that differs between the two sets of sizes."""
+    tensors, others = make(case, TRACED, **options), make(case, OTHER, **options)
+    free = tuple(
+        {d: torch.export.Dim.DYNAMIC for d in range(t.ndim) if t.shape[d] != other.shape[d]}
+        for t, other in zip(tensors, others, strict=True)
+    )
+    return torch.export.export(Model(case), tensors, dynamic_shapes=(free,), strict=False), others
+
+
+@for_each(STATIC)
+def test_export(case, device):
+    program, tensors = export(case, device=device)
+    assert "torchops" not in str(program.graph)
+    module = program.module()
+    assert_close(with_gradients(module, tensors), with_gradients(case, tensors))
+    if case.checks and device == "cpu":
+        with pytest.raises(RuntimeError, match=f"{case.op}: "):
+            module(*spoiled(tensors, -1))
+
+
+@pytest.fixture(scope="module")
+def to_onnx(extra):
+    runtime = extra("onnxruntime")
+    extra("onnxscript")
+
+    def convert(case):
+        program, tensors = export(case, dtype=torch.float32)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # inside the exporter
+            model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+        session = runtime.InferenceSession(model.SerializeToString())
+        names = [each.name for each in session.get_inputs()]
+        return lambda *ts: session.run(
+            None, dict(zip(names, map(torch.Tensor.numpy, ts), strict=True))
+        ), tensors
+
+    return convert
+
+
+@for_each(ONNX)
+def test_onnx(case, to_onnx):
+    run, tensors = to_onnx(case)
+    assert_close(
+        [torch.from_numpy(np.array(each)) for each in run(*tensors)], listed(case(*tensors))
+    )
+
+
+@for_each(
+    [
+        BY_NAME[n]
+        for n in (
+            "batch_gathering",
+            "batch_gathering_nd",
+            "batch_scattering",
+            "batch_slice",
+            "batch_slice_update",
+        )
+    ]
+)
+def test_onnx_runtime_refuses_an_index_that_it_would_wrap(case, to_onnx):
+    run, tensors = to_onnx(case)
+    with pytest.raises(Exception, match=r"(?i)out of (range|data bounds)|invalid ind"):
+        run(*spoiled(tensors, -1))

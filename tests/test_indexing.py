@@ -1,0 +1,105 @@
+"""Gathers and scatters on the inputs that go wrong elsewhere."""
+
+import pytest
+import torch
+
+from tests.table import Inputs
+from torchops import batch_gathering, batch_gathering_nd, batch_scattering, gathering
+
+
+def test_one_row_of_indices_serves_the_whole_batch(target):
+    x = torch.tensor([[1, 2, 3, 4], [10, 20, 30, 40]])
+    indices = torch.tensor([[0, 1, 3]], dtype=torch.int32)
+    assert batch_gathering(x, indices).tolist() == [[1, 2, 4], [10, 20, 40]]
+
+
+def test_an_empty_batch_reads_nothing(target):
+    assert batch_gathering(torch.ones(0, 1), [0]).shape == (0,)
+    assert batch_gathering(torch.ones(0, 0, 5), [[7]]).shape == (0, 1, 5)
+    assert gathering(torch.ones(3, 2), []).shape == (0, 2)
+
+
+@pytest.mark.parametrize("width", [(), (2**16,)], ids=["narrow", "wide"])
+def test_a_bad_index_never_reads_another_row(width):
+    x = torch.ones(2, 3, *width)
+    with pytest.raises(IndexError, match=r"indices\[0, 0\] is 3, but dim 1 of input \(2, 3"):
+        batch_gathering(x, [[3], [0]])
+    with pytest.raises(IndexError, match=r"indices\[1, 0\] is -1"):
+        batch_gathering(x, [[0], [-1]])
+    with pytest.raises(IndexError, match=r"indices\[0, 1\] is 3"):
+        batch_gathering_nd(x, [[0, 3]], 0)
+
+
+def test_negative_indices_are_outside(target):
+    x = torch.tensor([10.0, 20, 30], requires_grad=True)
+    filled = gathering(x, [1, -1], out_of_range="fill")
+    assert filled.tolist() == [20, 0]
+    assert torch.autograd.grad(filled.sum(), x)[0].tolist() == [0, 1, 0]
+    assert gathering(x, [-1, 4], out_of_range="wrap").tolist() == [30, 20]
+    assert gathering(x, [-1, 4], out_of_range="clamp").tolist() == [10, 30]
+
+
+def test_narrow_and_unsigned_indices_are_positions(target):
+    x = torch.arange(600).view(3, 200, 1)
+    indices = torch.tensor([[1], [0], [199]], dtype=torch.uint8)
+    assert batch_gathering(x, indices).flatten().tolist() == [1, 200, 599]
+    huge = torch.tensor([2**64 - 1], dtype=torch.uint64)
+    assert gathering(x[:, 0, 0], huge, out_of_range="clamp").tolist() == [400]
+
+
+@pytest.mark.parametrize("route", ["portable", "tuned"])
+@pytest.mark.parametrize("width", [1, 3, 128])
+def test_repeated_reads_add_up_in_bfloat16(route, width, monkeypatch):
+    monkeypatch.setattr("torchops._routes.forced", route)
+    zeros = torch.zeros(1, 1000, dtype=torch.int64)
+    reads = [
+        lambda x: batch_gathering(x, zeros),
+        lambda x: batch_gathering(x, zeros.T),
+        lambda x: batch_gathering_nd(x.transpose(1, 2), torch.stack([zeros, zeros], -1)),
+    ]
+    for read in reads:
+        x = torch.ones(1, 2, 2, width, dtype=torch.bfloat16, requires_grad=True)
+        result = read(x)
+        result.backward(torch.ones_like(result))
+        assert x.grad[0, 0, 0].tolist() == [1000] * width
+
+
+def test_scattered_sums_add_up_in_bfloat16(target):
+    x = torch.zeros(1, 1, dtype=torch.bfloat16)
+    assert batch_scattering(x, [[0] * 1000], 1, reduce="sum").item() == 1000
+
+
+def test_the_last_write_wins_and_gets_the_gradient(target):
+    x, updates = torch.zeros(1, 2, requires_grad=True), torch.tensor([[5.0, 6]], requires_grad=True)
+    result = batch_scattering(x, [[1, 1]], updates)
+    result.sum().backward()
+    assert (result.tolist(), x.grad.tolist(), updates.grad.tolist()) == (
+        [[0, 6]],
+        [[1, 0]],
+        [[0, 1]],
+    )
+
+
+@pytest.mark.parametrize("width", [1, 64])
+def test_the_last_write_wins_among_threads(target, width):
+    updates = torch.arange(20_000.0)[None, :, None].repeat(1, 1, width)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        result = batch_scattering(torch.zeros(1, 2, width), torch.arange(20_000)[None] % 2, updates)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(result, updates[:, -2:])
+
+
+@pytest.mark.parametrize("rows", [(3, 3), (1, 3), (3, 1)])
+@pytest.mark.parametrize(("read", "write"), [("fill", "drop"), ("wrap", "wrap")])
+def test_gather_and_scatter_sum_are_adjoint(target, rows, read, write):
+    inputs = Inputs(device=target)
+    x, indices = inputs.data(rows[0], 2, 5, 4), inputs.index(-2, 7, rows[1], 3, 3)
+    gathered = batch_gathering(x, indices, 2, out_of_range=read)
+    y = inputs.data(*gathered.shape)
+    scattered = batch_scattering(
+        torch.zeros_like(x), indices, y, 2, reduce="sum", out_of_range=write
+    )
+    torch.testing.assert_close((gathered * y).sum(), (x * scattered).sum())

@@ -1,0 +1,197 @@
+"""Pools on the inputs that go wrong elsewhere, with the right values written out."""
+
+import math
+
+import pytest
+import torch
+
+import torchops
+from tests.helpers import on_route
+
+NAN, INF = math.nan, math.inf
+NAMES = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
+every_pool = pytest.mark.parametrize("name", NAMES)
+
+
+def pool_named(name):
+    return getattr(torchops, f"global_{name}_pool")
+
+
+@pytest.fixture(params=["alone", "channels last", "channels first"])
+def pool_line(request, target):
+    """Pools one line of values, alone or repeated until users would get the tuned route."""
+    copies = 1 if request.param == "alone" else 128
+
+    def run(name, values, mask=None, dtype=torch.float64, weights=None, **options):
+        x = torch.tensor(values, dtype=dtype)[None, :, None].repeat(copies, 1, copies)
+        dim = 2 if request.param == "channels first" else 1
+        x = x.transpose(1, dim).contiguous().requires_grad_()
+        if weights is not None:
+            options["weights"] = [weights]
+        mask = None if mask is None else [mask]
+        result = pool_named(name)(x, mask, dim=dim, **options)
+        with torch.no_grad():
+            plain = pool_named(name)(x, mask, dim=dim, **options)
+        assert result.dtype == dtype
+        (grad,) = torch.autograd.grad(result.sum(), x)
+        grad = grad.transpose(1, dim)
+        torch.testing.assert_close(
+            [result, plain], [result[0, 0].expand_as(result)] * 2, equal_nan=True
+        )
+        torch.testing.assert_close(grad, grad[:1, :, :1].expand_as(grad), equal_nan=True)
+        return result[0, 0].item(), grad[0, :, 0].tolist()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "mask", "result", "gradient"),
+    [
+        ("avg", [1, 3, NAN], [1, 1, 0], 2, [0.5, 0.5, 0]),
+        ("sum", [1, 3, INF], [1, 1, 0], 4, [1, 1, 0]),
+        ("var", [1, 3, NAN], [1, 1, 0], 1, [-1, 1, 0]),
+        ("std", [1, 3, NAN], [1, 1, 0], 1, [-0.5, 0.5, 0]),
+        ("std", [5], None, 0, [0]),
+        ("std", [2, 2], None, 0, [0, 0]),
+        ("std", [0.1, 0.1, 0.1, 7], [1, 1, 1, 0], 0, [0, 0, 0, 0]),
+        ("max", [-3, 7], [1, 0], -3, [1, 0]),
+        ("max", [2, 2, 1, 2], [0, 1, 1, 1], 2, [0, 1, 0, 0]),
+        ("min", [1, 1, 2, 1], [0, 1, 1, 1], 1, [0, 1, 0, 0]),
+        ("max", [-INF, -INF, -INF], [0, 1, 1], -INF, [0, 1, 0]),
+        ("min", [0, INF, INF], [0, 1, 1], INF, [0, 1, 0]),
+        ("last", [9, 9, 5, 6], [0, 0, 1, 1], 6, [0, 0, 0, 1]),
+        ("first", [9, 9, 5, 6], [0, 0, 1, 1], 5, [0, 0, 1, 0]),
+        ("last", [5, 9, 6, 9], [1, 0, 1, 0], 6, [0, 0, 1, 0]),
+        *[(name, [NAN, 1], [0, 0], 0, [0, 0]) for name in NAMES],
+    ],
+)
+def test_exact_values_and_gradients(pool_line, name, values, mask, result, gradient):
+    for dtype in (torch.float64, torch.float16):
+        assert pool_line(name, values, mask, dtype) == (result, gradient)
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_the_first_kept_nan_wins(pool_line, name):
+    result, gradient = pool_line(name, [NAN, 1, NAN, 5, NAN, -5], [0, 1, 1, 1, 1, 1])
+    assert math.isnan(result)
+    assert gradient == [0, 0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["avg", "sum", "var", "std"])
+def test_a_kept_nan_reaches_the_result_but_not_the_padding(pool_line, name):
+    result, gradient = pool_line(name, [1, NAN, 2], [1, 1, 0])
+    assert math.isnan(result)
+    assert gradient[2] == 0
+
+
+def test_weights(pool_line):
+    assert pool_line("avg", [1, 5, 9], [1, 1, 0], weights=[3.0, 1.0, NAN]) == (2, [0.75, 0.25, 0])
+    assert pool_line("avg", [1, NAN], weights=[1.0, -1.0], empty=7) == (7, [0, 0])
+    assert pool_line("sum", [1, 5], weights=[1.0, -1.0], empty=7) == (-4, [1, -1])
+    assert pool_line("var", [1, 5], weights=[3.0, 1.0], correction=1)[0] == 4
+    assert pool_line("std", [9, 0.1, 0.1], weights=[0.0, 0.3, 0.7]) == (0, [0, 0, 0])
+
+
+def test_a_divisor_that_is_not_positive_gives_empty(pool_line):
+    assert pool_line("var", [NAN, 1], [1, 0], correction=1, empty=-1) == (-1, [0, 0])
+    assert pool_line("std", [1, 3], correction=2.5, empty=INF) == (INF, [0, 0])
+
+
+@pytest.mark.parametrize("name", ["avg", "var", "std"])
+def test_an_empty_row_gives_its_weights_no_gradient(name, target):
+    weights = torch.zeros(1, 2, requires_grad=True)
+    pool_named(name)(torch.full((1, 2, 3), NAN), weights=weights).sum().backward()
+    assert weights.grad.tolist() == [[0, 0]]
+
+
+@every_pool
+def test_an_empty_batch(name, target):
+    for shape in [(0, 3, 4), (0, 0, 4)]:
+        for options in ({"mask": torch.ones(shape[:2])}, {"mask": []}, {"lengths": []}):
+            x = torch.ones(shape, requires_grad=True)
+            result = pool_named(name)(x, empty="raise", **options)
+            result.sum().backward()
+            assert (result.shape, x.grad.shape) == ((0, 4), shape)
+
+
+@every_pool
+def test_a_pooled_dim_of_size_zero(name):
+    with pytest.raises(ValueError, match=r"dim 2 of input \(10, 5, 0, 16, 16\)"):
+        pool_named(name)(torch.ones(10, 5, 0, 16, 16))
+
+
+def test_positions_are_counted_after_broadcasting(target):
+    assert torchops.global_avg_pool(torch.ones(3, 2), [[1, 0]], dim=(0, 1)) == 1
+    assert torchops.global_sum_pool(torch.ones(3, 2), [[1, 0]], dim=(0, 1)) == 3
+    assert torchops.global_sum_pool(torch.ones(3, 2), True, dim=(0, 1)) == 6
+
+
+def test_a_mask_is_aligned_by_rank_when_all_sizes_match(target):
+    x, mask = torch.arange(8).view(2, 2, 2), [[1, 0], [0, 1]]
+    assert torchops.global_sum_pool(x, mask).tolist() == [[0, 1], [6, 7]]
+    assert torchops.global_sum_pool(x, mask, dim=-1).tolist() == [[0, 2], [5, 7]]
+    assert torchops.global_sum_pool(x, mask, dim=0).tolist() == [[0, 1], [6, 7]]
+
+
+@pytest.fixture(params=["portable", "default"])
+def route(request):
+    with on_route(request.param):
+        yield
+
+
+@pytest.mark.parametrize("shape", [(2, -1, 32), (2, 32, -1)], ids=["last", "first"])
+@pytest.mark.parametrize(
+    ("dtype", "steps", "value"), [(torch.float16, 4096, 100), (torch.bfloat16, 257, 1)]
+)
+def test_half_precision_neither_overflows_nor_stalls(route, device, shape, dtype, steps, value):
+    x = torch.full((2 * 32 * (steps + 1),), value, dtype=dtype, device=device).view(shape)
+    for options in (
+        {},
+        {"lengths": [steps, steps]},
+        {"weights": torch.ones(1, steps + 1, device=device)},
+    ):
+        result = torchops.global_avg_pool(x, dim=shape.index(-1), **options)
+        assert result.dtype == dtype
+        assert (result == value).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_is_rounded_once(route, device, dtype):
+    x = torch.randint(100, (8, 300, 64), generator=torch.Generator().manual_seed(0)).to(device)
+    exact = (x[:, :299].sum(1).float() / 299).to(dtype)
+    assert torch.equal(torchops.global_avg_pool(x.to(dtype), lengths=299), exact)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((1, 10**6, 16), 1), ((1, 10**6, 1), 1), ((2, 2, 10**6), 2), ((1, 500_000, 2, 1), (1, 2))],
+)
+def test_float32_stays_accurate_at_any_length(route, device, shape, dim):
+    dense = torch.full(shape, 0.1, device=device)
+    strided = torch.full((*shape[:2], shape[2] + 1, *shape[3:]), 0.1, device=device)[:, :, 1:]
+    for x in (dense, strided):
+        for mask in (None, torch.ones(shape[:-1] if dim != 2 else shape[::2], dtype=torch.bool)):
+            result = torchops.global_avg_pool(x, mask, dim=dim)
+            assert (result.double() - 0.1).abs().max() < 1e-5 * 0.1
+
+
+def test_variance_far_from_zero(route, device):
+    x = (torch.randn(4, 500, 32, generator=torch.Generator().manual_seed(0)) + 1e6).to(device)
+    exact = x[:, :400].double().var(1, correction=0)
+    result = torchops.global_var_pool(x, lengths=400)
+    torch.testing.assert_close(result.double(), exact, rtol=1e-5, atol=0)
+
+
+def test_integer_extremes_and_sums_are_exact(target):
+    big = 2**62 + 1
+    x = torch.tensor([[big, -(2**63), 2]])
+    assert torchops.global_sum_pool(x, [[1, 0, 1]], dim=1).tolist() == [big + 2]
+    assert torchops.global_max_pool(x, [[0, 1, 0]], dim=1).tolist() == [-(2**63)]
+    assert torchops.global_min_pool(x, [[0, 0, 0]], dim=1, empty=big).tolist() == [big]
+
+
+@pytest.mark.parametrize("name", ["avg", "sum", "max", "min", "first", "last"])
+def test_an_infinite_gradient_stays_out_of_padding(name, target):
+    x = torch.ones(1, 2, 4, requires_grad=True)
+    pool_named(name)(x, [[0, 1]]).backward(torch.full((1, 4), INF))
+    assert x.grad.tolist() == [[[0] * 4, [INF] * 4]]

@@ -1,0 +1,110 @@
+"""The settings and habits of ordinary training loops."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import for_each, leaves, listed, loss, run_python, with_gradients
+from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
+
+
+@for_each(CASES)
+def test_autocast_changes_nothing(case, target):
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        tensors = case.make(Inputs(dtype=dtype, device=target))
+        with torch.autocast(target):
+            result = case(*tensors)
+        assert_close(result, case(*tensors))
+
+
+@for_each(CASES)
+def test_inference_mode(case, target):
+    tensors = leaves(case.make(Inputs(device=target)))
+    with torch.inference_mode():
+        results = [case(*tensors), case(*case.make(Inputs(device=target)))]
+    assert_close(results, [case(*tensors)] * 2)
+
+
+@for_each(DIFFERENTIABLE)
+def test_checkpointing_and_parameters(case, target):
+    tensors = case.make(Inputs(device=target))
+    expected = with_gradients(case, tensors)[1]
+    for reentrant in (False, True):
+        inputs = [torch.nn.Parameter(t) if t.is_floating_point() else t for t in tensors]
+        checkpoint(lambda *ts: loss(case(*ts)), *inputs, use_reentrant=reentrant).backward()
+        assert_close([t.grad for t in inputs if t.requires_grad], list(expected))
+
+
+@for_each(CASES)
+def test_deterministic_algorithms(case, target):
+    tensors = case.make(Inputs(device=target))
+    expected = with_gradients(case, tensors)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(with_gradients(case, tensors), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@for_each(DIFFERENTIABLE)
+def test_a_result_can_be_edited_in_place(case, target):
+    def doubled(multiply):
+        return lambda *ts: [multiply(t, 2) for t in listed(case(*ts)) if t.is_floating_point()]
+
+    tensors = case.make(Inputs(device=target))
+    edited = with_gradients(doubled(torch.Tensor.mul_), tensors)
+    assert_close(edited, with_gradients(doubled(torch.mul), tensors))
+
+
+def test_calls_from_several_threads(target):
+    def run(seed):
+        return [with_gradients(c, c.make(Inputs(device=target, seed=seed))) for c in CASES]
+
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(run, range(4)))
+    assert_close(results, [run(seed) for seed in range(4)])
+
+
+@for_each(STATIC)
+def test_make_fx_does_not_record_values(case, monkeypatch):
+    monkeypatch.setattr("torchops._routes.forced", "tuned")
+    graph = make_fx(lambda tensors: case(*tensors))(case.make(Inputs(seed=0)))
+    others = case.make(Inputs(seed=1))
+    assert_close(graph(others), case(*others))
+
+
+@for_each(CASES)
+def test_no_warning_even_if_pytorch_repeats_its_own(case, target):
+    tensors = case.make(Inputs(device=target))
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with_gradients(case, tensors)
+    finally:
+        torch.set_warn_always(False)
+    assert not caught
+
+
+FIRST_CALL = """
+import sys, warnings, torch
+
+def state():
+    settings = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()
+    return list(warnings.filters), torch.get_rng_state().tolist(), settings
+
+before, modules = state(), set(sys.modules)
+import torchops
+torchops.global_avg_pool(torch.ones(8, 256, 256), lengths=7)
+assert state() == before
+print({name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names)
+"""
+
+
+def test_the_import_and_first_call_are_silent_and_change_nothing():
+    done = run_python("-c", FIRST_CALL)
+    assert (done.stdout.strip(), done.stderr) == ("{'torchops'}", "")
