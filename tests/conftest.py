@@ -20,7 +20,13 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-TARGETS = ["cpu-portable", "cpu-tuned", "cpu-blocks", *[f"{d}-portable" for d in DEVICES[1:]]]
+TARGETS = [
+    "cpu-portable",
+    "cpu-tuned",
+    "cpu-dense",
+    "cpu-blocks",
+    *[f"{d}-portable" for d in DEVICES[1:]],
+]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the other cores belong to the other workers

@@ -87,13 +87,21 @@ def spoiled(tensors, value):
 
 @contextmanager
 def on_route(name):
-    """Force "portable" or "tuned". "blocks" is tuned, with the cuts made at toy sizes."""
+    """Force "portable", or the tuned route with one pooling kernel preferred even at toy sizes.
+
+    "tuned" prefers the sparse product, "dense" the dense one, and "blocks" takes neither.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_routes, "forced", {"default": None, "portable": name}.get(name, "tuned"))
         if name == "tuned":
             patch.setattr("torchops._cpu.pooling.SPARSE_CHANNELS", 2)
-            patch.setattr("torchops._cpu.sparse._RUN", 2)
+            patch.setattr("torchops._cpu.pooling.SPARSE_ELEMENTS", 0)
+            patch.setattr("torchops._cpu.pooling.SPARSE_EXTREME_ELEMENTS", 0)
+        if name in ("tuned", "dense"):
+            patch.setattr("torchops._cpu.dense.CHANNELS", 1)
+            patch.setattr("torchops._cpu.sparse.RUN", 2)
         if name == "blocks":
+            patch.setattr("torchops._cpu.dense.CHANNELS", 2**62)
             patch.setattr("torchops._cpu.blocks.BLOCK", 16)
             patch.setattr("torchops._cpu.blocks.CROPPED_ROW", 2)
             patch.setattr("torchops._cpu.blocks._SHORTEST_RUN", 2)

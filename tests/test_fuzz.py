@@ -20,7 +20,7 @@ POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
-routes = st.sampled_from(["portable", "tuned", "blocks"])
+routes = st.sampled_from(["portable", "tuned", "dense", "blocks"])
 reads = st.sampled_from(["raise", "fill", "wrap", "clamp"])
 writes = st.sampled_from(["raise", "drop", "wrap"])
 

@@ -38,7 +38,7 @@ def test_complex_derivatives(case, target):
 
 
 @for_each(DIFFERENTIABLE)
-@pytest.mark.parametrize("route", ["tuned", "blocks", "default"])
+@pytest.mark.parametrize("route", ["tuned", "dense", "blocks", "default"])
 def test_routes_agree_on_ties(case, route):
     sizes = {"B": 6, "T": 150, "C": 128} if route == "default" else {"B": 4, "T": 9, "C": 17}
     if route == "default" and case.make(Inputs())[0].shape[2:] in ((7, 4), (4, 7)):

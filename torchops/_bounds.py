@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,13 @@ _FAR_OUTSIDE = 2**40
 def subscript(name: str, at: list[int]) -> str:
     """``name[0, 2]``, or the bare name for a scalar."""
     return f"{name}{at}" if at else name
+
+
+def is_known_true(condition: Tensor) -> bool:
+    """Whether ``condition`` can be read for free, and is all true."""
+    return (
+        _runtime.is_readable(condition) and np.count_nonzero(condition.numpy()) == condition.numel()
+    )
 
 
 def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
@@ -52,9 +60,11 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
 
 
 def are_within(values: Tensor, highest: int) -> bool:
-    """Whether ``0 <= values <= highest``, for a readable int64 tensor."""
-    # Seen as unsigned, negative numbers are huge: one pass checks both ends.
-    return values.numel() == 0 or int(values.numpy().view("uint64").max()) <= highest
+    """Whether ``0 <= values <= highest``, for a readable tensor."""
+    if values.numel() == 0:
+        return True
+    least, most = torch.aminmax(values)
+    return least.item() >= 0 and most.item() <= highest
 
 
 def resolve(positions: Tensor, size: int, policy: str) -> tuple[Tensor, Tensor | None]:

@@ -80,7 +80,7 @@ def aligned_mask(
         return None
     given = _arguments.tensor(op, "mask", mask)
     shape = _shapes.align_mask(op, "mask", given.shape, input.shape, dims)
-    return boolean(op, given, input.device).view(shape)
+    return boolean(op, given, input.device).view(*shape)
 
 
 def aligned_weights(op: str, input: Tensor, dims: Dims, weights: TensorLike) -> Tensor:

@@ -43,7 +43,9 @@ def pool(
             keepdim,
         )
 
-    is_empty = _check_sizes(op, input.shape, dims)
+    is_empty = input.numel() == 0
+    if is_empty:
+        _check_sizes(op, input.shape, dims)
     keep = _masks.aligned_mask(op, input, dims, mask, lengths)
     scale = None if weights is None else _masks.aligned_weights(op, input, dims, weights)
     if is_empty:
@@ -57,9 +59,9 @@ def pool(
         values = values.to(dtype)
     if valid is not None and isinstance(empty, str):
         _refuse_empty_rows(op, valid, dims)
-    elif valid is not None:
+    elif valid is not None and not _bounds.is_known_true(valid):
         values = torch.where(valid, values, values.new_full((), empty))
-    return values if keepdim else values.squeeze(dims)
+    return values if keepdim else values.squeeze(dims[0] if len(dims) == 1 else dims)
 
 
 def _pooled_dims(op: str, shape: Shape, dim: Integers | None) -> Dims:
@@ -73,15 +75,14 @@ def _pooled_dims(op: str, shape: Shape, dim: Integers | None) -> Dims:
     return tuple(range(1, len(shape) - 1))
 
 
-def _check_sizes(op: str, shape: Shape, dims: Dims) -> bool:
-    """Refuse to pool over nothing, and say whether the result is empty."""
+def _check_sizes(op: str, shape: Shape, dims: Dims) -> None:
+    """Refuse to pool over nothing, unless the result is empty too."""
     zeros = [dim for dim, size in enumerate(shape) if size == 0]
-    if zeros and all([dim in dims for dim in zeros]):
+    if all([dim in dims for dim in zeros]):
         raise ValueError(
             f"{op}: dim {zeros[0]} of input {tuple(shape)} is pooled but has size 0. "
             "Pad it to at least one position and mask that out, or check dim."
         )
-    return len(zeros) > 0
 
 
 def _nothing(input: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:

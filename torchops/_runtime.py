@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# From torch 2.9 on, where the public getter raises once a backend has a setting of its own.
+_matmul_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 _MODES = torch._C._TorchDispatchModeKey
 
 
@@ -48,13 +50,16 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager(tensor)
 
 
-def is_tunable(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is readable and its memory holds all there is to know about it."""
-    return (
-        is_readable(tensor)
-        and torch.autograd.forward_ad._current_level < 0
-        and not (tensor.is_neg() or tensor.is_conj())
-    )
+def is_tunable(*tensors: Tensor | None) -> bool:
+    """Whether each tensor is readable, and its memory holds all there is to know about it."""
+    if is_traced() or is_transformed():
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (
+            type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg()
+        ):
+            return False
+    return True
 
 
 def is_final_gradient(grad: Tensor) -> bool:
@@ -66,16 +71,28 @@ def is_final_gradient(grad: Tensor) -> bool:
     )
 
 
+def records_grad(tensor: Tensor | None) -> bool:
+    """Whether autograd is recording what happens to ``tensor``."""
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
 def may_need_grad(tensor: Tensor) -> bool:
     """Whether anyone could ask for a derivative with respect to ``tensor``."""
-    if (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed():
+    if records_grad(tensor) or is_transformed():
         return True
     # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
-    return is_exporting() or (not torch.compiler.is_dynamo_compiling() and is_traced())
+    return is_traced() and (is_exporting() or not torch.compiler.is_dynamo_compiling())
+
+
+def has_exact_matmul() -> bool:
+    """Whether CPU matrix products keep all the bits of float32."""
+    if _matmul_precision is None:
+        return torch.get_float32_matmul_precision() == "highest"
+    return _matmul_precision("mkldnn", "matmul") in ("none", "ieee")
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
-    """A context for ``cat``, which CPU autocast refuses to run on the other half dtype."""
+    """CPU autocast lowers ``bmm``'s precision, and refuses ``cat`` on the other half dtype."""
     if tensor.is_cpu and torch.is_autocast_enabled("cpu"):
         return torch.autocast("cpu", enabled=False)
     return nullcontext()

@@ -4,12 +4,13 @@ Every function returns its values, with the pooled dims kept, and a mask of the 
 answer, or None if all do. Other rows hold anything and pass no NaN to a gradient.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from torchops import _bounds, _routes, _runtime, _shapes
+from torchops import _bounds, _dtypes, _routes, _runtime, _shapes
 from torchops._portable import pooling
 from torchops._shapes import Dims
 
@@ -41,14 +42,17 @@ def _mass(rows: Rows) -> Tensor:
         terms = weights.to(pooling.sum_dtype(input.real if input.is_complex() else input, weights))
         if mask is not None:
             terms = torch.broadcast_tensors(terms, mask)[0]
+        mass = _routes.for_pool(terms, mask).masked_sum(terms, mask, dims)
     elif mask is not None:
-        terms, mask = mask, None
+        terms, mass = mask, _routes.for_pool(mask, None).count(mask, dims)
     else:
-        count = _shapes.product([input.shape[dim] for dim in dims])
-        return torch.full([1] * input.ndim, count, device=input.device)
-    mass = _routes.for_pool(terms, mask).masked_sum(terms, mask, dims)
-    broadcast = [input.shape[dim] for dim in dims if terms.shape[dim] == 1]
-    return mass * _shapes.product(broadcast) if broadcast else mass
+        return torch.full([1] * input.ndim, _positions(input, dims), device=input.device)
+    broadcast = [dim for dim in dims if terms.shape[dim] == 1]
+    return mass * _positions(input, broadcast) if broadcast else mass
+
+
+def _positions(input: Tensor, dims: Sequence[int]) -> int:
+    return _shapes.product([input.shape[dim] for dim in dims])
 
 
 def _any_kept(rows: Rows) -> Tensor | None:
@@ -59,7 +63,7 @@ def _any_kept(rows: Rows) -> Tensor | None:
 
 def _only(rows: Rows, valid: Tensor) -> Rows:
     """Turn invalid rows into padding, so that a NaN in them cannot reach a gradient."""
-    if _runtime.is_readable(valid) and valid.all():
+    if _bounds.is_known_true(valid):
         return rows
     return Rows(rows.input, _bounds.both(rows.mask, valid), rows.dims, rows.weights, True)
 
@@ -73,8 +77,12 @@ def mean(rows: Rows) -> Answer:
         mass = _mass(rows)
         valid = mass != 0
         return _sum(_only(rows, valid)) / torch.where(valid, mass, 1), valid
-    if rows.mask is None:
-        return _sum(rows) / _shapes.product([rows.input.shape[dim] for dim in rows.dims]), None
+    input, mask, dims, _, _ = rows
+    if mask is None:
+        # On half precision, the CPU's mean first makes a float32 copy of the whole input.
+        if not (input.dtype in _dtypes.HALVES and input.is_cpu) and pooling.is_one_run(input, dims):
+            return input.mean(dims, True), None
+        return _sum(rows) / _positions(input, dims), None
     count = _mass(rows)
     return _sum(rows) / count.clamp_min(1), count > 0 if rows.flag_zeros else None
 

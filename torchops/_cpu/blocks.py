@@ -12,7 +12,7 @@ from torchops import _shapes
 from torchops._shapes import Dims
 
 # Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
-BLOCK = 2**19
+BLOCK = 2**20
 # A row of fewer elements is reduced faster with its padding than Python can cut that off.
 CROPPED_ROW = 2**17
 # Blocks across a pooled dim leave partial results, which must stay small beside the input.
@@ -38,6 +38,8 @@ def run(
     reduction: Reduction, input: Tensor, mask: Tensor | None, *others: Tensor | None
 ) -> Partial:
     operands = (input, mask, *others)
+    if input.numel() < min(BLOCK, CROPPED_ROW):
+        return reduction.block(*operands, 0)
     dims = reduction.dims
     batch = _shapes.batch_dim(input.ndim, dims)
     if mask is None or batch is None or not _worth_cropping(input, mask, batch, dims[0]):

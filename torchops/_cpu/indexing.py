@@ -36,7 +36,7 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
     table = indexing.indexable(input).as_strided(
         (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
     )
-    rows = table.index_select(0, _row_offsets(shape, steps, coordinates, plan))
+    rows = layout.select_rows(table, _row_offsets(shape, steps, coordinates, plan))
     return indexing.restored(rows, input.dtype)
 
 
@@ -64,7 +64,7 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Te
     for each, size in zip(coordinates, input.shape[plan.dim :], strict=False):
         if not _bounds.are_within(each, size - 1):
             raise IndexError("a position is out of range")
-    if _runtime.may_need_grad(input):
+    if _runtime.records_grad(input):
         return _GatherRows.apply(input, plan, *coordinates).view(plan.result)
     return _gather_rows(input, coordinates, plan).view(plan.result)
 
@@ -80,7 +80,7 @@ def scatter(
     """Write straight into the copy unless some write really has to be skipped."""
     index, live, updates = indexing.fold_writes(input, index, live, updates, plan)
     # The CPU writes each line in order, so only a gradient needs to know which write was last.
-    if reduce is None and _runtime.may_need_grad(updates):
+    if reduce is None and _runtime.records_grad(updates):
         live = indexing.last_writes(index, live, plan.dim, input.shape[plan.dim])
     if live is not None and live.all():
         live = None

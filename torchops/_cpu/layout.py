@@ -1,16 +1,22 @@
 """Addressing a tensor by its memory, so that whole rows move at once whatever the strides."""
 
-import numpy as np
+import functools
 
+import numpy as np
+from torch import Tensor
+
+from torchops import _shapes
 from torchops._shapes import Shape
+
+# index_select copies a contiguous row with memcpy, and starts a whole operator for any other. That
+# beats brackets only on rows of this many elements.
+_LONG_ROW = 2**10
 
 
 def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     """The offset of every element of an array with this shape and these strides."""
-    result = np.zeros((), np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        result = np.add.outer(result, np.arange(size, dtype=np.int64) * stride)
-    return result
+    lines = [np.arange(n, dtype=np.int64) * step for n, step in zip(shape, strides, strict=True)]
+    return functools.reduce(np.add.outer, lines) if lines else np.zeros((), np.int64)
 
 
 def span(shape: Shape, strides: Shape) -> int:
@@ -23,3 +29,12 @@ def contiguous_strides(shape: Shape) -> list[int]:
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * shape[dim]
     return strides
+
+
+def select_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """``table[rows]``, contiguous, by the faster operator."""
+    shape, strides = table.shape, table.stride()
+    contiguous = strides[-1] == 1 and _shapes.are_flat(shape, strides, range(1, len(shape)))
+    if contiguous or shape[1:].numel() >= _LONG_ROW:
+        return table.index_select(0, rows)
+    return table[rows].contiguous()

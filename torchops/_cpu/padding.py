@@ -45,7 +45,7 @@ def _concatenate(
     """Padding along dim 0 lies between the elements in memory, so one ``cat`` does it all."""
     first = elements[0]
     block = first.new_full((size - min(lengths), *first.shape[1:]), fill_value)
-    pads = {length: block[: size - length] for length in set(lengths)}
+    pads = {length: block.narrow(0, 0, size - length) for length in set(lengths)}
     pieces = [first] * (2 * len(elements))
     pieces[left::2] = elements
     pieces[not left :: 2] = [pads[length] for length in lengths]

@@ -6,34 +6,59 @@ import torch
 from torch import Tensor
 
 from torchops import _dtypes, _runtime
-from torchops._cpu import blocks, sparse
+from torchops._cpu import blocks, dense, sparse
 from torchops._cpu.blocks import Partial
 from torchops._portable import pooling
 from torchops._shapes import Dims
 
 # With fewer channels, listing the kept rows costs more than reading the padding does.
 SPARSE_CHANNELS = 16
+# The sparse product's set-up pays from this many elements on: against the dense product for a sum,
+# and against the blocks for a maximum.
+SPARSE_ELEMENTS = 2**20
+SPARSE_EXTREME_ELEMENTS = 2**17
+# Up to this many elements, one slow operator beats several fast ones.
+_FEW = 2**14
 
 
 def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
     """``where(mask, input, fill)`` as integer arithmetic on the bits, which is vectorised."""
     if mask is None:
         return input
+    if fill != 0 and input.numel() <= _FEW:
+        return torch.where(mask, input, fill)
     dtype = _dtypes.BITS[input.element_size()]
-    bits, keep = input.view(dtype), mask.to(dtype)
-    if fill == 0:
-        return (bits * keep).view(input.dtype)
-    fill_bits = input.new_full((), fill).view(dtype)
-    return torch.addcmul((1 - keep) * fill_bits, bits, keep).view(input.dtype)
+    keep = mask.to(dtype)
+    bits = input.view(dtype) * keep
+    if fill != 0:  # keep - 1 has all bits set in padding, and none elsewhere
+        bits |= keep.sub_(1).bitwise_and_(input.new_full((), fill).view(dtype))
+    return bits.view(input.dtype)
 
 
-def _sparse_channel(
-    input: Tensor, mask: Tensor | None, weights: Tensor | None, dims: Dims
-) -> int | None:
-    if mask is None or not input.is_floating_point() or torch.is_warn_always_enabled():
+def _sparse_channel(input: Tensor, mask: Tensor, weights: Tensor | None, dims: Dims) -> int | None:
+    if not input.is_floating_point() or torch.is_warn_always_enabled():
         return None
     channel = sparse.channel_dim(input, mask, weights, dims)
     return channel if channel is not None and input.shape[channel] >= SPARSE_CHANNELS else None
+
+
+def _join_sums(parts: Partial, dim: int) -> Partial:
+    return (parts[0].sum(dim, True),)
+
+
+def _product(
+    input: Tensor, mask: Tensor | None, weights: Tensor | None, dims: Dims
+) -> Tensor | None:
+    """The masked sum as a matrix product, where the layout allows one."""
+    if mask is not None and input.numel() >= SPARSE_ELEMENTS:
+        channel = _sparse_channel(input, mask, weights, dims)
+        if channel is not None:
+            return sparse.reduce(input, mask, weights, dims, channel, "sum")
+    if weights is None:
+        return None if mask is None else dense.weighted_sum(input, mask, dims)
+    if weights.numel() * dense.CHANNELS > input.numel():
+        return None
+    return dense.weighted_sum(input, _blanked(weights.detach(), mask), dims)
 
 
 def _sum(
@@ -45,14 +70,11 @@ def _sum(
     square: bool,
 ) -> Tensor:
     dtype = pooling.sum_dtype(input, weights)
-    # The sparse kernel rounds its result to the input's dtype, too early for half precision.
-    if center is None and dtype == input.dtype:
-        kept = mask
-        if mask is None and weights is not None:
-            kept = torch.ones([1] * input.ndim, dtype=torch.bool, device="cpu")
-        channel = _sparse_channel(input, kept, weights, dims)
-        if kept is not None and channel is not None:
-            return sparse.reduce(input, kept, weights, dims, channel, "sum")
+    # A product rounds its result to the input's dtype, too early for half precision.
+    if center is None and dtype == input.dtype and dtype.is_floating_point:
+        result = _product(input, mask, weights, dims)
+        if result is not None:
+            return result
 
     def block(
         x: Tensor, keep: Tensor | None, w: Tensor | None, c: Tensor | None, _: int
@@ -65,7 +87,7 @@ def _sum(
         return (pooling.accurate_sum(terms, dims, dtype),)
 
     copies = dtype != input.dtype or weights is not None or center is not None
-    reduction = blocks.Reduction(dims, block, lambda p, dim: (p[0].sum(dim, True),), copies)
+    reduction = blocks.Reduction(dims, block, _join_sums, copies)
     return blocks.run(reduction, input, mask, weights, center)[0]
 
 
@@ -118,16 +140,33 @@ def masked_sum(
     center: Tensor | None = None,
     square: bool = False,
 ) -> Tensor:
-    if _runtime.may_need_grad(input) or (weights is not None and weights.requires_grad):
+    if _runtime.records_grad(input) or _runtime.records_grad(weights):
         return _Sum.apply(input, mask, weights, center, dims, square)
     return _sum(input, mask, weights, center, dims, square)
 
 
+def count(mask: Tensor, dims: Dims) -> Tensor:
+    if mask.numel() <= _FEW:
+        return pooling.count(mask, dims)
+    # A sum first converts all of its input, so the narrowest dtype that holds a block's is fastest.
+    reduction = blocks.Reduction(
+        dims,
+        lambda m, *_: (m.sum(dims, True, dtype=torch.int32),),
+        _join_sums,
+        copies=True,
+    )
+    return blocks.run(reduction, mask, None)[0].long()
+
+
 def extreme(input: Tensor, mask: Tensor | None, dims: Dims, largest: bool) -> Tensor:
-    channel = _sparse_channel(input, mask, None, dims)
-    if mask is not None and channel is not None:
-        return sparse.reduce(input, mask, None, dims, channel, "amax" if largest else "amin")
-    best, fill = torch.amax if largest else torch.amin, _dtypes.worst(input.dtype, largest)
+    best = torch.amax if largest else torch.amin
+    if mask is None:
+        return best(input, dims, True)
+    if input.numel() >= SPARSE_EXTREME_ELEMENTS:
+        channel = _sparse_channel(input, mask, None, dims)
+        if channel is not None:
+            return sparse.reduce(input, mask, None, dims, channel, best.__name__)
+    fill = _dtypes.worst(input.dtype, largest)
     reduction = blocks.Reduction(
         dims,
         lambda x, keep, _: (best(_blanked(x, keep, fill), dims, True),),

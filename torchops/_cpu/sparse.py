@@ -13,7 +13,7 @@ from torchops._cpu import layout
 from torchops._shapes import Dims
 
 # The kernel adds in sequence, so n terms may be n * 6e-8 off in float32. This many stay in 1e-5.
-_RUN = 128
+RUN = 128
 
 _first_use = threading.Lock()
 
@@ -62,9 +62,9 @@ def reduce(
     if steps != layout.contiguous_strides(sizes):
         kept = layout.offsets(sizes, steps).ravel()[kept]
 
-    runs = -(-length // _RUN) if how == "sum" else 1
+    runs = -(-length // RUN) if how == "sum" else 1
     if runs > 1:
-        cuts = np.minimum(bounds[:-1, None] + np.arange(runs) * _RUN, bounds[1:, None])
+        cuts = np.minimum(bounds[:-1, None] + np.arange(runs) * RUN, bounds[1:, None])
         bounds = np.append(cuts, bounds[-1])
 
     _silence_beta_notice()

@@ -21,13 +21,14 @@ def _every_window(
     offsets = layout.offsets(shape[:1], strides[:1])
     for start, dim in zip(starts, dims, strict=True):
         offsets = offsets + start.numpy() * strides[dim]
-    view = input.as_strided((int(offsets.max()) + 1, *window), (1, *strides[1:]))
+    count = layout.span(shape, strides) - layout.span(window, strides[1:]) + 1
+    view = input.as_strided((count, *window), (1, *strides[1:]))
     return view, torch.from_numpy(offsets)
 
 
 def _read(input: Tensor, starts: Sequence[Tensor], sizes: Shape, dims: Dims) -> Tensor:
     view, offsets = _every_window(indexing.indexable(input), starts, sizes, dims)
-    return indexing.restored(view.index_select(0, offsets), input.dtype)
+    return indexing.restored(layout.select_rows(view, offsets), input.dtype)
 
 
 class _Read(torch.autograd.Function):
@@ -35,22 +36,29 @@ class _Read(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, sizes: Shape, dims: Dims, *starts: Tensor) -> Tensor:
         # Callers often advance their starts in place before the backward pass.
         ctx.starts = [start.clone() for start in starts]
-        ctx.shape, ctx.sizes, ctx.dims = input.shape, sizes, dims
+        ctx.shape, ctx.dims = input.shape, dims
         return _read(input, starts, sizes, dims)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        total = grad.new_zeros(ctx.shape)
-        if _runtime.is_final_gradient(grad):
-            view, offsets = _every_window(total, ctx.starts, ctx.sizes, ctx.dims)
-            view.index_copy_(0, offsets, grad)
-        else:
-            positions = windows.positions_from(ctx.starts, ctx.sizes)
-            total = windows.write_at(total, positions, grad, ctx.dims, in_place=False)
+        final = _runtime.is_final_gradient(grad)
+        zeros = grad.new_zeros(ctx.shape)
+        total = (write if final else windows.write)(zeros, ctx.starts, grad, ctx.dims, final)
         return total, None, None, *[None] * len(ctx.starts)
 
 
 def read(input: Tensor, starts: Sequence[Tensor], sizes: Shape, dims: Dims) -> Tensor:
-    if _runtime.may_need_grad(input):
+    if _runtime.records_grad(input):
         return _Read.apply(input, sizes, dims, *starts)
     return _read(input, starts, sizes, dims)
+
+
+def write(
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, dims: Dims, in_place: bool
+) -> Tensor:
+    """For calls that record no gradient."""
+    result = input if in_place else input.clone()
+    sizes = [updates.shape[dim] for dim in dims]
+    view, offsets = _every_window(indexing.indexable(result), starts, sizes, dims)
+    view.index_copy_(0, offsets, indexing.indexable(updates))
+    return result

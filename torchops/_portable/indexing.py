@@ -39,7 +39,7 @@ def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
         input = input.flatten(dim, dim + depth - 1)
     shape = list(input.shape)
     shape[dim] = index.shape[dim]
-    return restored(indexable(input).gather(dim, index.expand(shape)), input.dtype)
+    return restored(indexable(input).gather(dim, index.expand(*shape)), input.dtype)
 
 
 def may_flatten(input: Tensor, dims: Sequence[int]) -> bool:

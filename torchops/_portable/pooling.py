@@ -17,16 +17,20 @@ def sum_dtype(input: Tensor, weights: Tensor | None) -> torch.dtype:
     return dtype if weights is None else torch.promote_types(dtype, weights.dtype)
 
 
-def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
-    if (
+def is_one_run(terms: Tensor, dims: Dims) -> bool:
+    """PyTorch adds pairwise within one run of memory only, and in sequence from run to run."""
+    return (
         len(dims) == 1
         or _runtime.is_traced()
         or _shapes.are_flat(terms.shape, terms.stride(), dims)
-    ):
-        return terms.sum(dims, keepdim=True, dtype=dtype)
-    # PyTorch adds pairwise within one run of memory only, and in sequence from run to run.
+    )
+
+
+def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
+    if is_one_run(terms, dims):
+        return terms.sum(dims, True, dtype=dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):
-        terms = terms.sum(dim, keepdim=True, dtype=dtype)
+        terms = terms.sum(dim, True, dtype=dtype)
     return terms
 
 
@@ -49,6 +53,10 @@ def masked_sum(
     if weights is not None:
         terms = terms * (weights if mask is None else torch.where(mask, weights, 0)).to(dtype)
     return accurate_sum(terms, dims, dtype)
+
+
+def count(mask: Tensor, dims: Dims) -> Tensor:
+    return mask.sum(dims, True)
 
 
 def _filled(input: Tensor, mask: Tensor | None, largest: bool) -> Tensor:

@@ -92,3 +92,11 @@ def write_at(
         return input
     result = target.index_put(index, values)
     return indexing.restored(result if dims == front else result.movedim(front, dims), input.dtype)
+
+
+def write(
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, dims: Dims, in_place: bool
+) -> Tensor:
+    """Windows that lie inside the input."""
+    positions = positions_from(starts, [updates.shape[dim] for dim in dims])
+    return write_at(input, positions, updates, dims, in_place)

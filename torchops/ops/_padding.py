@@ -136,20 +136,30 @@ def _checked_elements(op: str, elements: Iterable[Tensor]) -> list[Tensor]:
         )
     first = tensors[0]
     _arguments.data(op, "element 0", first)
-    for number, tensor in enumerate(tensors):
-        _arguments.data_like(op, f"element {number}", tensor, "element 0", first)
+    dtype, device, layout = first.dtype, first.device, first.layout
+    for number, each in enumerate(tensors):
+        # Spelled out, because a call for each of many short elements costs more than its copy.
+        if not (
+            isinstance(each, Tensor)
+            and each.dtype == dtype
+            and each.device == device
+            and each.layout == layout
+        ):
+            _arguments.data_like(op, f"element {number}", each, "element 0", first)
     return tensors
 
 
 def _check_shapes(op: str, shapes: Sequence[Shape], dims: Dims) -> None:
-    first = shapes[0]
-    fixed = [dim for dim in range(len(first)) if dim not in dims]
-    for number, shape in enumerate(shapes):
-        if len(shape) != len(first) or any([shape[dim] != first[dim] for dim in fixed]):
-            raise ValueError(
-                f"{op}: element {number} has shape {tuple(shape)} and element 0 has "
-                f"{tuple(first)}, but only dims {dims} may differ. Name every ragged dim in dim."
-            )
+    first, rank = shapes[0], len(shapes[0])
+    odd = [number for number, shape in enumerate(shapes) if len(shape) != rank]
+    for dim in range(rank):
+        if not odd and dim not in dims:
+            odd = [number for number, shape in enumerate(shapes) if shape[dim] != first[dim]]
+    if odd:
+        raise ValueError(
+            f"{op}: element {odd[0]} has shape {tuple(shapes[odd[0]])} and element 0 has "
+            f"{tuple(first)}, but only dims {dims} may differ. Name every ragged dim in dim."
+        )
 
 
 def _unrounded_sizes(op: str, shapes: Sequence[Shape], dims: Dims, size: Integers | None) -> Shape:

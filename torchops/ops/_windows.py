@@ -59,7 +59,7 @@ def batch_slice(
     shape = _shapes.resized(input.shape, given_dims, given_sizes)
     dims, firsts, sizes = _place(op, input.shape, given, given_dims, shape, out_of_range, "fill")
     if out_of_range == "raise" or 0 in sizes or shape[0] == 0:
-        return _routes.for_windows(input, firsts, shape).read(input, firsts, sizes, dims)
+        return _routes.for_windows(input, firsts, sizes).read(input, firsts, sizes, dims)
 
     positions, inside = _resolve(input.shape, firsts, sizes, dims, out_of_range)
     if 0 in [input.shape[d] for d in dims]:
@@ -237,11 +237,11 @@ def _update(
         updates = _arguments.apart_from(updates, input)
 
     if policy == "raise" or 0 in sizes or shape[0] == 0:
-        positions = windows.positions_from(firsts, sizes)
-    elif policy == "wrap":
-        positions = _resolve(shape, firsts, sizes, dims, policy)[0]
-    else:
+        route = _routes.for_windows(input, firsts, sizes, updates)
+        return route.write(input, firsts, updates, dims, in_place)
+    if policy == "drop":
         return _write_overlap(input, _Window(dims, firsts, sizes), updates, in_place)
+    positions = _resolve(shape, firsts, sizes, dims, policy)[0]
     return windows.write_at(input, positions, updates, dims, in_place)
 
 
