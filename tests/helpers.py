@@ -93,6 +93,8 @@ def on_route(name):
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_routes, "forced", {"default": None, "portable": name}.get(name, "tuned"))
+        if name not in ("default", "portable"):
+            patch.setattr("torchops._cpu.pooling.FEW", 0)
         if name == "tuned":
             patch.setattr("torchops._cpu.pooling.SPARSE_CHANNELS", 2)
             patch.setattr("torchops._cpu.pooling.SPARSE_ELEMENTS", 0)

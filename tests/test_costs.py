@@ -22,6 +22,7 @@ def x():
     [
         (lambda x: torchops.global_avg_pool(x, lengths=2), "_sparse_mm_reduce_impl"),
         (lambda x: torchops.global_max_pool(x, lengths=2), "_sparse_mm_reduce_impl"),
+        (lambda x: torchops.global_avg_pool(x, dim=2, lengths=2), "bmm"),
         (lambda x: torchops.batch_gathering(x, [[0] * x.shape[1]]), "index_select"),
         (lambda x: torchops.batch_slice(x, 0, x.shape[1]), "index_select"),
     ],
@@ -34,7 +35,13 @@ def test_the_tuned_route_is_taken_where_it_wins(x, call, operator):
 
     assert runs(x)
     assert not runs(x, "portable")
-    assert not runs(x[:2, :4, :4].contiguous())
+
+
+def test_the_portable_route_is_taken_where_tuning_would_lose(x):
+    with Allocations() as made:
+        torchops.batch_gathering(x[:2], [[0]])
+        torchops.batch_gathering(x, [list(range(256))], dim=2)
+    assert "gather" in made.operators and "index_select" not in made.operators
 
 
 @pytest.mark.parametrize("name", POOLS)

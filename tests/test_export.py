@@ -98,3 +98,9 @@ def test_onnx_runtime_refuses_an_index_that_it_would_wrap(case, to_onnx):
     run, tensors = to_onnx(case)
     with pytest.raises(Exception, match=r"(?i)out of (range|data bounds)|invalid ind"):
         run(*spoiled(tensors, -1))
+
+
+def test_gathering_where_exports_with_a_size_that_depends_on_values(to_onnx):
+    case = BY_NAME["gathering_where"]
+    run, tensors = to_onnx(case)
+    assert_close(torch.from_numpy(run(*tensors)[0]), case(*tensors))

@@ -192,7 +192,7 @@ def test_unlike_tensorflow_batch_dims_broadcast(tf):
 
 def test_unlike_tensorflow_a_length_is_never_cut(tf):
     assert tf.sequence_mask([3], 2).numpy().tolist() == [[True, True]]
-    with pytest.raises(ValueError, match="within 0..2"):
+    with pytest.raises(ValueError, match=r"within 0\.\.2"):
         torchops.sequence_mask([3], 2)
 
 

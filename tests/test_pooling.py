@@ -164,7 +164,15 @@ def test_half_precision_is_rounded_once(route, device, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((1, 10**6, 16), 1), ((1, 10**6, 1), 1), ((2, 2, 10**6), 2), ((1, 500_000, 2, 1), (1, 2))],
+    [
+        ((1, 10**6, 16), 1),
+        ((2, 4096, 12), 1),
+        ((2, 8, 65_536), 2),
+        ((4, 64, 2048), 2),
+        ((1, 10**6, 1), 1),
+        ((2, 2, 10**6), 2),
+        ((1, 500_000, 2, 1), (1, 2)),
+    ],
 )
 def test_float32_stays_accurate_at_any_length(route, device, shape, dim):
     dense = torch.full(shape, 0.1, device=device)

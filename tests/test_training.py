@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import torchops
 from tests.helpers import for_each, leaves, listed, loss, run_python, with_gradients
 from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
 
@@ -108,3 +109,14 @@ print({name.split(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_m
 def test_the_import_and_first_call_are_silent_and_change_nothing():
     done = run_python("-c", FIRST_CALL)
     assert (done.stdout.strip(), done.stderr) == ("{'torchops'}", "")
+
+
+def test_a_lower_matmul_precision_does_not_reach_the_pools():
+    x = Inputs(8, 256, 256, dtype=torch.float32).data() + 1
+    expected = x[..., :200].double().mean(2)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        result = torchops.global_avg_pool(x, dim=2, lengths=200)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close(result.double(), expected, rtol=1e-5, atol=0)

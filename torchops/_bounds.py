@@ -45,7 +45,7 @@ def require_range(values: Tensor, highest: int, summary: str, complaint: Complai
     """Fail unless ``0 <= values <= highest``. Index with the result, not with ``values``."""
     if not _runtime.is_readable(values):
         return assert_range(values, highest, summary)
-    if not are_within(values, highest):
+    if not _are_within(values, highest):
         require((values >= 0) & (values <= highest), summary, complaint)
     return values
 
@@ -59,7 +59,7 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
     return torch.where(inside, values, _FAR_OUTSIDE if _runtime.is_exporting() else 0)
 
 
-def are_within(values: Tensor, highest: int) -> bool:
+def _are_within(values: Tensor, highest: int) -> bool:
     """Whether ``0 <= values <= highest``, for a readable tensor."""
     if values.numel() == 0:
         return True

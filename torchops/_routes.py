@@ -25,7 +25,7 @@ forced: Literal["portable", "tuned"] | None = None
 # Elements of the input. Below this, an autograd.Function costs more than it saves.
 _POOL_GRAD_ELEMENTS = 2**16
 # Elements of the result. Below this, working out offsets takes longer than torch.gather.
-_GATHER_ELEMENTS = 2**15
+_GATHER_ELEMENTS = 2**16
 # Elements that each index reads. Narrower rows are not worth an offset each.
 _GATHER_WIDTH = 8
 

@@ -4,7 +4,6 @@ Every function returns its values, with the pooled dims kept, and a mask of the 
 answer, or None if all do. Other rows hold anything and pass no NaN to a gradient.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -43,15 +42,13 @@ def _mass(rows: Rows) -> Tensor:
         if mask is not None:
             terms = torch.broadcast_tensors(terms, mask)[0]
         mass = _routes.for_pool(terms, mask).masked_sum(terms, mask, dims)
-    elif mask is not None:
-        terms, mass = mask, _routes.for_pool(mask, None).count(mask, dims)
-    else:
-        return torch.full([1] * input.ndim, _positions(input, dims), device=input.device)
-    broadcast = [dim for dim in dims if terms.shape[dim] == 1]
-    return mass * _positions(input, broadcast) if broadcast else mass
+        return pooling.after_broadcast(mass, terms.shape, input.shape, dims)
+    if mask is not None:
+        return _routes.for_pool(mask, None).count(mask, input.shape, dims)
+    return torch.full([1] * input.ndim, _positions(input, dims), device=input.device)
 
 
-def _positions(input: Tensor, dims: Sequence[int]) -> int:
+def _positions(input: Tensor, dims: Dims) -> int:
     return _shapes.product([input.shape[dim] for dim in dims])
 
 
@@ -83,8 +80,8 @@ def mean(rows: Rows) -> Answer:
         if not (input.dtype in _dtypes.HALVES and input.is_cpu) and pooling.is_one_run(input, dims):
             return input.mean(dims, True), None
         return _sum(rows) / _positions(input, dims), None
-    count = _mass(rows)
-    return _sum(rows) / count.clamp_min(1), count > 0 if rows.flag_zeros else None
+    values = _routes.for_pool(input, mask).masked_mean(input, mask, dims)
+    return values, _any_kept(rows) if rows.flag_zeros else None
 
 
 def _squared_deviations(rows: Rows, mass: Tensor) -> Tensor:
@@ -93,13 +90,10 @@ def _squared_deviations(rows: Rows, mass: Tensor) -> Tensor:
     if weights is None:
         pivot = first(Rows(input.detach(), mask, dims, None, False))[0]
     else:
-        sizes = (
-            weights.detach()
-            .abs()
-            .expand(_shapes.resized(weights.shape, dims, [input.shape[dim] for dim in dims]))
-        )
-        sizes = sizes if mask is None else torch.broadcast_tensors(sizes, mask)[0]
-        heaviest = _routes.for_pool(sizes, mask).winner(sizes, mask, dims, True)
+        full = [input.shape[dim] for dim in dims]
+        scale = weights.detach().expand(_shapes.resized(weights.shape, dims, full))
+        scale = scale if mask is None else torch.broadcast_tensors(scale, mask)[0]
+        heaviest = _routes.for_pool(scale, mask).winner(scale, mask, dims, True)
         pivot = pooling.pick(input.detach(), heaviest, dims)
     # An empty row's pivot is padding, and a row with an infinite one is NaN from any center.
     pivot = pivot.to(pooling.sum_dtype(input, weights))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops import _bounds, _runtime, _shapes
+from torchops import _runtime, _shapes
 from torchops._cpu import layout
 from torchops._portable import indexing
 from torchops._shapes import GatherPlan, Shape
@@ -22,10 +22,14 @@ def _row_offsets(
     index_shape = coordinates[0].shape
     lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
     result = layout.offsets(shape[:dim], strides[:dim])[..., None]
-    for each, stride in zip(coordinates, strides[dim:], strict=False):
+    for each, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
         values = each.numpy().reshape(lined_up)
+        # An index that is out of range for its own row may well be in range for the table. Seen as
+        # unsigned, a negative one is huge.
+        if values.view(np.uint64).max() >= size:
+            raise IndexError("a position is out of range")
         result = result + (values if stride == 1 else values * stride)
-    return torch.from_numpy(np.ravel(result))
+    return torch.from_numpy(result.ravel())
 
 
 def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
@@ -60,10 +64,6 @@ class _GatherRows(torch.autograd.Function):
 
 def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
     """One ``index_select`` from the input's memory, seen as a table of rows."""
-    # An offset that is out of range for its own row may well be in range for the table.
-    for each, size in zip(coordinates, input.shape[plan.dim :], strict=False):
-        if not _bounds.are_within(each, size - 1):
-            raise IndexError("a position is out of range")
     if _runtime.records_grad(input):
         return _GatherRows.apply(input, plan, *coordinates).view(plan.result)
     return _gather_rows(input, coordinates, plan).view(plan.result)

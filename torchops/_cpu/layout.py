@@ -5,7 +5,6 @@ import functools
 import numpy as np
 from torch import Tensor
 
-from torchops import _shapes
 from torchops._shapes import Shape
 
 # index_select copies a contiguous row with memcpy, and starts a whole operator for any other. That
@@ -34,7 +33,6 @@ def contiguous_strides(shape: Shape) -> list[int]:
 def select_rows(table: Tensor, rows: Tensor) -> Tensor:
     """``table[rows]``, contiguous, by the faster operator."""
     shape, strides = table.shape, table.stride()
-    contiguous = strides[-1] == 1 and _shapes.are_flat(shape, strides, range(1, len(shape)))
-    if contiguous or shape[1:].numel() >= _LONG_ROW:
-        return table.index_select(0, rows)
-    return table[rows].contiguous()
+    if len(shape) == 2 and strides[1] != 1 and shape[1] < _LONG_ROW:
+        return table[rows].contiguous()
+    return table.index_select(0, rows)

@@ -1,5 +1,6 @@
 """Masked reductions that allocate nothing of the input's size."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torchops import _dtypes, _runtime
 from torchops._cpu import blocks, dense, sparse
 from torchops._cpu.blocks import Partial
 from torchops._portable import pooling
-from torchops._shapes import Dims
+from torchops._shapes import Dims, Shape
 
 # With fewer channels, listing the kept rows costs more than reading the padding does.
 SPARSE_CHANNELS = 16
@@ -17,15 +18,15 @@ SPARSE_CHANNELS = 16
 # and against the blocks for a maximum.
 SPARSE_ELEMENTS = 2**20
 SPARSE_EXTREME_ELEMENTS = 2**17
-# Up to this many elements, one slow operator beats several fast ones.
-_FEW = 2**14
+# Up to this many elements, the way with the fewest operator calls is the fastest.
+FEW = 2**16
 
 
 def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
     """``where(mask, input, fill)`` as integer arithmetic on the bits, which is vectorised."""
     if mask is None:
         return input
-    if fill != 0 and input.numel() <= _FEW:
+    if fill != 0 and input.numel() <= FEW:
         return torch.where(mask, input, fill)
     dtype = _dtypes.BITS[input.element_size()]
     keep = mask.to(dtype)
@@ -35,11 +36,31 @@ def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
     return bits.view(input.dtype)
 
 
-def _sparse_channel(input: Tensor, mask: Tensor, weights: Tensor | None, dims: Dims) -> int | None:
-    if not input.is_floating_point() or torch.is_warn_always_enabled():
+def _sparse_channel(
+    input: Tensor, mask: Tensor, weights: Tensor | None, dims: Dims, elements: int
+) -> int | None:
+    if input.numel() < elements or not input.is_floating_point() or torch.is_warn_always_enabled():
         return None
     channel = sparse.channel_dim(input, mask, weights, dims)
     return channel if channel is not None and input.shape[channel] >= SPARSE_CHANNELS else None
+
+
+def _sum_block(
+    dims: Dims,
+    dtype: torch.dtype,
+    square: bool,
+    input: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    center: Tensor | None,
+    position: int,
+) -> Partial:
+    terms = _blanked(input if center is None else input - center, mask)
+    if square:
+        terms = terms.mul_(terms)
+    if weights is not None:
+        terms = terms * _blanked(weights, mask).to(dtype)
+    return (pooling.accurate_sum(terms, dims, dtype),)
 
 
 def _join_sums(parts: Partial, dim: int) -> Partial:
@@ -50,8 +71,8 @@ def _product(
     input: Tensor, mask: Tensor | None, weights: Tensor | None, dims: Dims
 ) -> Tensor | None:
     """The masked sum as a matrix product, where the layout allows one."""
-    if mask is not None and input.numel() >= SPARSE_ELEMENTS:
-        channel = _sparse_channel(input, mask, weights, dims)
+    if mask is not None:
+        channel = _sparse_channel(input, mask, weights, dims, SPARSE_ELEMENTS)
         if channel is not None:
             return sparse.reduce(input, mask, weights, dims, channel, "sum")
     if weights is None:
@@ -70,22 +91,14 @@ def _sum(
     square: bool,
 ) -> Tensor:
     dtype = pooling.sum_dtype(input, weights)
+    if input.numel() <= FEW:
+        return _sum_block(dims, dtype, square, input, mask, weights, center, 0)[0]
     # A product rounds its result to the input's dtype, too early for half precision.
     if center is None and dtype == input.dtype and dtype.is_floating_point:
         result = _product(input, mask, weights, dims)
         if result is not None:
             return result
-
-    def block(
-        x: Tensor, keep: Tensor | None, w: Tensor | None, c: Tensor | None, _: int
-    ) -> Partial:
-        terms = _blanked(x if c is None else x - c, keep)
-        if square:
-            terms = terms.mul_(terms)
-        if w is not None:
-            terms = terms * _blanked(w, keep).to(dtype)
-        return (pooling.accurate_sum(terms, dims, dtype),)
-
+    block = functools.partial(_sum_block, dims, dtype, square)
     copies = dtype != input.dtype or weights is not None or center is not None
     reduction = blocks.Reduction(dims, block, _join_sums, copies)
     return blocks.run(reduction, input, mask, weights, center)[0]
@@ -145,27 +158,35 @@ def masked_sum(
     return _sum(input, mask, weights, center, dims, square)
 
 
-def count(mask: Tensor, dims: Dims) -> Tensor:
-    if mask.numel() <= _FEW:
-        return pooling.count(mask, dims)
+def count(mask: Tensor, shape: Shape, dims: Dims) -> Tensor:
+    if mask.numel() <= FEW:
+        return pooling.count(mask, shape, dims)
     # A sum first converts all of its input, so the narrowest dtype that holds a block's is fastest.
     reduction = blocks.Reduction(
-        dims,
-        lambda m, *_: (m.sum(dims, True, dtype=torch.int32),),
-        _join_sums,
-        copies=True,
+        dims, lambda m, *_: (m.sum(dims, True, dtype=torch.int32),), _join_sums, copies=True
     )
-    return blocks.run(reduction, mask, None)[0].long()
+    total = blocks.run(reduction, mask, None)[0].long()
+    return pooling.after_broadcast(total, mask.shape, shape, dims)
+
+
+def masked_mean(input: Tensor, mask: Tensor, dims: Dims) -> Tensor:
+    if _runtime.records_grad(input):
+        total = _Sum.apply(input, mask, None, None, dims, False)
+        return total / count(mask, input.shape, dims).clamp_min_(1)
+    channel = _sparse_channel(input, mask, None, dims, SPARSE_ELEMENTS)
+    if channel is not None and input.dtype not in _dtypes.HALVES:
+        return sparse.reduce(input, mask, None, dims, channel, "mean")
+    total = _sum(input, mask, None, None, dims, False)
+    return total.div_(count(mask, input.shape, dims).clamp_min_(1))
 
 
 def extreme(input: Tensor, mask: Tensor | None, dims: Dims, largest: bool) -> Tensor:
     best = torch.amax if largest else torch.amin
     if mask is None:
         return best(input, dims, True)
-    if input.numel() >= SPARSE_EXTREME_ELEMENTS:
-        channel = _sparse_channel(input, mask, None, dims)
-        if channel is not None:
-            return sparse.reduce(input, mask, None, dims, channel, best.__name__)
+    channel = _sparse_channel(input, mask, None, dims, SPARSE_EXTREME_ELEMENTS)
+    if channel is not None:
+        return sparse.reduce(input, mask, None, dims, channel, best.__name__)
     fill = _dtypes.worst(input.dtype, largest)
     reduction = blocks.Reduction(
         dims,

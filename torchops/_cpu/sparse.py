@@ -41,7 +41,7 @@ def channel_dim(input: Tensor, mask: Tensor, weights: Tensor | None, dims: Dims)
 def reduce(
     input: Tensor, mask: Tensor, weights: Tensor | None, dims: Dims, channel: int, how: str
 ) -> Tensor:
-    """The "sum", "amax" or "amin" of the kept rows. Empty rows give 0."""
+    """The "sum", "mean", "amax" or "amin" of the kept rows. Empty rows give 0."""
     shape, strides, width = input.shape, input.stride(), input.shape[channel]
     others = [dim for dim in range(input.ndim) if dim != channel and dim not in dims]
     order = [*others, *dims]
@@ -55,31 +55,35 @@ def reduce(
     kept = per_position(mask).nonzero()[0]
     bounds = kept.searchsorted(np.arange(0, bags * length + 1, length))
     values = (
-        torch.ones(len(kept), dtype=input.dtype, device="cpu")
+        input.new_ones(len(kept))
         if weights is None
         else torch.from_numpy(per_position(weights.detach().to(input.dtype))[kept])
     )
     if steps != layout.contiguous_strides(sizes):
         kept = layout.offsets(sizes, steps).ravel()[kept]
 
-    runs = -(-length // RUN) if how == "sum" else 1
+    runs = -(-length // RUN) if how in ("sum", "mean") else 1
+    starts = bounds
     if runs > 1:
         cuts = np.minimum(bounds[:-1, None] + np.arange(runs) * RUN, bounds[1:, None])
-        bounds = np.append(cuts, bounds[-1])
+        starts = np.append(cuts, bounds[-1])
 
     _silence_beta_notice()
-    table = input.detach().as_strided((layout.span(sizes, steps), width), (width, 1))
+    table = input.as_strided((layout.span(sizes, steps), width), (width, 1))
     selection = torch.sparse_csr_tensor(
-        torch.from_numpy(bounds),
+        torch.from_numpy(starts),
         torch.from_numpy(kept),
         values,
         (bags * runs, table.shape[0]),
         device="cpu",
         check_invariants=False,
     )
-    result = torch.sparse.mm(selection, table, how)
-    if runs > 1:
-        result = result.view(bags, runs, width).sum(1)
+    if runs == 1:
+        result = torch.sparse.mm(selection, table, how)
+    else:
+        result = torch.sparse.mm(selection, table, "sum").view(bags, runs, width).sum(1)
+        if how == "mean":
+            result /= torch.from_numpy(np.maximum(np.diff(bounds), 1)[:, None])
     kept_shape = [1 if dim in dims else size for dim, size in enumerate(shape) if dim != channel]
     result = result.view(*kept_shape, width)
     return result if channel == input.ndim - 1 else result.movedim(-1, channel)

@@ -55,8 +55,22 @@ def masked_sum(
     return accurate_sum(terms, dims, dtype)
 
 
-def count(mask: Tensor, dims: Dims) -> Tensor:
-    return mask.sum(dims, True)
+def after_broadcast(total: Tensor, terms: Shape, input: Shape, dims: Dims) -> Tensor:
+    """A sum over a tensor of shape ``terms``, as if that had been expanded to ``input`` first."""
+    for dim in dims:
+        if terms[dim] == 1:
+            total = total * input[dim]
+    return total
+
+
+def count(mask: Tensor, shape: Shape, dims: Dims) -> Tensor:
+    """How many positions ``mask`` keeps in each row of an input of shape ``shape``."""
+    return after_broadcast(mask.sum(dims, True), mask.shape, shape, dims)
+
+
+def masked_mean(input: Tensor, mask: Tensor, dims: Dims) -> Tensor:
+    """Empty rows give 0."""
+    return masked_sum(input, mask, dims) / count(mask, input.shape, dims).clamp_min(1)
 
 
 def _filled(input: Tensor, mask: Tensor | None, largest: bool) -> Tensor:
