@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PINNED_TORCH = "torch==2.13.0"
 # The oldest and the newest that we support: (interpreter on PATH, requirement).
-VERSIONS = [("python3.10", "torch==2.6.0"), ("python3.13", "torch")]
+VERSIONS = [("python3.10", "torch==2.9.0"), ("python3.13", "torch")]
 OFFLINE_EXAMPLES = ["quickstart", "dlrm_interaction", "masked_autoencoder", "attentive_statistics"]
 
 

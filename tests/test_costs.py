@@ -132,3 +132,11 @@ def test_more_than_two_to_the_31_elements(route):
         assert torchops.global_max_pool(x, mask)[:, -1].tolist() == [0, 0, 5]
         assert torchops.global_last_pool(x, mask)[:, -1].tolist() == [0, 0, 5]
     assert torchops.global_sum_pool(x, mask)[:, -1].tolist() == [0, 0, 5]
+
+
+def test_a_window_of_a_lazily_conjugated_tensor():
+    x = Inputs(4, 64, 8, dtype=torch.complex64).data()
+    with Allocations() as made:
+        result = torchops.batch_slice(x.conj(), 1, 32)
+    assert torch.equal(result, x[:, 1:33].conj())
+    assert max(made.sizes) <= x.nbytes

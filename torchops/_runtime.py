@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# From torch 2.9 on, where the public getter raises once a backend has a setting of its own.
-_matmul_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 _MODES = torch._C._TorchDispatchModeKey
 
 
@@ -25,8 +23,9 @@ def is_traced() -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether the graph being recorded is for ``torch.export``. Torch 2.6 does not say."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
+    """Whether the graph being recorded is for ``torch.export``."""
+    # In some releases the public function says yes under torch.compile too.
+    return torch.compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:
@@ -55,9 +54,12 @@ def is_tunable(*tensors: Tensor | None) -> bool:
     if is_traced() or is_transformed():
         return False
     for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg()
-        ):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu:
+            return False
+        # PyTorch resolves a lazy sign by copying the view, and our overlapping views are vast.
+        if tensor.is_neg() or tensor.is_conj():
             return False
     return True
 
@@ -86,9 +88,8 @@ def may_need_grad(tensor: Tensor) -> bool:
 
 def has_exact_matmul() -> bool:
     """Whether CPU matrix products keep all the bits of float32."""
-    if _matmul_precision is None:
-        return torch.get_float32_matmul_precision() == "highest"
-    return _matmul_precision("mkldnn", "matmul") in ("none", "ieee")
+    # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

@@ -63,11 +63,7 @@ def weighted_sum(input: Tensor, factors: Tensor, dims: Dims) -> Tensor | None:
         else:
             runs = -(-length // run)
             parts = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
-            result = functools.reduce(Tensor.add_, parts)
+            result = functools.reduce(torch.add, parts)
     if not math.isfinite(result.sum()):
         return None
-    return (
-        result
-        if dims == (1,) and len(shape) == 3
-        else result.view(_shapes.resized(shape, dims, [1] * len(dims)))
-    )
+    return result.view(*_shapes.resized(shape, dims, [1] * len(dims)))
