@@ -1,0 +1,120 @@
+"""Checking that contenders agree, timing them side by side, and measuring their memory."""
+
+import itertools
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.workloads import Problem
+
+Call = Callable[[], Any]
+
+
+def bind(
+    function: Callable[..., Tensor], problems: Sequence[Problem], slope: Tensor | None
+) -> Call:
+    """A call that takes the problems in turn, and returns the result and any gradients."""
+    turns = itertools.cycle([(p.data, (*p.data, *p.positions)) for p in problems])
+
+    def call() -> tuple[Tensor, ...]:
+        data, arguments = next(turns)
+        result = function(*arguments)
+        return (result,) if slope is None else (result, *torch.autograd.grad(result, data, slope))
+
+    return call
+
+
+def check_agreement(
+    name: str, ours: Sequence[Tensor], theirs: Sequence[Tensor], ties: bool
+) -> None:
+    """With ``ties``, a gradient may be shared among equal maxima, so only its total must agree."""
+    for position, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+        tolerance = max(1e-5, 4 * torch.finfo(mine.dtype).eps)
+        mine, other = mine.detach().float().cpu(), other.detach().float().cpu()
+        if ties and position:
+            mine, other = mine.abs().sum(), other.abs().sum()
+        error = (mine - other).abs().max()
+        if not error <= tolerance * mine.abs().max():
+            raise SystemExit(f"{name} disagrees with torchops by {error:.3g}; nothing was timed.")
+
+
+def _seconds(call: Call, count: int, device: str) -> float:
+    if device == "cuda":
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / count
+    begin = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - begin) / count
+
+
+def race(
+    calls: dict[str, Call], rounds: int, device: str = "cpu", burst: float = 0.01
+) -> dict[str, dict[str, float]]:
+    """The median and quartiles, in ms, of interleaved bursts of about ``burst`` seconds each."""
+    once = {name: min(_seconds(call, 1, device) for _ in range(2)) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            count = max(1, round(burst / once[name]))
+            if once[name] < 2 * burst:  # lets the last contender's threads go to sleep
+                _seconds(call, count, device)
+            samples[name].append(_seconds(call, count, device) * 1e3)
+    quartiles = {
+        name: statistics.quantiles(each, method="inclusive") for name, each in samples.items()
+    }
+    return {
+        name: {key: float(f"{value:.4g}") for key, value in zip(("q1", "ms", "q3"), q, strict=True)}
+        for name, q in quartiles.items()
+    }
+
+
+def peak_mib(call: Call, device: str) -> float:
+    """The most that PyTorch has allocated at once during a call, beyond its inputs."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return round((torch.cuda.max_memory_allocated() - before) / 2**20, 2)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return round(max(itertools.accumulate(changes, initial=0)) / 2**20, 2)
+
+
+def describe(device: str) -> dict[str, Any]:
+    """The hardware and software of this run."""
+    name = platform.processor()
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    elif Path("/proc/cpuinfo").exists():
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), name)
+    wanted = ("torch", "numpy", "jax", "tensorflow", "tensorflow_cpu")
+    versions = {d.name: d.version for d in metadata.distributions() if d.name in wanted}
+    return {
+        "device": name,
+        "threads": torch.get_num_threads(),
+        "versions": {"python": platform.python_version(), **dict(sorted(versions.items()))},
+    }
+
+
+def save(path: Path, device: str, rows: list[dict[str, Any]]) -> None:
+    """Write JSON with one row a line, which keeps the file small and its diffs readable."""
+    lines = ",\n".join(json.dumps(row) for row in rows)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'{{"machine": {json.dumps(describe(device))},\n"rows": [\n{lines}\n]}}\n')
