@@ -11,11 +11,7 @@ from tests.helpers import for_each, listed, spoiled, with_gradients
 from tests.table import BY_NAME, STATIC, Inputs
 
 TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
-ONNX = [
-    case
-    for case in STATIC
-    if case.op.startswith(("batch_", "gathering", "global_", "sequence_")) and not case.in_place
-]
+ONNX = [case for case in STATIC if not case.in_place]
 
 
 class Model(torch.nn.Module):
