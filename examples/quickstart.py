@@ -68,7 +68,8 @@ def compare(name, ours, idiom):
         statistics.median(timeit.repeat(f, number=3, repeat=7)) / 3 for f in (ours, idiom)
     )
     print(
-        f"{name:15} torchops {fast * 1e3:6.2f} ms   idiom {slow * 1e3:6.2f} ms   {slow / fast:4.1f}x"
+        f"{name:15} torchops {fast * 1e3:6.2f} ms   idiom {slow * 1e3:6.2f} ms"
+        f"   {slow / fast:4.1f}x"
     )
 
 

@@ -1,4 +1,4 @@
-"""Every Python snippet in the README, the docs and the docstrings runs, and the tables are current."""
+"""Every Python snippet in the README, docs and docstrings runs, and the tables are current."""
 
 import doctest
 import json

@@ -19,7 +19,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.case = case
 
-    def forward(self, *tensors):
+    def forward(self, tensors):
         return self.case(*tensors)
 
 
@@ -37,7 +37,9 @@ def export(case, **options):
         {d: torch.export.Dim.DYNAMIC for d in range(t.ndim) if t.shape[d] != other.shape[d]}
         for t, other in zip(tensors, others, strict=True)
     )
-    return torch.export.export(Model(case), tensors, dynamic_shapes=(free,), strict=False), others
+    return torch.export.export(
+        Model(case), (tensors,), dynamic_shapes=(free,), strict=False
+    ), others
 
 
 @for_each(STATIC)
@@ -45,10 +47,10 @@ def test_export(case, device):
     program, tensors = export(case, device=device)
     assert "torchops" not in str(program.graph)
     module = program.module()
-    assert_close(with_gradients(module, tensors), with_gradients(case, tensors))
+    assert_close(with_gradients(lambda *ts: module(ts), tensors), with_gradients(case, tensors))
     if case.checks and device == "cpu":
         with pytest.raises(RuntimeError, match=f"{case.op}: "):
-            module(*spoiled(tensors, -1))
+            module(spoiled(tensors, -1))
 
 
 @pytest.fixture(scope="module")

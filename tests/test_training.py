@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -111,6 +112,7 @@ def test_the_import_and_first_call_are_silent_and_change_nothing():
     assert (done.stdout.strip(), done.stderr) == ("{'torchops'}", "")
 
 
+@pytest.mark.filterwarnings("ignore:Please use the new API settings to control TF32")
 def test_a_lower_matmul_precision_does_not_reach_the_pools():
     x = Inputs(8, 256, 256, dtype=torch.float32).data() + 1
     expected = x[..., :200].double().mean(2)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchops import _arguments, _bounds, _masks, _shapes, _sharded
 from torchops._arguments import Integers, Number, TensorLike
+from torchops._portable import indexing
 from torchops._shapes import Dims, Shape
 from torchops._statistics import Answer, Rows
 
@@ -60,7 +61,7 @@ def pool(
     if valid is not None and isinstance(empty, str):
         _refuse_empty_rows(op, valid, dims)
     elif valid is not None and not _bounds.is_known_true(valid):
-        values = torch.where(valid, values, values.new_full((), empty))
+        values = indexing.where(valid, values, empty)
     return values if keepdim else values.squeeze(dims[0] if len(dims) == 1 else dims)
 
 

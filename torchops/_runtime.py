@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _MODES = torch._C._TorchDispatchModeKey
 
 
@@ -24,8 +25,10 @@ def is_traced() -> bool:
 
 def is_exporting() -> bool:
     """Whether the graph being recorded is for ``torch.export``."""
-    # In some releases the public function says yes under torch.compile too.
-    return torch.compiler._is_exporting_flag
+    # In torch 2.9 the public function says yes under torch.compile too. By 2.16 the flag is gone.
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def is_transformed() -> bool:

@@ -1,6 +1,7 @@
 """Reads and writes at positions that are already in range."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +22,20 @@ def restored(result: Tensor, dtype: torch.dtype) -> Tensor:
     return result if result.dtype == dtype else result.view(dtype)
 
 
+def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
+    """``torch.where`` for any dtype. ``other`` is a tensor, or a number that the dtype holds."""
+    if not isinstance(other, Tensor):
+        other = input.new_full((), other)
+    return restored(torch.where(keep, indexable(input), indexable(other)), input.dtype)
+
+
 def with_spare(input: Tensor, dims: Sequence[int]) -> Tensor:
     """``input`` with one more position at the end of each of ``dims``."""
-    widths = [w for dim in range(input.ndim - 1, -1, -1) for w in (0, int(dim in dims))]
-    return torch.constant_pad_nd(input, widths)
+    with _runtime.without_autocast(input):
+        for dim in dims:
+            spare = input.new_zeros(_shapes.resized(input.shape, (dim,), (1,)))
+            input = torch.cat([input, spare], dim)
+    return input
 
 
 def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:

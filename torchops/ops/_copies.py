@@ -219,5 +219,5 @@ def _copy_rows(
     )
     source = src if have else indexing.with_spare(src, (0,))
     rows = indexing.take(source, [(steps + src_offset).clamp(0, source.shape[0] - 1)], 0)
-    result = torch.where((steps >= 0) & (steps < count), rows, dst)
+    result = indexing.where((steps >= 0) & (steps < count), rows, dst)
     return dst.copy_(result) if in_place else result

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops import _arguments, _bounds, _indices, _masks, _routes, _runtime, _shapes, _sharded
@@ -219,4 +218,4 @@ def _read(
     outer, inner = [1] * (plan.dim - plan.batch_dims), [1] * (input.ndim - end)
     batch, picks = inside.shape[: plan.batch_dims], inside.shape[plan.batch_dims :]
     inside = inside.reshape([*batch, *outer, *picks, *inner])
-    return torch.where(inside, result, result.new_full((), fill))
+    return indexing.where(inside, result, fill)

@@ -118,7 +118,8 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
     elements = list(indexing.indexable(batch).unbind())
     for d, lines in zip(dims, _kept_lines(op, keep), strict=True):
         kept = _arguments.on_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
-        per_row = kept.split(lines.sum(1).tolist()) if elements else ()
+        # tolist fails under torch.func in torch 2.9.
+        per_row = kept.split([int(count) for count in lines.sum(1)]) if elements else ()
         elements = [e.index_select(d, index) for e, index in zip(elements, per_row, strict=True)]
     return [indexing.restored(element, batch.dtype) for element in elements]
 

@@ -67,7 +67,7 @@ def batch_slice(
     call = windows.as_gather(input, positions, dims)
     result = windows.from_gather(_routes.for_gather(*call).gather(*call), dims)
     keep = windows.inside_all(inside, dims, input.ndim)
-    return result if keep is None else torch.where(keep, result, result.new_full((), fill))
+    return result if keep is None else indexing.where(keep, result, fill)
 
 
 def batch_slice_update(
