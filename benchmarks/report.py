@@ -118,7 +118,12 @@ def scaling_table(rows: list[Row]) -> str:
     for row in select(rows):
         larger = [twin(rows, row, scale=scale) for scale in ("10x batch", "10x length")]
         if all(larger):
-            growth = [ours(r, key) / ours(row, key) for key in ("ms", "mib") for r in larger if r]
+            # A write in place allocates nothing, so it has no growth in memory to show.
+            growth = [
+                ours(other, key) / ours(row, key) if other and ours(row, key) else None
+                for key in ("ms", "mib")
+                for other in larger
+            ]
             lines.append([label(row), *map(times, growth)])
     header = [f"{what}, 10x {dim}" for what in ("Time", "Memory") for dim in ("batch", "length")]
     return table(["Workload", *header], lines)
