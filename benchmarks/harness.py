@@ -17,6 +17,9 @@ from benchmarks.workloads import Problem
 
 Call = Callable[[], Any]
 
+# Seconds. A call that takes this long is not worth warming up in each round.
+_SLOW_CALL = 0.1
+
 
 def bind(
     function: Callable[..., Tensor], problems: Sequence[Problem], slope: Tensor | None
@@ -70,7 +73,8 @@ def race(
     for _ in range(rounds):
         for name, call in calls.items():
             count = max(1, round(burst / once[name]))
-            if once[name] < 2 * burst:  # lets the last contender's threads go to sleep
+            # Untimed, so that nobody pays for the last contender's busy threads or freed memory.
+            if once[name] < _SLOW_CALL:
                 _seconds(call, count, device)
             samples[name].append(_seconds(call, count, device) * 1e3)
     quartiles = {

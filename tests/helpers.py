@@ -108,6 +108,10 @@ def on_route(name):
             patch.setattr("torchops._cpu.blocks.CROPPED_ROW", 2)
             patch.setattr("torchops._cpu.blocks._SHORTEST_RUN", 2)
             patch.setattr("torchops._cpu.blocks._SMALL_MASK", 1)
+            patch.setattr("torchops._cpu.pooling._VECTOR", 3)
+            patch.setattr("torchops._cpu.windows._SERIAL_COPY", 2)
+            patch.setattr("torchops._cpu.windows._WIDE_PIECE", 2)
+            patch.setattr("torchops._cpu.indexing.WIDE_ROW", 0)
         yield
 
 

@@ -90,18 +90,49 @@ def test_modules_lists_arrays_and_symbolic_options():
         assert_close(compiled(*arguments), model(*arguments), equal_nan=True)
 
 
-def test_inductor_with_overlap_int64_masks_and_long_sums():
-    def model(x, cache, long, mask):
-        torchops.copy_contiguous_slices_(x, x, dst_offset=1, count=3)
-        torchops.batch_slice_update_(cache, 1, cache[:, :3])
-        return torchops.global_avg_pool(long, mask, dim=1)
+@pytest.mark.parametrize("shape", [(2, 10**6), (2, 4000, 32)], ids=str)
+def test_inductor_keeps_long_sums_accurate(shape, device):
+    def means(x, mask):
+        return (
+            torchops.global_avg_pool(x, dim=1),
+            torchops.global_avg_pool(x, mask, dim=1),
+            torchops.global_avg_pool(x, dim=1, weights=mask * 0.3),
+            torchops.global_sum_pool(x, mask, dim=1) / shape[1],
+        )
 
-    x, cache = torch.arange(8).view(2, 4).T, torch.arange(4)[None]
-    long, mask = torch.full((2, 10**6), 0.1), torch.ones(2, 10**6, dtype=torch.int64)
-    result = torch.compile(model, fullgraph=True)(x, cache, long, mask)
-    assert x.tolist() == [[0, 4], [0, 4], [1, 5], [2, 6]]
-    assert cache.tolist() == [[0, 0, 1, 2]]
-    assert_close(result, torch.full((2,), 0.1), rtol=1e-5, atol=0)
+    x = torch.full(shape, 0.1, device=device)
+    mask = torch.ones(shape[:2], dtype=torch.int64, device=device)
+    for mean in torch.compile(means, fullgraph=True)(x, mask):
+        assert_close(mean, x[:, 0], rtol=1e-5, atol=0)
+
+
+# Each writes a part of x over another part of it. The second argument is the tensor 1.
+OVERLAPPING = [
+    lambda x, one: torchops.batch_slice_update_(x, 1, x[:, :-1]),
+    lambda x, one: torchops.batch_slice_update_(x.T, one, x.T[:, :-1]),
+    lambda x, one: torchops.batch_slice_update_(x, one, x, out_of_range="wrap"),
+    lambda x, one: torchops.batch_slice_update_(x, one, x, out_of_range="drop"),
+    lambda x, one: torchops.batch_slice_update(x, one, x[:, :-1]),
+    lambda x, one: torchops.copy_contiguous_slices_(x, x[:-1], dst_offset=1),
+    lambda x, one: torchops.copy_contiguous_slices_(x, x[:-1], dst_offset=one),
+    lambda x, one: torchops.copy_contiguous_slices(x, x[:-1], dst_offset=one),
+    lambda x, one: torchops.copy_element_to_slice_(x, x[:, 0], 20),
+    lambda x, one: torchops.copy_slice_to_element(x, 20, out=x[:, 39]),
+    lambda x, one: torchops.batch_scattering(x, torch.arange(1, 40)[None], x[:, :-1]),
+]
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x * 2], ids=["input", "temporary"])
+def test_inductor_reads_a_source_before_it_writes_over_it(prepare, device):
+    def model(batches, one):
+        return [write(prepare(x), one) for write, x in zip(OVERLAPPING, batches, strict=True)]
+
+    def run(function):
+        # Longer than a vector, which would be read whole before any of it is written.
+        batches = [torch.arange(1600, device=device).view(40, 40).clone() for _ in OVERLAPPING]
+        return function(batches, torch.tensor(1, device=device)), batches
+
+    assert_close(run(torch.compile(model, fullgraph=True)), run(model))
 
 
 BAD_VALUES = """

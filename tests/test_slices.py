@@ -136,6 +136,12 @@ def test_stack_and_unstack_undo_each_other_and_feed_the_pools(target, side, dim)
     torch.testing.assert_close(pooled, torch.stack([element.mean(dim) for element in elements]))
 
 
+def test_a_stack_keeps_every_bit_of_a_large_fill(target):
+    for fill in (2**53, 2**53 + 1, -(2**63)):
+        batch, _ = stack_padded([torch.tensor([1]), torch.tensor([2, 3])], fill_value=fill)
+        assert batch.tolist() == [[1, fill], [2, 3]]
+
+
 def test_stack_padded_collates_in_workers():
     data = [torch.full((n, 2), float(n)) for n in (1, 3, 2, 4)]
     loader = DataLoader(

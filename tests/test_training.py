@@ -62,6 +62,14 @@ def test_a_result_can_be_edited_in_place(case, target):
     assert_close(edited, with_gradients(doubled(torch.mul), tensors))
 
 
+@for_each(CASES)
+def test_arguments_and_results_can_still_be_resized(case, target):
+    """Loops reuse their buffers with ``out=`` or ``resize_``, which ``.numpy()`` rules out."""
+    tensors = [t.clone() for t in case.make(Inputs(device=target))]
+    for tensor in [*listed(case(*tensors)), *tensors]:
+        assert tensor.untyped_storage().resizable()
+
+
 def test_calls_from_several_threads(target):
     def run(seed):
         return [with_gradients(c, c.make(Inputs(device=target, seed=seed))) for c in CASES]

@@ -236,6 +236,13 @@ def writable(op: str, name: str, target: Tensor) -> None:
 
 def apart_from(source: Tensor, target: Tensor) -> Tensor:
     """``source``, or a copy of it if a write to ``target`` could change it."""
+    if torch.compiler.is_compiling():
+        # Inductor drops a clone, and then writes in place over what it has yet to read. Anything
+        # that it has to compute, it finishes before the write.
+        moved = source.dtype in _dtypes.STORAGE_ONLY
+        bits = source.view(_dtypes.BITS[source.element_size()]) if moved else source
+        copy = torch.where(bits.new_ones((), dtype=torch.bool), bits, bits)
+        return copy.view(source.dtype) if moved else copy
     if _runtime.is_eager(source) and _runtime.is_eager(target):
         ours, theirs = source.untyped_storage(), target.untyped_storage()
         gap = ours.data_ptr() - theirs.data_ptr()

@@ -19,6 +19,8 @@ Complaint: TypeAlias = Callable[[list[int]], Exception]
 
 # Outside every tensor, and small enough to survive a multiplication by a stride.
 _FAR_OUTSIDE = 2**40
+# Python compares this many values sooner than an operator starts.
+_SHORT_LIST = 64
 
 
 def subscript(name: str, at: list[int]) -> str:
@@ -61,8 +63,12 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
 
 def _are_within(values: Tensor, highest: int) -> bool:
     """Whether ``0 <= values <= highest``, for a readable tensor."""
-    if values.numel() == 0:
+    count = values.numel()
+    if count == 0:
         return True
+    if count <= _SHORT_LIST and values.ndim == 1:
+        listed = values.tolist()
+        return min(listed) >= 0 and max(listed) <= highest
     least, most = torch.aminmax(values)
     return least.item() >= 0 and most.item() <= highest
 

@@ -8,9 +8,8 @@ from torchops._arguments import TensorLike
 from torchops._shapes import Dims
 
 
-def boolean(op: str, mask: TensorLike, device: torch.device) -> Tensor:
+def boolean(op: str, given: Tensor, device: torch.device) -> Tensor:
     """A mask of any accepted dtype as a bool tensor on ``device``."""
-    given = _arguments.tensor(op, "mask", mask)
     if given.dtype == torch.bool:
         return _arguments.on_device(op, "mask", given, device)
     if given.is_complex():

@@ -11,7 +11,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchops import _runtime
+from torchops import _dtypes, _runtime
 from torchops._cpu import indexing as cpu_indexing
 from torchops._cpu import padding as cpu_padding
 from torchops._cpu import pooling as cpu_pooling
@@ -25,9 +25,9 @@ forced: Literal["portable", "tuned"] | None = None
 # Elements of the input. Below this, an autograd.Function costs more than it saves.
 _POOL_GRAD_ELEMENTS = 2**16
 # Elements of the result. Below this, working out offsets takes longer than torch.gather.
-_GATHER_ELEMENTS = 2**16
-# Elements that each index reads. Narrower rows are not worth an offset each.
-_GATHER_WIDTH = 8
+_GATHER_ELEMENTS = 2**15
+# The same in half precision, which torch.gather converts to float32 and back.
+_HALF_GATHER_ELEMENTS = 2**13
 
 
 def _can_tune(input: Tensor, *others: Tensor | None) -> bool:
@@ -45,12 +45,15 @@ def for_pool(input: Tensor, mask: Tensor | None, weights: Tensor | None = None) 
 def for_gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> ModuleType:
     if not _can_tune(input, *coordinates) or 0 in plan.result:
         return indexing
-    if forced or (
-        math.prod(plan.result) >= _GATHER_ELEMENTS
-        and math.prod(input.shape[plan.dim + len(coordinates) :]) >= _GATHER_WIDTH
-    ):
+    if forced:
         return cpu_indexing
-    return indexing
+    least = _HALF_GATHER_ELEMENTS if input.dtype in _dtypes.HALVES else _GATHER_ELEMENTS
+    if math.prod(plan.result) < least:
+        return indexing
+    # A backward pass, or a read at several coordinates, works out an offset for each row.
+    by_rows = len(coordinates) > 1 or _runtime.records_grad(input)
+    width = math.prod(input.shape[plan.dim + len(coordinates) :])
+    return indexing if by_rows and width < cpu_indexing.WIDE_ROW else cpu_indexing
 
 
 def for_scatter(input: Tensor, index: Tensor, updates: Tensor) -> ModuleType:

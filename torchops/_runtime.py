@@ -31,6 +31,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def is_compiled() -> bool:
+    """Whether the graph being recorded is for ``torch.compile``."""
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
+
+
 def is_transformed() -> bool:
     """Whether ``torch.func`` or forward-mode autograd is active."""
     return (
@@ -86,7 +91,7 @@ def may_need_grad(tensor: Tensor) -> bool:
     if records_grad(tensor) or is_transformed():
         return True
     # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
-    return is_traced() and (is_exporting() or not torch.compiler.is_dynamo_compiling())
+    return is_traced() and not is_compiled()
 
 
 def has_exact_matmul() -> bool:

@@ -98,6 +98,8 @@ def mask_dims(rank: int, input_rank: int, pooled: Dims) -> Dims:
 
 def _aligned(mask: Shape, input: Shape, pooled: Dims) -> list[int] | None:
     rank = len(input)
+    if len(mask) > pooled[-1] and mask == input[: len(mask)]:  # the usual case, in few steps
+        return [*mask, *[1] * (rank - len(mask))]
     dims = mask_dims(len(mask), rank, pooled)
     if len(dims) != len(mask) or len(mask) > rank or (dims and dims[-1] < pooled[-1]):
         return None

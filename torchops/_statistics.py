@@ -77,7 +77,7 @@ def mean(rows: Rows) -> Answer:
     input, mask, dims, _, _ = rows
     if mask is None:
         # On half precision, the CPU's mean first makes a float32 copy of the whole input.
-        if not (input.dtype in _dtypes.HALVES and input.is_cpu) and pooling.is_one_run(input, dims):
+        if not (input.dtype in _dtypes.HALVES and input.is_cpu) and pooling.sums_well(input, dims):
             return input.mean(dims, True), None
         return _sum(rows) / _positions(input, dims), None
     values = _routes.for_pool(input, mask).masked_mean(input, mask, dims)

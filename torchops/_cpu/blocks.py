@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchops import _shapes
+from torchops._cpu import layout
 from torchops._shapes import Dims
 
 # Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
@@ -66,7 +67,7 @@ def _worth_cropping(input: Tensor, mask: Tensor, batch: int, dim: int) -> bool:
 def _spans(input: Tensor, mask: Tensor, batch: int, dim: int) -> list[tuple[int, int, bool]]:
     """For each row: where its kept range along ``dim`` starts, its length, whether all is kept."""
     rest = tuple(d for d in range(mask.ndim) if d not in (batch, dim))
-    array = mask.numpy()
+    array = layout.array(mask)
     some, whole = np.asarray(array.any(rest)), np.asarray(array.all(rest))
     if dim < batch:
         some, whole = some.T, whole.T

@@ -1,4 +1,4 @@
-"""Gathers that copy whole rows, and scatters that skip work which the values make needless."""
+"""Gathers that follow memory, and scatters that skip work which the values make needless."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops import _runtime, _shapes
+from torchops import _dtypes, _runtime, _shapes
 from torchops._cpu import layout
 from torchops._portable import indexing
 from torchops._shapes import GatherPlan, Shape
+
+# Elements that each index reads. Narrower rows are not worth an offset each.
+WIDE_ROW = 8
+# Positions that each row reads. Fewer do not pay for starting a line.
+_LONG_LINE = 8
 
 
 def _row_offsets(
@@ -23,7 +28,7 @@ def _row_offsets(
     lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
     result = layout.offsets(shape[:dim], strides[:dim])[..., None]
     for each, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
-        values = each.numpy().reshape(lined_up)
+        values = layout.array(each).reshape(lined_up)
         # An index that is out of range for its own row may well be in range for the table. Seen as
         # unsigned, a negative one is huge.
         if values.view(np.uint64).max() >= size:
@@ -33,6 +38,7 @@ def _row_offsets(
 
 
 def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """One ``index_select`` from the input's memory, seen as a table of rows."""
     end = plan.dim + len(coordinates)
     shape, strides = input.shape, input.stride()
     unit = math.gcd(*strides[:end]) or 1
@@ -44,18 +50,48 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
     return indexing.restored(rows, input.dtype)
 
 
-class _GatherRows(torch.autograd.Function):
+def _gather_lines(input: Tensor, index: Tensor, plan: GatherPlan) -> Tensor:
+    """``torch.gather`` is several times faster along its last dim, whatever the strides."""
+    dim, batch_dims = plan.dim, plan.batch_dims
+    index = indexing.lined_up(index, dim, batch_dims, input.ndim)
+    if input.shape[:batch_dims] != plan.batch:
+        input = input.expand(*plan.batch, *input.shape[batch_dims:])
+    shape = _shapes.resized(input.shape, (dim,), (index.shape[dim],))
+    result = target = input.new_empty(*shape)
+    # Half precision would be copied to float32 and back.
+    if input.dtype in _dtypes.HALVES or input.dtype in _dtypes.STORAGE_ONLY:
+        bits = _dtypes.BITS[input.element_size()]
+        input, target = input.view(bits), result.view(bits)
+    index = index.expand(*shape)
+    if dim != input.ndim - 1:
+        input, index, target = [each.movedim(dim, -1) for each in (input, index, target)]
+    torch.gather(input, -1, index, out=target)
+    return result
+
+
+def _gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """The result's values in order, in a shape that suits the way they were read."""
+    width = math.prod(input.shape[plan.dim + 1 :])
+    if len(coordinates) == 1 and (width < WIDE_ROW or input.stride(-1) != 1):
+        count = math.prod(coordinates[0].shape[plan.batch_dims :])
+        if count >= min(width, _LONG_LINE):
+            return _gather_lines(input, coordinates[0], plan)
+    return _gather_rows(input, coordinates, plan)
+
+
+class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, plan: GatherPlan, *coordinates: Tensor) -> Tensor:
         ctx.save_for_backward(*coordinates)
         ctx.shape, ctx.plan = input.shape, plan
-        return _gather_rows(input, coordinates, plan)
+        return _gather(input, coordinates, plan)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         coordinates = ctx.saved_tensors
         outer = ctx.shape[: ctx.plan.dim + len(coordinates)]
         rows = _row_offsets(outer, layout.contiguous_strides(outer), coordinates, ctx.plan)
+        grad = grad.reshape(len(rows), *ctx.shape[len(outer) :])
         # Unlike index_add, scatter_add adds up half precision in float32.
         index = rows.view(_shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
         total = grad.new_zeros((math.prod(outer), *grad.shape[1:])).scatter_add_(0, index, grad)
@@ -63,10 +99,10 @@ class _GatherRows(torch.autograd.Function):
 
 
 def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
-    """One ``index_select`` from the input's memory, seen as a table of rows."""
     if _runtime.records_grad(input):
-        return _GatherRows.apply(input, plan, *coordinates).view(plan.result)
-    return _gather_rows(input, coordinates, plan).view(plan.result)
+        return _Gather.apply(input, plan, *coordinates).view(plan.result)
+    result = _gather(input, coordinates, plan)
+    return result if result.shape == plan.result else result.view(plan.result)
 
 
 def scatter(

@@ -12,6 +12,11 @@ from torchops._shapes import Shape
 _LONG_ROW = 2**10
 
 
+def array(tensor: Tensor) -> np.ndarray:
+    """The values of a small tensor. A copy, since memory that NumPy has seen cannot be resized."""
+    return tensor.clone().numpy()
+
+
 def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     """The offset of every element of an array with this shape and these strides."""
     lines = [np.arange(n, dtype=np.int64) * step for n, step in zip(shape, strides, strict=True)]

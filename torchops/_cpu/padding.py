@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchops import _runtime, _shapes
 from torchops._portable import padding
@@ -59,6 +60,13 @@ def stack(
     lengths = [[element.shape[dim] for element in elements] for dim in dims]
     ends = [torch.from_numpy(np.array(each, np.int64)) for each in lengths]
     mask = padding.padding_mask(ends, sizes, left)
-    if dims == (0,):
-        return _concatenate(elements, lengths[0], sizes[0], left, fill_value), mask
-    return _Stack.apply(dims, sizes, left, fill_value, *elements), mask
+    if dims != (0,):
+        return _Stack.apply(dims, sizes, left, fill_value, *elements), mask
+    # pad_sequence has its loop in C++, but takes the fill as a double and has a quadratic backward.
+    if (
+        sizes[0] == max(lengths[0])
+        and (type(fill_value) is float or (type(fill_value) is int and abs(fill_value) <= 2**53))
+        and not any([element.requires_grad for element in elements])
+    ):
+        return pad_sequence(list(elements), True, fill_value, "left" if left else "right"), mask
+    return _concatenate(elements, lengths[0], sizes[0], left, fill_value), mask

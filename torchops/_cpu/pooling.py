@@ -20,6 +20,14 @@ SPARSE_ELEMENTS = 2**20
 SPARSE_EXTREME_ELEMENTS = 2**17
 # Up to this many elements, the way with the fewest operator calls is the fastest.
 FEW = 2**16
+# Elements in a run of memory, from which on two vectorised passes beat one that is not.
+_VECTOR = 16
+
+
+def _has_short_runs(input: Tensor) -> bool:
+    """Whether the dim that is innermost in memory is too short to vectorise along."""
+    dims = [dim for dim, size in enumerate(input.shape) if size > 1]
+    return input.shape[min(dims, key=input.stride, default=0)] < _VECTOR
 
 
 def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
@@ -28,6 +36,8 @@ def _blanked(input: Tensor, mask: Tensor | None, fill: float = 0) -> Tensor:
         return input
     if fill != 0 and input.numel() <= FEW:
         return torch.where(mask, input, fill)
+    if fill != 0 and _has_short_runs(input):
+        return input.masked_fill(~mask, fill)
     dtype = _dtypes.BITS[input.element_size()]
     keep = mask.to(dtype)
     bits = input.view(dtype) * keep
@@ -82,6 +92,22 @@ def _product(
     return dense.weighted_sum(input, _blanked(weights.detach(), mask), dims)
 
 
+def _widened_block(
+    dims: Dims,
+    dtype: torch.dtype,
+    input: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    center: None,
+    position: int,
+) -> Partial:
+    wide = input.to(dtype)
+    result = _product(wide, mask, weights, dims)
+    if result is None:
+        return _sum_block(dims, dtype, False, wide, mask, weights, center, position)
+    return (result,)
+
+
 def _sum(
     input: Tensor,
     mask: Tensor | None,
@@ -93,12 +119,12 @@ def _sum(
     dtype = pooling.sum_dtype(input, weights)
     if input.numel() <= FEW:
         return _sum_block(dims, dtype, square, input, mask, weights, center, 0)[0]
-    # A product rounds its result to the input's dtype, too early for half precision.
-    if center is None and dtype == input.dtype and dtype.is_floating_point:
-        result = _product(input, mask, weights, dims)
-        if result is not None:
-            return result
     block = functools.partial(_sum_block, dims, dtype, square)
+    if center is None and dtype.is_floating_point:
+        if dtype != input.dtype:  # a product would round its result to the input's dtype
+            block = functools.partial(_widened_block, dims, dtype)
+        elif (result := _product(input, mask, weights, dims)) is not None:
+            return result
     copies = dtype != input.dtype or weights is not None or center is not None
     reduction = blocks.Reduction(dims, block, _join_sums, copies)
     return blocks.run(reduction, input, mask, weights, center)[0]

@@ -49,7 +49,7 @@ def reduce(
     bags, length = math.prod(sizes[: len(others)]), math.prod(sizes[len(others) :])
 
     def per_position(tensor: Tensor) -> np.ndarray:
-        array = tensor.numpy().transpose(*order, channel)[..., 0]
+        array = layout.array(tensor).transpose(*order, channel)[..., 0]
         return (array if list(array.shape) == sizes else np.broadcast_to(array, sizes)).ravel()
 
     kept = per_position(mask).nonzero()[0]

@@ -1,5 +1,6 @@
 """Windows copied as whole blocks of memory."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ from torchops._cpu import layout
 from torchops._portable import indexing, windows
 from torchops._shapes import Dims, Shape
 
+# index_select shares rows among threads only if they have fewer elements than this. Larger windows
+# are read in pieces, where each piece is wide enough to be worth an offset.
+_SERIAL_COPY = 2**15
+_WIDE_PIECE = 64
+
 
 def _every_window(
     input: Tensor, starts: Sequence[Tensor], sizes: Shape, dims: Dims
@@ -20,7 +26,7 @@ def _every_window(
     window = _shapes.resized(shape, dims, sizes)[1:]
     offsets = layout.offsets(shape[:1], strides[:1])
     for start, dim in zip(starts, dims, strict=True):
-        offsets = offsets + start.numpy() * strides[dim]
+        offsets = offsets + layout.array(start) * strides[dim]
     count = layout.span(shape, strides) - layout.span(window, strides[1:]) + 1
     view = input.as_strided((count, *window), (1, *strides[1:]))
     return view, torch.from_numpy(offsets)
@@ -28,7 +34,15 @@ def _every_window(
 
 def _read(input: Tensor, starts: Sequence[Tensor], sizes: Shape, dims: Dims) -> Tensor:
     view, offsets = _every_window(indexing.indexable(input), starts, sizes, dims)
-    return indexing.restored(layout.select_rows(view, offsets), input.dtype)
+    (count, length, *rest), (_, step, *steps) = view.shape, view.stride()
+    width = math.prod(rest)
+    if length * width < _SERIAL_COPY or width < _WIDE_PIECE or steps[-1] != 1:
+        return indexing.restored(layout.select_rows(view, offsets), input.dtype)
+    pieces = view.as_strided((count + (length - 1) * step, *rest), (1, *steps))
+    offsets = offsets.unsqueeze(1) + torch.from_numpy(layout.offsets([length], [step]))
+    result = pieces.index_select(0, offsets.view(-1)).view(-1, length, *rest)
+    # Detached, since autograd forbids editing a view that was made in a Function.
+    return indexing.restored(result, input.dtype).detach()
 
 
 class _Read(torch.autograd.Function):

@@ -82,7 +82,7 @@ def _ending_at(end: int, count: int) -> Dims:
     return tuple(range(end - count, end))
 
 
-def _lined_up(index: Tensor, dim: int, batch_dims: int, rank: int) -> Tensor:
+def lined_up(index: Tensor, dim: int, batch_dims: int, rank: int) -> Tensor:
     """``index`` with its batch dims in front, all its other dims at ``dim``, and 1 elsewhere."""
     shape = index.shape
     count = _shapes.product(shape[batch_dims:])
@@ -107,7 +107,7 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Te
         )
         return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
     rank = input.ndim - len(coordinates) + 1
-    result = take(input, [_lined_up(c, dim, batch_dims, rank) for c in coordinates], dim)
+    result = take(input, [lined_up(c, dim, batch_dims, rank) for c in coordinates], dim)
     return result if rank == len(plan.result) else result.reshape(plan.result)
 
 

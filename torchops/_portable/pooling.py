@@ -17,9 +17,14 @@ def sum_dtype(input: Tensor, weights: Tensor | None) -> torch.dtype:
     return dtype if weights is None else torch.promote_types(dtype, weights.dtype)
 
 
-def is_one_run(terms: Tensor, dims: Dims) -> bool:
+def _adds_in_sequence(terms: Tensor) -> bool:
+    """Inductor's CPU loops add 4096 terms in sequence, which can put float32 6e-5 off."""
+    return _runtime.is_compiled() and terms.is_cpu and terms.dtype == torch.float32
+
+
+def sums_well(terms: Tensor, dims: Dims) -> bool:
     """PyTorch adds pairwise within one run of memory only, and in sequence from run to run."""
-    return (
+    return not _adds_in_sequence(terms) and (
         len(dims) == 1
         or _runtime.is_traced()
         or _shapes.are_flat(terms.shape, terms.stride(), dims)
@@ -27,8 +32,10 @@ def is_one_run(terms: Tensor, dims: Dims) -> bool:
 
 
 def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
-    if is_one_run(terms, dims):
+    if sums_well(terms, dims):
         return terms.sum(dims, True, dtype=dtype)
+    if _adds_in_sequence(terms):
+        return terms.sum(dims, True, dtype=torch.float64).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):
         terms = terms.sum(dim, True, dtype=dtype)
     return terms

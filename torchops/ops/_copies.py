@@ -158,7 +158,7 @@ def _rows(batch: Tensor, offset: Any, count: int) -> Tensor:
 
 def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     """Write ``rows`` into the leading corner of ``dst[offset:]``."""
-    if in_place:
+    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
         rows = _arguments.apart_from(rows, dst)
     # Under vmap, a clone of an unbatched dst could not take batched rows.
     if not isinstance(offset, Tensor) and (in_place or not _runtime.is_transformed()):

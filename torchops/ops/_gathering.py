@@ -142,7 +142,7 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     op = "gathering_where"
     _arguments.data(op, "input", input)
     first = _arguments.dim(op, dim, input.shape)
-    keep = _masks.boolean(op, mask, input.device)
+    keep = _masks.boolean(op, _arguments.tensor(op, "mask", mask), input.device)
     if keep.ndim == 0 or keep.shape != input.shape[first : first + keep.ndim]:
         raise ValueError(
             f"{op}: mask {tuple(keep.shape)} must have the sizes of one or more dims of input "

@@ -57,7 +57,7 @@ def batch_slice(
             0,
         )
     shape = _shapes.resized(input.shape, given_dims, given_sizes)
-    dims, firsts, sizes = _place(op, input.shape, given, given_dims, shape, out_of_range, "fill")
+    dims, firsts, sizes = _place(op, input, given, given_dims, shape, out_of_range, "fill")
     if out_of_range == "raise" or 0 in sizes or shape[0] == 0:
         return _routes.for_windows(input, firsts, sizes).read(input, firsts, sizes, dims)
 
@@ -146,22 +146,23 @@ def _checked_starts(
 
 
 def _place(
-    op: str, input: Shape, starts: Tensor, dims: Dims, window: Shape, policy: str, fix: str
+    op: str, input: Tensor, starts: Tensor, dims: Dims, window: Shape, policy: str, fix: str
 ) -> _Window:
     """Check a window of shape ``window`` against the input. ``fix`` is "fill" or "drop"."""
-    has_positions = input[0] != 0 and 0 not in [window[dim] for dim in dims]
-    ordered, firsts = tuple(sorted(dims)), []
+    shape, ordered, firsts = input.shape, tuple(sorted(dims)), []
+    sizes = [window[dim] for dim in ordered]
+    has_positions = shape[0] != 0 and 0 not in sizes
     for dim in ordered:
         column = dims.index(dim) if starts.ndim == 2 else None
         first = starts if column is None else starts[:, column]
         if has_positions and policy != fix:
-            _check_length(op, input, dim, window[dim], policy, fix)
+            _check_length(op, shape, dim, window[dim], policy, fix)
         if has_positions and policy == "raise":
-            first = _check_start(op, input, dim, window[dim], first, column, fix)
+            first = _check_start(op, shape, dim, window[dim], first, column, fix)
         firsts.append(first if first.ndim else first.unsqueeze(0))
     if (policy != "raise" or not has_positions) and not _runtime.is_traced():
-        _shapes.check_affordable(op, window, 1, "the window's size")
-    return _Window(ordered, firsts, [window[dim] for dim in ordered])
+        _shapes.check_affordable(op, window, input.element_size(), "the window's size")
+    return _Window(ordered, firsts, sizes)
 
 
 def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix: str) -> None:
@@ -231,9 +232,10 @@ def _update(
             f"{op}: updates {tuple(updates.shape)} must have the shape of input {tuple(shape)} in "
             f"all dims but {given_dims}. Nothing broadcasts: use unsqueeze or expand."
         )
-    dims, firsts, sizes = _place(op, shape, given, given_dims, updates.shape, policy, "drop")
+    dims, firsts, sizes = _place(op, input, given, given_dims, updates.shape, policy, "drop")
     if in_place:
         _arguments.writable(op, "input", input)
+    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
         updates = _arguments.apart_from(updates, input)
 
     if policy == "raise" or 0 in sizes or shape[0] == 0:
