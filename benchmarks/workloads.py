@@ -30,7 +30,7 @@ def values(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 
 def lengths(rows: int, size: int) -> Tensor:
-    """Uniform between an eighth of the padded size and all of it."""
+    """Drawn evenly from ``size / 8`` to ``size``."""
     return torch.randint(max(size // 8, 1), size + 1, (rows,))
 
 

@@ -1,6 +1,7 @@
 """Every Python snippet in the README, docs and docstrings runs, and the tables are current."""
 
 import doctest
+import fnmatch
 import json
 import re
 
@@ -53,8 +54,9 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", ["api.md", "features.md"])
 def test_every_op_is_listed(page):
-    words = set(re.findall(r"\w+", (ROOT / "docs" / page).read_text()))
-    assert words >= set(torchops.ops.__all__)
+    patterns = set(re.findall(r"[\w*]*\w[\w*]*", (ROOT / "docs" / page).read_text()))
+    listed = {name for each in patterns for name in fnmatch.filter(torchops.ops.__all__, each)}
+    assert listed == set(torchops.ops.__all__)
 
 
 @every_page

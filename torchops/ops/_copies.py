@@ -80,8 +80,8 @@ def copy_contiguous_slices(
     """Return a copy of ``dst`` with a run of rows from ``src`` in it.
 
     ``result[dst_offset + i] = src[src_offset + i]`` for ``0 <= i < count``. The two batches have
-    one dtype, and the same shape after dim 0. The offsets and ``count`` are integers or 0-d integer
-    tensors, in range and not negative. ``count=None`` copies the rest of ``src``.
+    one dtype, and the same shape after dim 0. The offsets and ``count`` may be 0-d tensors, and
+    never count from the end. ``count=None`` copies the rest of ``src``.
 
     Example:
         >>> torchops.copy_contiguous_slices(torch.zeros(4), torch.tensor([1.0, 2.0]), dst_offset=1)

@@ -83,11 +83,12 @@ def batch_gathering_nd(
 ) -> Tensor:
     """Read each row of a batch at coordinates into several dims.
 
-    The last dim of ``indices`` holds ``k`` coordinates into the dims that follow the batch dims:
+    The last dim of ``indices`` holds ``k`` coordinates, one for each leading dim of a row:
     ``result[b, i] = input[b, indices[b, i, 0], ..., indices[b, i, k - 1]]``. With
     ``n = batch_dims``, the result's shape is::
 
-        broadcast(input.shape[:n], indices.shape[:n]) + indices.shape[n:-1] + input.shape[n + k:]
+        broadcast(input.shape[:n], indices.shape[:n])
+            + indices.shape[n:-1] + input.shape[n + k:]
 
     ``out_of_range`` applies to each coordinate. The arguments are those of
     :func:`batch_gathering`.
@@ -129,9 +130,9 @@ def batch_gathering_nd(
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
     """Keep the entries where ``mask`` is true.
 
-    ``mask`` has the shape of ``mask.ndim`` dims of ``input``, from ``dim`` on. They become one dim
-    of the kept entries, in row-major order. The result's shape depends on the mask's values, so
-    this op synchronises an accelerator.
+    ``mask`` has the shape of ``mask.ndim`` dims of ``input``, from ``dim`` on. The result has a
+    single dim in their place, ordered as by ``mask.nonzero()``. Its size depends on the mask's
+    values, so this op synchronises an accelerator.
 
     Example:
         >>> x = torch.tensor([[1, 2, 3], [4, 5, 6]])

@@ -47,8 +47,8 @@ def stack_padded(
 ) -> tuple[Tensor, Tensor]:
     """Stack tensors of different sizes into one padded batch.
 
-    ``batch[b, :len(elements[b])] = elements[b]``. Time and memory are linear in the batch, in the
-    backward pass too.
+    ``batch[b, :len(elements[b])] = elements[b]``. Unlike that loop, it takes linear time in the
+    backward pass.
 
     Args:
         elements: One or more tensors of one dtype and device, whose shapes differ only in ``dim``.
@@ -59,7 +59,7 @@ def stack_padded(
         fill_value: What the padding holds.
 
     Returns:
-        The batch, and a bool mask that is true on data and goes straight into the pools. The
+        The batch, and a bool mask for the pools, false on padding. The
         mask's shape is ``(B, *padded sizes)``, in the order of the elements' dims.
 
     Example:

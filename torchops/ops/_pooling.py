@@ -26,10 +26,10 @@ def global_avg_pool(
 
     Args:
         input: A floating or complex tensor.
-        mask: True keeps. Bool, integer (non-zero keeps), or floating with only 0 and 1. If its
-            rank reaches the last pooled dim, its dims are ``input``'s leading dims. Otherwise
-            they are the batch dim, the first that is not pooled, and the pooled dims. Sizes of 1
-            broadcast.
+        mask: Marks the data, with ``True``, a non-zero integer or ``1.0``. It lines up with
+            ``input`` from the left if it has enough dims to cover the pooled ones that way. A
+            shorter one has the batch dim, the first that is not pooled, and the pooled dims.
+            Sizes of 1 broadcast.
         dim: The dim or dims to pool. By default, all between the first and the last.
         lengths: In place of ``mask``, for right padding: integers ``(B,)`` for one pooled dim, or
             ``(B, n)`` for ``n`` of them in ``input``'s order.
@@ -93,9 +93,9 @@ def global_max_pool(
 ) -> Tensor:
     """Take the largest kept value of each row.
 
-    ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. A kept NaN wins. On a tie, the
-    gradient goes to the first kept winner in row-major order. ``input`` is floating, integer or
-    bool; the other arguments are those of :func:`global_avg_pool`.
+    ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
+    the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
+    the other arguments are those of :func:`global_avg_pool`.
 
     Example:
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
@@ -120,9 +120,9 @@ def global_min_pool(
 ) -> Tensor:
     """Take the smallest kept value of each row.
 
-    ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. A kept NaN wins. On a tie, the
-    gradient goes to the first kept winner in row-major order. ``input`` is floating, integer or
-    bool; the other arguments are those of :func:`global_avg_pool`.
+    ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
+    the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
+    the other arguments are those of :func:`global_avg_pool`.
 
     Example:
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
@@ -149,10 +149,10 @@ def global_var_pool(
 ) -> Tensor:
     """Take the variance of the kept positions of each row.
 
-    ``result = sum(w * (x - mean) ** 2) / (sum(w) - correction)``, which stays accurate when the
-    mean is far larger than the spread. ``correction`` is 0 by default, unlike in ``torch.var``. A
-    row whose divisor is not positive gives ``empty``. A complex input gives a real result. The
-    other arguments are those of :func:`global_avg_pool`.
+    ``result = sum(w * (x - mean) ** 2) / (sum(w) - correction)``, with no loss of accuracy
+    from a large mean. ``correction`` is 0 by default, unlike in ``torch.var``, and a row with
+    ``sum(w) <= correction`` counts as empty. A complex input gives a real result. The other
+    arguments are those of :func:`global_avg_pool`.
 
     Example:
         >>> x = torch.tensor([[1.0, 3.0, 100.0]])

@@ -32,9 +32,9 @@ def batch_scattering(
             gather's result and broadcasts to its shape.
         dim: The dim of ``input`` to index. By default, the first after the batch dims.
         batch_dims: How many leading dims ``input`` and ``indices`` share.
-        reduce: ``None`` overwrites: at a repeated index the last write in row-major order wins on
-            every device, and only it gets a gradient. ``"sum"``, ``"amax"`` and ``"amin"``
-            combine all writes with ``input``'s own value; ties share the gradient.
+        reduce: ``None`` overwrites: whatever the device, a later update, counting row-major,
+            replaces an earlier one, which then gets no gradient. ``"sum"``, ``"amax"`` and
+            ``"amin"`` combine all writes with ``input``'s own value; ties share the gradient.
         out_of_range: What an index outside ``0 <= i < size`` does: ``"raise"``, ``"drop"`` or
             ``"wrap"``.
 

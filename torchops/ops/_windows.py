@@ -32,7 +32,7 @@ def batch_slice(
         size: The window's length, or a sequence of ``n`` lengths.
         dim: The dim to cut, or a sequence of ``n`` dims. Never the batch dim.
         out_of_range: What each position outside the input does: ``"raise"``, ``"fill"``,
-            ``"wrap"`` or ``"clamp"``. A window is never moved to make it fit.
+            ``"wrap"`` or ``"clamp"``. The window's start stays where it is.
         fill_value: What ``"fill"`` reads. It passes no gradient.
 
     Example:
@@ -85,7 +85,7 @@ def batch_slice_update(
     Args:
         input: A batch along dim 0, of any dtype. It is not changed.
         starts: As in :func:`batch_slice`.
-        updates: A tensor of ``input``'s dtype and shape, but for the window's dims.
+        updates: The windows' new contents: a tensor like the one :func:`batch_slice` returns.
         dim: The window's dim, or a sequence of dims. Never the batch dim.
         out_of_range: What each position outside the input does: ``"raise"``, ``"drop"`` or
             ``"wrap"``. ``"wrap"`` makes a ring buffer, and refuses a write longer than the ring.
@@ -110,8 +110,8 @@ def batch_slice_update_(
 ) -> Tensor:
     """:func:`batch_slice_update` in place: the write into a key-value cache.
 
-    It costs the size of ``updates``, not of ``input``, and returns ``input``. A refused call has
-    written nothing. ``updates`` may share memory with ``input``.
+    It returns ``input``, and touches only the windows, however large the cache is. A refused call
+    has written nothing. ``updates`` may share memory with ``input``.
 
     Example:
         >>> cache = torch.zeros(2, 3)
