@@ -51,6 +51,13 @@ def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)
 
 
+@for_each(STATIC)
+def test_fixed_sizes_compile_without_a_break(case, device):
+    compiled = torch.compile(function_of(case), backend="eager", fullgraph=True, dynamic=False)
+    tensors = case.make(Inputs(device=device))
+    assert_close(compiled(*tensors), case(*tensors))
+
+
 @for_each([BY_NAME[name] for name in INDUCTOR])
 def test_inductor(case, device):
     check_compiled(case, "inductor", device)
@@ -109,6 +116,7 @@ def test_inductor_keeps_long_sums_accurate(shape, device):
 # Each writes a part of x over another part of it. The second argument is the tensor 1.
 OVERLAPPING = [
     lambda x, one: torchops.batch_slice_update_(x, 1, x[:, :-1]),
+    lambda x, one: torchops.batch_slice_update_(x, one, x[:, :-1]),
     lambda x, one: torchops.batch_slice_update_(x.T, one, x.T[:, :-1]),
     lambda x, one: torchops.batch_slice_update_(x, one, x, out_of_range="wrap"),
     lambda x, one: torchops.batch_slice_update_(x, one, x, out_of_range="drop"),

@@ -22,6 +22,7 @@ BAD_CALLS = [
     bad(TypeError, "dense", "gathering", ROWS.to_sparse(), 0),
     bad(TypeError, "gathering_where", "gathering", X, [True]),
     bad(TypeError, "64 bits", "gathering", X, [2**70]),
+    bad(TypeError, "torch.stack", "gathering", X, list(META.long())),
     bad(ValueError, "ragged", "gathering", X, [[0], [0, 1]]),
     bad(ValueError, "indices is on meta, but input is on cpu", "gathering", X, META.long()),
     bad(IndexError, "dim is 3, but input (2, 3, 4)", "gathering", X, 0, 3),

@@ -86,7 +86,7 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
         except (TypeError, RuntimeError):
             raise TypeError(
                 f"{op}: {name} must be a tensor, an array, a number or nested lists of numbers "
-                f"of at most 64 bits, but is {value!r:.60}."
+                f"of at most 64 bits, but is {value!r:.60}. Join tensors with torch.stack."
             ) from None
     return result if is_array or result.numel() else result.to(empty)
 
@@ -237,12 +237,7 @@ def writable(op: str, name: str, target: Tensor) -> None:
 def apart_from(source: Tensor, target: Tensor) -> Tensor:
     """``source``, or a copy of it if a write to ``target`` could change it."""
     if torch.compiler.is_compiling():
-        # Inductor drops a clone, and then writes in place over what it has yet to read. Anything
-        # that it has to compute, it finishes before the write.
-        moved = source.dtype in _dtypes.STORAGE_ONLY
-        bits = source.view(_dtypes.BITS[source.element_size()]) if moved else source
-        copy = torch.where(bits.new_ones((), dtype=torch.bool), bits, bits)
-        return copy.view(source.dtype) if moved else copy
+        return _runtime.copy_in_graph(source)
     if _runtime.is_eager(source) and _runtime.is_eager(target):
         ours, theirs = source.untyped_storage(), target.untyped_storage()
         gap = ours.data_ptr() - theirs.data_ptr()

@@ -78,7 +78,7 @@ def resolve(positions: Tensor, size: int, policy: str) -> tuple[Tensor, Tensor |
     if policy == "wrap":
         # ONNX's remainder takes no symbolic scalar.
         return positions % positions.new_full((), size), None
-    usable = positions.clamp(0, torch.sym_max(size - 1, 0))
+    usable = positions.clamp(0, _runtime.longest([size - 1, 0]))
     return usable, None if policy == "clamp" else (positions >= 0) & (positions < size)
 
 

@@ -3,14 +3,20 @@
 Every private PyTorch name that the package uses is in this file.
 """
 
+import functools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchops import _dtypes
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+# Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
+_REORDERS_WRITES = torch.__version__ < "2.12"
 _MODES = torch._C._TorchDispatchModeKey
 
 
@@ -94,6 +100,22 @@ def may_need_grad(tensor: Tensor) -> bool:
     return is_traced() and not is_compiled()
 
 
+def _compares_sizes_freely() -> bool:
+    """Whether ``max`` and ``min`` leave a graph free for sizes in any order."""
+    # Dynamo makes them symbolic itself, and in torch 2.9 it refuses sym_max on plain ints.
+    return torch.compiler.is_dynamo_compiling() or not is_traced()
+
+
+def longest(sizes: Sequence[int]) -> int:
+    """``max`` for sizes that may be symbolic."""
+    return max(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_max, sizes)
+
+
+def shortest(sizes: Sequence[int]) -> int:
+    """``min`` for sizes that may be symbolic."""
+    return min(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_min, sizes)
+
+
 def has_exact_matmul() -> bool:
     """Whether CPU matrix products keep all the bits of float32."""
     # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
@@ -116,13 +138,30 @@ def assert_all(condition: Tensor, message: str) -> None:
         torch._assert_async(condition.all(), message)
 
 
+def copy_in_graph(tensor: Tensor) -> Tensor:
+    """A copy that is complete before any later write to ``tensor``. Inductor drops a ``clone``."""
+    if _REORDERS_WRITES and is_compiled() and not is_transformed():
+        return torch.ops.torchops._copy(tensor)
+    # A computed value is kept where there is such a write, and compiled away where there is none.
+    moved = tensor.dtype in _dtypes.STORAGE_ONLY
+    bits = tensor.view(_dtypes.BITS[tensor.element_size()]) if moved else tensor
+    copy = torch.where(bits.new_ones((), dtype=torch.bool), bits, bits)
+    return copy.view(tensor.dtype) if moved else copy
+
+
 def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:
     return torch.ops.torchops._all_samples(condition), None
 
 
+_library = torch.library.Library("torchops", "FRAGMENT")
+
+# A clone that the compiler cannot see into.
+_library.define("_copy(Tensor tensor) -> Tensor")
+_library.impl("_copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("torchops::_copy", lambda ctx, grad: grad, lib=_library)
+
 # vmap cannot batch an assertion. This `all` reduces over vmap's hidden dims as well, which leaves
 # nothing to batch. It only ever sees bool tensors, so it needs no derivative.
-_library = torch.library.Library("torchops", "FRAGMENT")
 _library.define("_all_samples(Tensor condition) -> Tensor")
 _library.impl("_all_samples", torch.all, "CompositeExplicitAutograd")
 torch.library.register_vmap("torchops::_all_samples", _all_samples_under_vmap, lib=_library)

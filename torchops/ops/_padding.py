@@ -165,7 +165,7 @@ def _check_shapes(op: str, shapes: Sequence[Shape], dims: Dims) -> None:
 
 def _unrounded_sizes(op: str, shapes: Sequence[Shape], dims: Dims, size: Integers | None) -> Shape:
     if size is None:
-        return [_longest([shape[dim] for shape in shapes]) for dim in dims]
+        return [_runtime.longest([shape[dim] for shape in shapes]) for dim in dims]
     sizes = _arguments.sizes(op, size, len(dims))
     for dim, limit in zip(dims, sizes, strict=True):
         for number, shape in enumerate(shapes):
@@ -175,15 +175,6 @@ def _unrounded_sizes(op: str, shapes: Sequence[Shape], dims: Dims, size: Integer
                     f"in dim {dim}. Nothing is truncated: crop it or pass a larger size."
                 )
     return sizes
-
-
-def _longest(lengths: list[int]) -> int:
-    if not _runtime.is_traced():
-        return max(lengths)
-    longest = lengths[0]
-    for length in lengths[1:]:
-        longest = torch.sym_max(longest, length)
-    return longest
 
 
 def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:

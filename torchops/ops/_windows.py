@@ -256,7 +256,7 @@ def _write_overlap(input: Tensor, window: _Window, updates: Tensor, in_place: bo
     targets, sources, inside = [], [], []
     for dim, start, size in zip(*window, strict=True):
         room = input.shape[dim]
-        length = torch.sym_min(size, room)
+        length = _runtime.shortest([size, room])
         start = start.clamp(-size, room)
         (target,) = windows.positions_from([start.clamp(0, room - length)], [length])
         source, ok = _bounds.resolve(target - start.unsqueeze(1), size, "drop")
