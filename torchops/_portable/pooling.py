@@ -117,7 +117,9 @@ def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor
 
 def kept_end(mask: Tensor, shape: Shape, dims: Dims, last: bool) -> Tensor:
     """The first or last kept position of an input of shape ``shape``. Empty rows give any."""
-    full = mask.to(torch.uint8).expand(_shapes.resized(mask.shape, dims, [shape[d] for d in dims]))
+    # On bytes, the argmax that torch 2.16 compiles for AVX2 can point past the end.
+    dtype = torch.int32 if _runtime.is_traced() else torch.uint8
+    full = mask.to(dtype).expand(_shapes.resized(mask.shape, dims, [shape[d] for d in dims]))
     flat, dim = merged(full, dims), dims[0]
     if last:
         return unmerged(flat.shape[dim] - 1 - flat.flip(dim).argmax(dim, True), dims)
