@@ -1,6 +1,6 @@
 """The one place that chooses between the portable and the tuned code.
 
-Each function returns the module to call; both have the same signatures and give the same answers.
+Each ``for_`` function returns the module to call; both have the same signatures and answers.
 The thresholds are where the two routes cross in ``python -m benchmarks.sweep``.
 """
 
@@ -12,12 +12,13 @@ from typing import Literal
 from torch import Tensor
 
 from torchops import _dtypes, _runtime
+from torchops._cpu import blocks
 from torchops._cpu import indexing as cpu_indexing
 from torchops._cpu import padding as cpu_padding
 from torchops._cpu import pooling as cpu_pooling
 from torchops._cpu import windows as cpu_windows
 from torchops._portable import indexing, padding, pooling, windows
-from torchops._shapes import GatherPlan, Shape
+from torchops._shapes import Dims, GatherPlan, Shape
 
 # Tests and the sweep set this to override the thresholds. It never overrides what is possible.
 forced: Literal["portable", "tuned"] | None = None
@@ -40,6 +41,15 @@ def for_pool(input: Tensor, mask: Tensor | None, weights: Tensor | None = None) 
         return pooling
     records = _runtime.records_grad(input) or _runtime.records_grad(weights)
     return cpu_pooling if forced or not records or input.numel() >= _POOL_GRAD_ELEMENTS else pooling
+
+
+def takes_plain_mean(input: Tensor, dims: Dims) -> bool:
+    """Whether an average without a mask may be left to ``torch.mean``."""
+    # On half precision, the CPU's mean first makes a float32 copy of the whole input.
+    copies = input.dtype in _dtypes.HALVES and input.is_cpu
+    if copies and not (_can_tune(input) and input.numel() <= blocks.BLOCK):
+        return False
+    return pooling.sums_well(input, dims)
 
 
 def for_gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> ModuleType:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops import _bounds, _dtypes, _routes, _runtime, _shapes
+from torchops import _bounds, _routes, _runtime, _shapes
 from torchops._portable import pooling
 from torchops._shapes import Dims
 
@@ -76,8 +76,7 @@ def mean(rows: Rows) -> Answer:
         return _sum(_only(rows, valid)) / torch.where(valid, mass, 1), valid
     input, mask, dims, _, _ = rows
     if mask is None:
-        # On half precision, the CPU's mean first makes a float32 copy of the whole input.
-        if not (input.dtype in _dtypes.HALVES and input.is_cpu) and pooling.sums_well(input, dims):
+        if _routes.takes_plain_mean(input, dims):
             return input.mean(dims, True), None
         return _sum(rows) / _positions(input, dims), None
     values = _routes.for_pool(input, mask).masked_mean(input, mask, dims)

@@ -16,6 +16,9 @@ _LANES = 16
 # With fewer channels, or more runs, the blocks are faster.
 CHANNELS = 4
 _MOST_RUNS = 32
+# bmm multiplies matrices of fewer elements one value at a time. The blocks then win, unless memory
+# runs are too short for their vectors too.
+_SCALAR_PRODUCT = 400
 
 
 def _matrices(input: Tensor, dims: Dims) -> Tensor | None:
@@ -48,6 +51,8 @@ def weighted_sum(input: Tensor, factors: Tensor, dims: Dims) -> Tensor | None:
     wanted = tuple([size if d == 0 or d in dims else 1 for d, size in enumerate(shape)])
     run = sparse.RUN * _LANES if matrices.stride(1) == 1 else sparse.RUN
     if channels < CHANNELS or length > run * _MOST_RUNS:
+        return None
+    if length * channels < _SCALAR_PRODUCT and channels >= _LANES and matrices.stride(2) == 1:
         return None
     if factors.shape != wanted:
         if any([ours > most for ours, most in zip(factors.shape, wanted, strict=True)]):

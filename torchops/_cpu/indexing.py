@@ -17,6 +17,8 @@ from torchops._shapes import GatherPlan, Shape
 WIDE_ROW = 8
 # Positions that each row reads. Fewer do not pay for starting a line.
 _LONG_LINE = 8
+# Elements that a row's lines write between them. More than this fall out of the cache.
+_WOVEN = 2**15
 
 
 def _row_offsets(
@@ -74,7 +76,7 @@ def _gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> T
     width = math.prod(input.shape[plan.dim + 1 :])
     if len(coordinates) == 1 and (width < WIDE_ROW or input.stride(-1) != 1):
         count = math.prod(coordinates[0].shape[plan.batch_dims :])
-        if count >= min(width, _LONG_LINE):
+        if count >= min(width, _LONG_LINE) and (width < WIDE_ROW or count * width <= _WOVEN):
             return _gather_lines(input, coordinates[0], plan)
     return _gather_rows(input, coordinates, plan)
 
