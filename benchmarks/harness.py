@@ -19,6 +19,8 @@ Call = Callable[[], Any]
 
 # Seconds. A call that takes this long is not worth warming up in each round.
 _SLOW_CALL = 0.1
+# glibc returns a rival's freed memory, which may be gigabytes, during one of the next few calls.
+_WARM_UP_CALLS = 4
 
 
 def bind(
@@ -75,7 +77,7 @@ def race(
             count = max(1, round(burst / once[name]))
             # Untimed, so that nobody pays for the last contender's busy threads or freed memory.
             if once[name] < _SLOW_CALL:
-                _seconds(call, count, device)
+                _seconds(call, max(count, _WARM_UP_CALLS), device)
             samples[name].append(_seconds(call, count, device) * 1e3)
     quartiles = {
         name: statistics.quantiles(each, method="inclusive") for name, each in samples.items()
