@@ -1,5 +1,6 @@
 """Gathers and scatters on the inputs that go wrong elsewhere."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,6 +63,25 @@ def test_repeated_reads_add_up_in_bfloat16(route, width, monkeypatch):
         result = read(x)
         result.backward(torch.ones_like(result))
         assert x.grad[0, 0, 0].tolist() == [1000] * width
+
+
+@pytest.mark.parametrize("inner", [(8,), (3, 4)])
+def test_a_great_many_repeated_reads_add_up(device, inner):
+    rng = np.random.default_rng(0)
+    indices = rng.integers(1, 49, (2, 2**15))  # the first and the last position are never read
+    slope = rng.integers(-9, 10, (2, 2**15, *inner)).astype(np.float32)
+    slope[1, 7] = np.nan
+    expected = np.zeros((2, 50, *inner), np.float32)
+    np.add.at(expected, (np.arange(2)[:, None], indices), slope)
+
+    x = torch.zeros(expected.shape, device=device, requires_grad=True)
+    result = batch_gathering(x, indices)
+    given = torch.tensor(slope, device=device, requires_grad=True)
+    for each in (given, given.mT.contiguous().mT):
+        for create_graph in (False, True):
+            (grad,) = torch.autograd.grad(result, x, each, True, create_graph)
+            np.testing.assert_array_equal(grad.detach().cpu(), expected)
+            assert grad.requires_grad == create_graph
 
 
 def test_scattered_sums_add_up_in_bfloat16(target):

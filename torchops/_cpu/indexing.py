@@ -19,6 +19,8 @@ WIDE_ROW = 8
 _LONG_LINE = 8
 # Elements that a row's lines write between them. More than this fall out of the cache.
 _WOVEN = 2**15
+# Reads. With fewer, sorting them for the backward pass costs more than it saves.
+_MANY_READS = 2**16
 
 
 def _row_offsets(
@@ -81,6 +83,24 @@ def _gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> T
     return _gather_rows(input, coordinates, plan)
 
 
+def _summed_by_row(grad: Tensor, rows: Tensor, count: int) -> Tensor:
+    """``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
+    if (
+        len(rows) >= max(count, _MANY_READS)
+        and grad.dtype == torch.float32
+        and _runtime.is_final_gradient(grad)
+        and grad.is_contiguous()
+    ):
+        # A bag adds up in registers and writes each row once, but has no double backward.
+        reads = rows.bincount(minlength=count)
+        return torch.nn.functional.embedding_bag(
+            rows.argsort(stable=True), grad.view(len(rows), -1), reads.cumsum(0) - reads, mode="sum"
+        )
+    # Unlike index_add, scatter_add adds up half precision in float32.
+    index = rows.view(_shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
+    return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index, grad)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, plan: GatherPlan, *coordinates: Tensor) -> Tensor:
@@ -94,9 +114,7 @@ class _Gather(torch.autograd.Function):
         outer = ctx.shape[: ctx.plan.dim + len(coordinates)]
         rows = _row_offsets(outer, layout.contiguous_strides(outer), coordinates, ctx.plan)
         grad = grad.reshape(len(rows), *ctx.shape[len(outer) :])
-        # Unlike index_add, scatter_add adds up half precision in float32.
-        index = rows.view(_shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
-        total = grad.new_zeros((math.prod(outer), *grad.shape[1:])).scatter_add_(0, index, grad)
+        total = _summed_by_row(grad, rows, math.prod(outer))
         return total.view(ctx.shape), None, *[None] * len(coordinates)
 
 
