@@ -79,7 +79,7 @@ def run(todo: list[Setting], device: str, rounds: int) -> list[dict[str, Any]]:
 def main() -> None:
     options = parse()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs each start and stop
-    rows = run(settings(options), options.device, rounds=3 if options.quick else 7)
+    rows = run(settings(options), options.device, rounds=3 if options.quick else 9)
     print(report.everything(rows))
     if options.output:
         harness.save(options.output, options.device, rows)

@@ -194,7 +194,7 @@ def draw(rows: list[Row], machine: Row, path: Path) -> None:
     axes.set_xlabel("fastest eager idiom's time / torchops' time")
     axes.set_title(f"float32 on {machine['device']}, {machine['threads']} threads", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside lower left", frameon=False)
     figure.savefig(path, dpi=110)
 
 
