@@ -198,7 +198,7 @@ def draw(rows: list[Row], machine: Row, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def rewritten(text: str, results: Row, cells: list[Row]) -> str:
+def rewritten(text: str, results: Row, sweep: Row) -> str:
     """``text`` with fresh content between each ``<!-- name -->`` and the next ``<!-- end -->``."""
     rows = results["rows"]
     parts = {
@@ -208,7 +208,7 @@ def rewritten(text: str, results: Row, cells: list[Row]) -> str:
         "settings": settings_table(rows),
         "scaling": scaling_table(rows),
         "losses": losses_table(rows),
-        "sweep": sweep_tables(cells),
+        "sweep": machine_line(sweep["machine"]) + "\n\n" + sweep_tables(sweep["rows"]),
     }
     return re.sub(
         rf"<!-- ({'|'.join(parts)}) -->.*?<!-- end -->",
@@ -224,7 +224,7 @@ def main() -> None:
     results, sweep = (json.loads((folder / n).read_text()) for n in ("cpu.json", "sweep.json"))
     draw(results["rows"], results["machine"], ROOT / "docs" / "images" / "speed.png")
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
-        page.write_text(rewritten(page.read_text(), results, sweep["rows"]))
+        page.write_text(rewritten(page.read_text(), results, sweep))
 
 
 if __name__ == "__main__":

@@ -63,4 +63,4 @@ def test_every_op_is_listed(page):
 def test_figures_come_from_the_results_files(page):
     folder = ROOT / "benchmarks" / "results"
     results, sweep = (json.loads((folder / n).read_text()) for n in ("cpu.json", "sweep.json"))
-    assert report.rewritten(page.read_text(), results, sweep["rows"]) == page.read_text()
+    assert report.rewritten(page.read_text(), results, sweep) == page.read_text()
