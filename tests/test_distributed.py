@@ -28,6 +28,9 @@ def _rank_main(rank, store, work):
         dist.barrier()
     finally:
         dist.destroy_process_group()
+    # Gloo's threads can outlive the group, and abort the process if they free a tensor while the
+    # interpreter shuts down. Only a rank that has passed gets here.
+    os._exit(0)
 
 
 def on_two_ranks(work, folder):
