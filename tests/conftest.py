@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import on_route
+from tests.helpers import KERNELS, on_route
 
 settings.register_profile(
     "quick",
@@ -19,15 +19,12 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=10_000)
 settings.load_profile("quick")
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-TARGETS = [
-    "cpu-portable",
-    "cpu-tuned",
-    "cpu-dense",
-    "cpu-blocks",
-    *[f"{d}-portable" for d in DEVICES[1:]],
-]
+ACCELERATOR = os.environ.get("TORCHOPS_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+DEVICES = list(dict.fromkeys(["cpu", ACCELERATOR]))
+TARGETS = [f"cpu-{name}" for name in KERNELS if name != "default"]
+TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the other cores belong to the other workers
 
@@ -56,7 +53,7 @@ def device(request):
 
 @pytest.fixture(params=TARGETS)
 def target(request):
-    """Each device with each of its routes forced. It is the default device for the test."""
+    """Each device with each set of kernels forced. It is the default device for the test."""
     device, route = request.param.split("-")
     with on_route(route), torch.device(device) if device != "cpu" else nullcontext():
         yield device

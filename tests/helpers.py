@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import oracle
-from torchops import _routes
+from torchops._core import kernels
 
 ROOT = Path(__file__).parents[1]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -85,34 +85,36 @@ def spoiled(tensors, value):
     return (*tensors[:-1], bad)
 
 
-@contextmanager
-def on_route(name):
-    """Force "portable", or the tuned route with one pooling kernel preferred even at toy sizes.
+# Between them these reach every kernel, which tests/test_kernels.py checks.
+KERNELS = {
+    "default": (),
+    "portable": ("portable",),
+    "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
+    "dense": ("bmm", "widened", "lines", "pieces", "direct"),
+    "blocks": ("blocks", "index_select"),
+    "lean": ("lean", "float32_backward"),
+}
 
-    "tuned" prefers the sparse product, "dense" the dense one, and "blocks" takes neither.
-    """
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_routes, "forced", {"default": None, "portable": name}.get(name, "tuned"))
-        if name not in ("default", "portable"):
-            patch.setattr("torchops._cpu.pooling.FEW", 0)
-        if name == "tuned":
-            patch.setattr("torchops._cpu.pooling.SPARSE_CHANNELS", 2)
-            patch.setattr("torchops._cpu.pooling.SPARSE_ELEMENTS", 0)
-            patch.setattr("torchops._cpu.pooling.SPARSE_EXTREME_ELEMENTS", 0)
-        if name in ("tuned", "dense"):
-            patch.setattr("torchops._cpu.dense.CHANNELS", 1)
-            patch.setattr("torchops._cpu.sparse.RUN", 2)
-        if name == "blocks":
-            patch.setattr("torchops._cpu.dense.CHANNELS", 2**62)
-            patch.setattr("torchops._cpu.blocks.BLOCK", 16)
-            patch.setattr("torchops._cpu.blocks.CROPPED_ROW", 2)
-            patch.setattr("torchops._cpu.blocks._SHORTEST_RUN", 2)
-            patch.setattr("torchops._cpu.blocks._SMALL_MASK", 1)
-            patch.setattr("torchops._cpu.pooling._VECTOR", 3)
-            patch.setattr("torchops._cpu.windows._SERIAL_COPY", 2)
-            patch.setattr("torchops._cpu.windows._WIDE_PIECE", 2)
-            patch.setattr("torchops._cpu.indexing.WIDE_ROW", 0)
-        yield
+
+def on_route(name):
+    """Force a set of kernels wherever they are correct, and the portable ones elsewhere."""
+    return kernels.forced(*KERNELS[name])
+
+
+@contextmanager
+def profiled():
+    """Yields a list that gets each operator's event. A dispatch mode would change the route."""
+    events = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield events
+    events += profile.kineto_results.events()
+
+
+def allocations(function):
+    """The bytes of each CPU allocation that ``function`` makes."""
+    with profiled() as events:
+        function()
+    return [0] + [e.nbytes() for e in events if e.name() == "[memory]" and e.nbytes() > 0]
 
 
 class Allocations(TorchDispatchMode):

@@ -16,6 +16,8 @@ def _position(i, size, policy):
         return None
     if policy == "raise" or size == 0:
         raise IndexError
+    if policy in ("reflect", "symmetric"):
+        return np.pad(np.arange(size), abs(i), policy)[i + abs(i)]
     return i % size if policy == "wrap" else min(max(i, 0), size - 1)
 
 
@@ -23,7 +25,7 @@ def _broadcast(at, shape):
     return tuple(0 if size == 1 else i for i, size in zip(at, shape, strict=False))
 
 
-def _places(x, coordinates, dim, b, policy):
+def _places(x, coordinates, dim, b, policy, ignored=None):
     """The shape of a gather, and each (place in the result, place in x or None)."""
     depth = coordinates.shape[-1]
     batch = np.broadcast_shapes(x.shape[:b], coordinates.shape[:b])
@@ -32,15 +34,18 @@ def _places(x, coordinates, dim, b, policy):
     for row in np.ndindex(batch):
         for pick in np.ndindex(picks):
             given = coordinates[_broadcast(row, coordinates.shape) + pick]
-            at = tuple(_position(i, x.shape[dim + k], policy) for k, i in enumerate(given))
+            at = tuple(
+                None if i == ignored else _position(i, x.shape[dim + k], policy)
+                for k, i in enumerate(given)
+            )
             for outer in np.ndindex(x.shape[b:dim]):
                 source = None if None in at else _broadcast(row, x.shape) + outer + at
                 pairs.append((row + outer + pick, source))
     return batch + x.shape[b:dim] + picks + x.shape[dim + depth :], pairs
 
 
-def _read(x, coordinates, dim, b, policy, fill_value):
-    shape, pairs = _places(x, coordinates, dim, b, policy)
+def _read(x, coordinates, dim, b, policy, fill_value, ignored=None):
+    shape, pairs = _places(x, coordinates, dim, b, policy, ignored)
     result = np.empty(shape, x.dtype)
     for target, source in pairs:
         result[target] = fill_value if source is None else x[source]
@@ -52,9 +57,11 @@ def _dims_of(x, indices, dim, batch_dims):
     return b if dim is None else dim % x.ndim, b
 
 
-def batch_gathering(x, indices, dim=None, batch_dims=1, *, out_of_range="raise", fill_value=0):
+def batch_gathering(
+    x, indices, dim=None, batch_dims=1, *, out_of_range="raise", fill_value=0, ignore_index=None
+):
     dim, b = _dims_of(x, indices, dim, batch_dims)
-    return _read(x, indices[..., None], dim, b, out_of_range, fill_value)
+    return _read(x, indices[..., None], dim, b, out_of_range, fill_value, ignore_index)
 
 
 def gathering(x, indices, dim=0, **options):
@@ -109,27 +116,153 @@ def _mask_of(lengths, shape, dims):
     return full
 
 
-def _pool(statistic, dtype=lambda x: x.dtype):
-    def pool(x, mask=None, *, dim=None, lengths=None, weights=None, keepdim=False, empty=0, **more):
-        dims = list(range(1, x.ndim - 1)) if dim is None else _sorted_dims(dim, x.ndim)
-        result = np.empty([1 if d in dims else n for d, n in enumerate(x.shape)], dtype(x))
-        if result.size and not x.size:
+class Segments:
+    """For each row of the batch, each segment's positions."""
+
+    def __init__(self, batch, count, size, members):
+        self.batch, self.count, self.size = batch, count, size
+        self.members = {row: members(row) for row in np.ndindex(batch)}
+        lengths = [[len(each) for each in row] for row in self.members.values()]
+        self.lengths = np.array(lengths, int).reshape(*batch, count)
+
+    @staticmethod
+    def from_ids(ids, count=None):
+        count = ids.max(initial=-1) + 1 if count is None else count
+        if ((ids < -1) | (ids >= count)).any():
+            raise IndexError
+        size = ids.shape[-1]
+
+        def members(row):
+            return [[n for n in range(size) if ids[row][n] == s] for s in range(count)]
+
+        return Segments(ids.shape[:-1], count, size, members)
+
+    @staticmethod
+    def from_spans(starts, ends, size):
+        def members(row):
+            return [list(range(a, b)) for a, b in zip(starts[row], ends[row], strict=True)]
+
+        return Segments(starts.shape[:-1], starts.shape[-1], size, members)
+
+    @staticmethod
+    def from_offsets(offsets, size=None):
+        size = offsets.max(initial=0) if size is None else size
+        return Segments.from_spans(offsets[..., :-1], offsets[..., 1:], size)
+
+    @staticmethod
+    def from_lengths(lengths, size=None):
+        return Segments.from_offsets(np.insert(lengths.cumsum(-1), 0, 0, -1), size)
+
+
+def _groups(x, mask, dims, lengths, segments):
+    """The shape of a pool's result, and each (place there, its kept places in x, their positions)."""
+    keep = np.ones(x.shape, bool) if mask is None else _aligned(mask, x.shape, dims) != 0
+    if lengths is not None:
+        keep = _mask_of(lengths, x.shape, dims)
+    count = 1 if segments is None else segments.count
+    shape, groups = [count if d in dims else n for d, n in enumerate(x.shape)], []
+    for row in np.ndindex(*shape):
+        every = list(enumerate(np.ndindex(*[x.shape[d] for d in dims])))
+        if segments is not None:
+            every = [
+                every[n] for n in segments.members[_broadcast(row, segments.batch)][row[dims[0]]]
+            ]
+        places = {
+            n: tuple(at[dims.index(d)] if d in dims else i for d, i in enumerate(row))
+            for n, at in every
+        }
+        places = {n: place for n, place in places.items() if keep[place]}
+        groups.append(
+            (row, tuple(np.array(list(places.values()), int).reshape(-1, x.ndim).T), list(places))
+        )
+    return shape, groups
+
+
+def _grouped(x, dim, segments, default):
+    if segments is None:
+        return x, default if dim is None else _sorted_dims(dim, x.ndim), None
+    segments = segments if isinstance(segments, Segments) else Segments.from_ids(segments)
+    b = len(segments.batch)
+    x = np.broadcast_to(x, np.broadcast_shapes(x.shape[:b], segments.batch) + x.shape[b:])
+    return x, [b if dim is None else dim % x.ndim], segments
+
+
+def _pool(statistic, result_dtype=lambda x: x.dtype):
+    def pool(
+        x,
+        mask=None,
+        *,
+        dim=None,
+        lengths=None,
+        segments=None,
+        weights=None,
+        keepdim=False,
+        empty=0,
+        dtype=None,
+        return_indices=False,
+        **more,
+    ):
+        x, dims, segments = _grouped(x, dim, segments, list(range(1, x.ndim - 1)))
+        x = x if dtype is None else x.astype(np.result_type(x, float))
+        if (
+            segments is None
+            and not x.size
+            and all(n for d, n in enumerate(x.shape) if d not in dims)
+        ):
             raise ValueError
-        keep = np.ones(x.shape, bool) if mask is None else _aligned(mask, x.shape, dims) != 0
-        if lengths is not None:
-            keep = _mask_of(lengths, x.shape, dims)
+        shape, groups = _groups(x, mask, dims, lengths, segments)
+        result, winners = np.empty(shape, result_dtype(x)), np.full(shape, -1)
         scale = np.ones(x.shape, int) if weights is None else _aligned(weights, x.shape, dims)
-        for row in np.ndindex(result.shape):
-            line = tuple(slice(None) if d in dims else i for d, i in enumerate(row))
-            values, w = x[line][keep[line]], scale[line][keep[line]]
+        for row, places, positions in groups:
             with np.errstate(all="ignore"):
-                answer = statistic(values, w, **more) if len(values) else None
+                answer = statistic(x[places], scale[places], **more) if positions else None
             if answer is None and empty == "raise":
                 raise ValueError
             result[row] = empty if answer is None else answer
-        return result if keepdim else result.squeeze(tuple(dims))
+            if return_indices and positions:
+                pairs = zip(positions, x[places], strict=True)
+                winners[row] = next(n for n, v in pairs if v == answer or v != v)
+        if not keepdim and segments is None:
+            result, winners = result.squeeze(tuple(dims)), winners.squeeze(tuple(dims))
+        return (result, winners) if return_indices else result
 
     return pool
+
+
+def masked_log_softmax(
+    x, mask=None, *, dim=None, lengths=None, segments=None, dtype=None, fill_value=-np.inf
+):
+    x, dims, segments = _grouped(x, dim, segments, [x.ndim - 1])
+    result = np.full(x.shape, fill_value, float)
+    for _, places, _ in _groups(x, mask, dims, lengths, segments)[1]:
+        if (x[places] != -np.inf).any():
+            with np.errstate(all="ignore"):
+                result[places] = x[places] - np.logaddexp.reduce(x[places])
+    return result
+
+
+def masked_softmax(x, mask=None, **options):
+    return np.exp(masked_log_softmax(x, mask, **options))
+
+
+def pack_padded(batch, mask=None, *, lengths=None):
+    keep = np.ones(batch.shape[:2], bool) if mask is None else mask != 0
+    keep = keep if lengths is None else sequence_mask(lengths, batch.shape[1])
+    return batch[keep], Segments.from_lengths(keep.sum(1))
+
+
+def pad_packed(values, segments=None, *, mask=None, size=None, side="right", fill_value=0):
+    if mask is not None:
+        batch = np.full(mask.shape + values.shape[1:], fill_value, values.dtype)
+        batch[mask != 0] = values
+        return batch, mask != 0
+    values, (dim,), segments = _grouped(values, None, segments, None)
+    mask = sequence_mask(segments.lengths, size, side=side)
+    batch = np.full(mask.shape + values.shape[dim + 1 :], fill_value, values.dtype)
+    for row, members in segments.members.items():
+        for s, each in enumerate(members):
+            batch[row][s][mask[row][s]] = values[row][each]
+    return batch, mask
 
 
 def _mean(values, w):
@@ -157,16 +290,17 @@ global_var_pool = _pool(_variance, lambda x: x.real.dtype)
 global_std_pool = _pool(_deviation, lambda x: x.real.dtype)
 global_first_pool = _pool(lambda values, w: values[0])
 global_last_pool = _pool(lambda values, w: values[-1])
+global_logsumexp_pool = _pool(lambda values, w: np.logaddexp.reduce(values))
 
 
-def sequence_mask(lengths, size=None):
+def sequence_mask(lengths, size=None, *, side="right"):
     size = lengths.max(initial=0) if size is None else size
     result = np.zeros((*lengths.shape, size), bool)
     for at in np.ndindex(lengths.shape):
         if not 0 <= lengths[at] <= size:
             raise ValueError
         result[at][: lengths[at]] = True
-    return result
+    return result if side == "right" else result[..., ::-1]
 
 
 def copy_contiguous_slices(dst, src, *, dst_offset=0, src_offset=0, count=None):
@@ -214,7 +348,20 @@ def batch_slice(x, starts, size, dim=1, *, out_of_range="raise", fill_value=0):
     return result
 
 
-def batch_slice_update(x, starts, updates, dim=1, *, out_of_range="raise"):
+def _ragged_update(x, starts, updates, dim, policy, lengths):
+    result = x.copy()
+    starts, lengths = (np.broadcast_to(each.ravel(), len(x)) for each in (starts, lengths))
+    if ((lengths < 0) | (lengths > updates.shape[dim])).any():
+        raise ValueError
+    for b, length in enumerate(lengths):
+        own = updates[b : b + 1].take(range(length), dim)
+        result[b] = batch_slice_update(x[b : b + 1], starts[b], own, dim, out_of_range=policy)[0]
+    return result
+
+
+def batch_slice_update(x, starts, updates, dim=1, *, out_of_range="raise", lengths=None):
+    if lengths is not None:
+        return _ragged_update(x, starts, updates, dim, out_of_range, lengths)
     dims = np.atleast_1d(dim)
     sizes = [updates.shape[d] for d in dims]
     too_long = any(updates.shape[d] > x.shape[d] for d in dims)
@@ -231,6 +378,7 @@ copy_element_to_slice = copy_element_to_slice_ = copy_element_to_larger_slice
 copy_element_to_larger_slice_ = copy_element_to_larger_slice
 copy_contiguous_slices_ = copy_contiguous_slices
 batch_slice_update_ = batch_slice_update
+batch_scattering_ = batch_scattering
 
 
 def stack_padded(elements, dim=0, *, size=None, multiple_of=1, side="right", fill_value=0):

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import torchops
+from tests import oracle
 
 
 class Inputs:
@@ -72,6 +74,11 @@ def passing(**options):
     return lambda op, *tensors: op(*tensors, **options)
 
 
+def segments_for(x):
+    """The ``Segments`` class that goes with data ``x``: the oracle's for an array."""
+    return oracle.Segments if isinstance(x, np.ndarray) else torchops.Segments
+
+
 def _gathers():
     def wild(i):
         return i.data(), i.index(-2, i.T + 2, i.B, 5)
@@ -97,10 +104,16 @@ def _gathers():
         passing(batch_dims=2),
         checks=IndexError,
     )
-    for policy in ("fill", "wrap", "clamp"):
+    for policy in ("fill", "wrap", "clamp", "reflect"):
         yield Case(f"batch_gathering-{policy}", wild, passing(out_of_range=policy, fill_value=1))
     yield Case(
         "gathering", lambda i: (i.data(), i.index(0, i.T, 2, 3)), passing(dim=1), checks=IndexError
+    )
+    yield Case(
+        "batch_gathering-labels",
+        lambda i: (i.data(), i.index(0, i.C, i.B, i.T)),
+        passing(batch_dims=2, ignore_index=1, fill_value=1),
+        checks=IndexError,
     )
     yield Case("batch_gathering_nd", lambda i: points(i, 0), passing(), checks=IndexError)
     yield Case("batch_gathering_nd-fill", lambda i: points(i, 2), passing(out_of_range="fill"))
@@ -121,6 +134,10 @@ def _scatters():
         "batch_scattering-amax", writes(2), scatter(reduce="amax", out_of_range="drop"), "fib"
     )
     yield Case("batch_scattering-amin", writes(0), scatter(reduce="amin"), "fib", IndexError)
+    yield Case("batch_scattering_", writes(0), scatter(), checks=IndexError)
+    yield Case("batch_scattering_-drop", writes(2), scatter(out_of_range="drop"))
+    yield Case("batch_scattering_-sum", writes(2), scatter(reduce="sum", out_of_range="drop"))
+    yield Case("batch_scattering_-amax", writes(0), scatter(reduce="amax"), "fib", IndexError)
     yield Case(
         "batch_scattering-a number",
         lambda i: (i.data(), i.index(0, i.C, 1, 2)),
@@ -132,6 +149,7 @@ def _scatters():
 def _pools():
     fractional = {"avg": "fc", "var": "fc", "std": "fc"}
     kinds = {"sum": "fcib", "max": "fib", "min": "fib", "first": "fcib", "last": "fcib"}
+    kinds["logsumexp"] = "f"
     for name, kind in {**fractional, **kinds}.items():
         op = f"global_{name}_pool"
         yield Case(op, lambda i: (i.data(), i.mask()), passing(), kind)
@@ -143,6 +161,12 @@ def _pools():
             kind,
             ValueError,
         )
+        yield Case(
+            f"{op}-segments",
+            lambda i: (i.data(), i.index(-1, i.C, i.B, i.T)),
+            lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, x.shape[2])),
+            kind,
+        )
         if name in (*fractional, "sum"):
             more = {"correction": 0.25} if name == "var" else {}
             yield Case(
@@ -152,7 +176,102 @@ def _pools():
                 "fc",
             )
     yield Case(
+        "global_avg_pool-dtype", lambda i: (i.data(), i.mask()), passing(dtype=torch.float64), "fib"
+    )
+    yield Case(
+        "global_max_pool-indices",
+        lambda i: (i.data(i.B, i.T, 3, i.C), i.mask(i.B, i.T, 3)),
+        passing(return_indices=True),
+        "fib",
+    )
+    yield Case(
+        "sequence_mask-left",
+        lambda i: (i.index(0, 8, i.B),),
+        passing(size=7, side="left"),
+        "f",
+        ValueError,
+    )
+    yield Case(
         "sequence_mask", lambda i: (i.index(0, 8, i.B, 2),), passing(size=7), "f", ValueError
+    )
+
+
+def _segments():
+    def runs(i):
+        return i.index(0, i.T // 3 + 1, i.B, 3)
+
+    def by_lengths(**options):
+        def call(op, x, lengths):
+            return op(x, segments=segments_for(x).from_lengths(lengths, x.shape[1]), **options)
+
+        return call
+
+    def weighted(op, x, weights, mask, ids):
+        segments = segments_for(x).from_ids(ids, 3)
+        return op(x, mask, dim=1, weights=weights, segments=segments, empty=1)
+
+    def spans(i):
+        starts = i.index(0, i.T - 2, i.B, 4)
+        return i.data(), starts, starts + i.index(0, 3, i.B, 4)
+
+    for name in ("avg", "var"):
+        yield Case(
+            f"global_{name}_pool-shared segments with a mask and weights",
+            lambda i: (i.data(), i.weights(i.B, i.T), i.mask(), i.index(-1, 3, i.T)),
+            weighted,
+            "fc",
+        )
+    yield Case(
+        "global_min_pool-segments from lengths with indices",
+        lambda i: (i.data(), runs(i)),
+        by_lengths(return_indices=True),
+        "fib",
+    )
+    yield Case(
+        "global_sum_pool-segments from offsets",
+        lambda i: (
+            i.data(i.T, i.B),
+            torch.nn.functional.pad(i.index(0, i.T // 3 + 1, 3), (1, 0)).cumsum(0),
+        ),
+        lambda op, x, cu: op(x, segments=segments_for(x).from_offsets(cu, x.shape[0])),
+    )
+    yield Case(
+        "global_max_pool-segments from spans",
+        spans,
+        lambda op, x, a, b: op(
+            x, segments=segments_for(x).from_spans(a, b, x.shape[1]), return_indices=True
+        ),
+        "fib",
+        static=False,
+    )
+    for op, options in (("masked_softmax", {}), ("masked_log_softmax", {"fill_value": 1})):
+        yield Case(op, lambda i: (i.data(i.B, i.C, i.T), i.mask()), passing(**options), "f")
+        yield Case(f"{op}-segments", lambda i: (i.data(), runs(i)), by_lengths(**options), "f")
+    yield Case(
+        "masked_softmax-lengths and dtype",
+        lambda i: (i.data(), i.index(0, i.T + 1, i.B)),
+        lambda op, x, lengths: op(x, dim=1, lengths=lengths, dtype=torch.float64),
+        "f",
+        ValueError,
+    )
+
+
+def _packs():
+    def packed(op, x, mask):
+        values, segments = op(x, mask)
+        return values, segments.lengths
+
+    def rolled(i):
+        """A mask that keeps two positions of each row."""
+        steps = torch.arange(i.T, device=i.device)
+        return i.data(2 * i.B, i.C), (steps + i.index(0, i.T, i.B, 1)) % i.T < 2
+
+    yield Case("pack_padded", lambda i: (i.data(), i.mask()), packed, static=False)
+    yield Case("pad_packed-mask", rolled, lambda op, x, mask: op(x, mask=mask, fill_value=1))
+    yield Case(
+        "pad_packed-segments",
+        lambda i: (i.data(i.T, i.B), i.index(-1, 3, i.T)),
+        lambda op, x, ids: op(x, segments_for(x).from_ids(ids, 3), size=x.shape[0], side="left"),
     )
 
 
@@ -211,7 +330,7 @@ def _windows():
         passing(size=(3, 2), dim=(3, 1)),
         checks=IndexError,
     )
-    for policy in ("fill", "wrap", "clamp"):
+    for policy in ("fill", "wrap", "clamp", "symmetric"):
         yield Case(
             f"batch_slice-{policy}",
             lambda i: wild(i)[::2],
@@ -224,6 +343,13 @@ def _windows():
             lambda i: (i.data(i.B, 2, i.T, i.C), i.data(i.B, 2, 3, i.C), i.index(0, i.T - 2, i.B)),
             update(dim=2),
             checks=IndexError,
+        )
+        policy = "wrap" if end else "raise"
+        yield Case(
+            f"{op}-ragged",
+            lambda i: (i.data(), i.data(i.B, 3, i.C), i.index(0, i.T - 2, i.B), i.index(0, 4, i.B)),
+            lambda op, x, new, starts, n, p=policy: op(x, starts, new, out_of_range=p, lengths=n),
+            checks=ValueError,
         )
         yield Case(f"{op}-wrap", wild, update(out_of_range="wrap"))
         yield Case(
@@ -250,7 +376,8 @@ def _stacks():
     yield Case("unstack_padded", lambda i: (i.data(), i.mask()), passing(), static=False)
 
 
-CASES = [*_gathers(), *_scatters(), *_pools(), *_copies(), *_windows(), *_stacks()]
+FAMILIES = (_gathers, _scatters, _pools, _segments, _packs, _copies, _windows, _stacks)
+CASES = [case for family in FAMILIES for case in family()]
 STATIC = [case for case in CASES if case.static]
 DIFFERENTIABLE = [case for case in CASES if case.op != "sequence_mask"]
 CHECKING = [case for case in CASES if case.checks]

@@ -85,7 +85,7 @@ SMALL_READS = {
 
 
 @pytest.mark.parametrize("name", SMALL_READS)
-@pytest.mark.parametrize("route", ["portable", "tuned"])
+@pytest.mark.parametrize("route", ["portable", "listed"])
 def test_a_small_access_does_not_copy_a_strided_tensor(x, name, route):
     x = x.clone()
     for view in (x.transpose(1, 2), x.transpose(0, 1), x[:, 1:, ::2]):
@@ -94,7 +94,7 @@ def test_a_small_access_does_not_copy_a_strided_tensor(x, name, route):
         assert max(made.sizes) <= BYTES / 16
 
 
-@pytest.mark.parametrize("route", ["portable", "tuned"])
+@pytest.mark.parametrize("route", ["portable", "listed"])
 def test_a_broadcast_source_has_a_gradient_of_its_own_size(route):
     source = torch.ones(1, 64, 4, requires_grad=True)
     with on_route(route):
@@ -104,7 +104,7 @@ def test_a_broadcast_source_has_a_gradient_of_its_own_size(route):
     assert max(made.sizes) == 256 * 4
 
 
-@pytest.mark.parametrize("route", ["portable", "tuned"])
+@pytest.mark.parametrize("route", ["portable", "listed"])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_stacking_and_unstacking_are_linear_with_backward(route, dim):
     def allocated(count):

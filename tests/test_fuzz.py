@@ -20,8 +20,8 @@ POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
-routes = st.sampled_from(["portable", "tuned", "dense", "blocks"])
-reads = st.sampled_from(["raise", "fill", "wrap", "clamp"])
+routes = st.sampled_from(["portable", "listed", "dense", "blocks", "lean", "default"])
+reads = st.sampled_from(["raise", "fill", "wrap", "clamp", "reflect", "symmetric"])
 writes = st.sampled_from(["raise", "drop", "wrap"])
 
 

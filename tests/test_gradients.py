@@ -9,7 +9,9 @@ from tests.table import DIFFERENTIABLE, Inputs
 
 
 def smooth(case):
-    return lambda *tensors: tuple(t for t in listed(case(*tensors)) if t.dtype != torch.bool)
+    return lambda *tensors: tuple(
+        t for t in listed(case(*tensors)) if t.is_floating_point() or t.is_complex()
+    )
 
 
 @for_each(DIFFERENTIABLE)
@@ -25,7 +27,7 @@ def test_first_and_second_derivatives(case, target):
 def test_forward_mode(case, device):
     tensors = leaves(case.make(Inputs(device=device)))
     options = {"check_forward_ad": True, "check_backward_ad": False, "fast_mode": True}
-    with on_route("tuned"):
+    with on_route("listed"):
         assert gradcheck(
             smooth(case), tensors, check_batched_forward_grad=not case.in_place, **options
         )
@@ -38,7 +40,7 @@ def test_complex_derivatives(case, target):
 
 
 @for_each(DIFFERENTIABLE)
-@pytest.mark.parametrize("route", ["tuned", "dense", "blocks", "default"])
+@pytest.mark.parametrize("route", ["listed", "dense", "blocks", "lean", "default"])
 def test_routes_agree_on_ties(case, route):
     sizes = {"B": 6, "T": 150, "C": 128} if route == "default" else {"B": 4, "T": 9, "C": 17}
     if route == "default" and case.make(Inputs())[0].shape[2:] in ((7, 4), (4, 7)):

@@ -48,10 +48,8 @@ def test_narrow_and_unsigned_indices_are_positions(target):
     assert gathering(x[:, 0, 0], huge, out_of_range="clamp").tolist() == [400]
 
 
-@pytest.mark.parametrize("route", ["portable", "tuned"])
 @pytest.mark.parametrize("width", [1, 3, 128])
-def test_repeated_reads_add_up_in_bfloat16(route, width, monkeypatch):
-    monkeypatch.setattr("torchops._routes.forced", route)
+def test_repeated_reads_add_up_in_bfloat16(target, width):
     zeros = torch.zeros(1, 1000, dtype=torch.int64)
     reads = [
         lambda x: batch_gathering(x, zeros),

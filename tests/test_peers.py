@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torchops
+from tests.helpers import on_route
 
 seeded = pytest.mark.parametrize("seed", range(12))
 
@@ -41,9 +42,10 @@ def jax(load):
     return load("jax")
 
 
-@pytest.fixture(autouse=True, params=["portable", "tuned"])
-def route(request, monkeypatch):
-    monkeypatch.setattr("torchops._routes.forced", request.param)
+@pytest.fixture(autouse=True, params=["portable", "listed"])
+def route(request):
+    with on_route(request.param):
+        yield
 
 
 def normal(random, *shape):

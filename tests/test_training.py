@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.helpers import for_each, leaves, listed, loss, run_python, with_gradients
+from tests.helpers import for_each, leaves, listed, loss, on_route, run_python, with_gradients
 from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
 
 
@@ -80,9 +80,9 @@ def test_calls_from_several_threads(target):
 
 
 @for_each(STATIC)
-def test_make_fx_does_not_record_values(case, monkeypatch):
-    monkeypatch.setattr("torchops._routes.forced", "tuned")
-    graph = make_fx(lambda tensors: case(*tensors))(case.make(Inputs(seed=0)))
+def test_make_fx_does_not_record_values(case):
+    with on_route("listed"):
+        graph = make_fx(lambda tensors: case(*tensors))(case.make(Inputs(seed=0)))
     others = case.make(Inputs(seed=1))
     assert_close(graph(others), case(*others))
 

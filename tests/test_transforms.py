@@ -17,7 +17,7 @@ from tests.table import BY_NAME, CHECKING, DIFFERENTIABLE, STATIC, Inputs
 
 @pytest.fixture(autouse=True)
 def tuned():
-    with on_route("tuned"):
+    with on_route("listed"):
         yield
 
 

@@ -20,6 +20,8 @@ POSITIONAL = [c for c in CASES if not c.make(Inputs())[-1].is_floating_point()]
 def result_dtype(case, dtype):
     if case.op == "sequence_mask":
         return torch.bool
+    if "dtype" in case.name:
+        return torch.float64
     if case.op == "global_sum_pool" and not (dtype.is_floating_point or dtype.is_complex):
         return torch.int64
     return dtype.to_real() if case.op in ("global_var_pool", "global_std_pool") else dtype
@@ -130,10 +132,10 @@ def test_positions_and_masks_in_any_form(case, target):
 
 
 @for_each(CHECKING)
-@pytest.mark.parametrize("route", ["portable", "tuned"])
 @pytest.mark.parametrize("value", [-1, 99, 2**63 - 1, -(2**63)])
-def test_a_bad_value_is_named_and_nothing_is_written(case, route, value, monkeypatch):
-    monkeypatch.setattr("torchops._routes.forced", route)
+def test_a_bad_value_is_named_and_nothing_is_written(case, target, value):
+    if target != "cpu":
+        pytest.skip("a bad value on an accelerator ends its context")
     tensors = spoiled(case.make(Inputs()), value)
     before = tensors[0].clone()
     with pytest.raises(case.checks, match=rf"^{case.op}: \w+(\[0(, 0)*\])? is {value}, but"):

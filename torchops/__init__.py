@@ -1,10 +1,12 @@
-"""Differentiable batched gathering, masked global pooling and batch slices for PyTorch."""
+"""Differentiable gathering, pooling and slices for padded and packed batches in PyTorch."""
 
 from torchops import nn, ops
+from torchops._core.segments import Segments
 from torchops.ops import (
     batch_gathering,
     batch_gathering_nd,
     batch_scattering,
+    batch_scattering_,
     batch_slice,
     batch_slice_update,
     batch_slice_update_,
@@ -20,22 +22,29 @@ from torchops.ops import (
     global_avg_pool,
     global_first_pool,
     global_last_pool,
+    global_logsumexp_pool,
     global_max_pool,
     global_min_pool,
     global_std_pool,
     global_sum_pool,
     global_var_pool,
+    masked_log_softmax,
+    masked_softmax,
+    pack_padded,
+    pad_packed,
     sequence_mask,
     stack_padded,
     unstack_padded,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "Segments",
     "batch_gathering",
     "batch_gathering_nd",
     "batch_scattering",
+    "batch_scattering_",
     "batch_slice",
     "batch_slice_update",
     "batch_slice_update_",
@@ -51,13 +60,18 @@ __all__ = [
     "global_avg_pool",
     "global_first_pool",
     "global_last_pool",
+    "global_logsumexp_pool",
     "global_max_pool",
     "global_min_pool",
     "global_std_pool",
     "global_sum_pool",
     "global_var_pool",
+    "masked_log_softmax",
+    "masked_softmax",
     "nn",
     "ops",
+    "pack_padded",
+    "pad_packed",
     "sequence_mask",
     "stack_padded",
     "unstack_padded",

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from torchops import ops
-from torchops._arguments import Integers, TensorLike
-from torchops._pool import Empty
+from torchops._core.arguments import Integers, TensorLike
+from torchops._core.segments import Segments
+from torchops._pool.call import Empty
 
 __all__ = [
     "GlobalAvgPool",
     "GlobalFirstPool",
     "GlobalLastPool",
+    "GlobalLogSumExpPool",
     "GlobalMaxPool",
     "GlobalMinPool",
     "GlobalStdPool",
@@ -38,7 +40,25 @@ class _Pool(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
 
 
-class _SpreadPool(_Pool):
+class _TypedPool(_Pool):
+    dtype: torch.dtype | None = None  # for pickles that lack it
+
+    def __init__(
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = 0,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, keepdim, empty)
+        self.dtype = dtype
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), **({} if self.dtype is None else {"dtype": self.dtype})}
+
+
+class _SpreadPool(_TypedPool):
     def __init__(
         self,
         dim: Integers | None = None,
@@ -46,15 +66,35 @@ class _SpreadPool(_Pool):
         empty: Empty = 0,
         *,
         correction: float = 0,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, keepdim, empty)
+        super().__init__(dim, keepdim, empty, dtype=dtype)
         self.correction = correction
 
     def _options(self) -> dict[str, Any]:
         return {**super()._options(), "correction": self.correction}
 
 
-class GlobalAvgPool(_Pool):
+class _ExtremePool(_Pool):
+    return_indices: bool = False  # for pickles that lack it
+
+    def __init__(
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = 0,
+        *,
+        return_indices: bool = False,
+    ) -> None:
+        super().__init__(dim, keepdim, empty)
+        self.return_indices = return_indices
+
+    def _options(self) -> dict[str, Any]:
+        wanted = {} if self.return_indices is False else {"return_indices": self.return_indices}
+        return {**super()._options(), **wanted}
+
+
+class GlobalAvgPool(_TypedPool):
     """:func:`torchops.global_avg_pool` as a module.
 
     Example:
@@ -69,12 +109,15 @@ class GlobalAvgPool(_Pool):
         mask: TensorLike | None = None,
         *,
         lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
         weights: TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_avg_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+        return ops.global_avg_pool(
+            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+        )
 
 
-class GlobalSumPool(_Pool):
+class GlobalSumPool(_TypedPool):
     """:func:`torchops.global_sum_pool` as a module."""
 
     def forward(
@@ -83,27 +126,44 @@ class GlobalSumPool(_Pool):
         mask: TensorLike | None = None,
         *,
         lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
         weights: TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_sum_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+        return ops.global_sum_pool(
+            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+        )
 
 
-class GlobalMaxPool(_Pool):
+class GlobalMaxPool(_ExtremePool):
     """:func:`torchops.global_max_pool` as a module."""
 
     def forward(
-        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
-    ) -> Tensor:
-        return ops.global_max_pool(input, mask, lengths=lengths, **self._options())
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
+    ) -> Any:
+        return ops.global_max_pool(
+            input, mask, lengths=lengths, segments=segments, **self._options()
+        )
 
 
-class GlobalMinPool(_Pool):
+class GlobalMinPool(_ExtremePool):
     """:func:`torchops.global_min_pool` as a module."""
 
     def forward(
-        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
-    ) -> Tensor:
-        return ops.global_min_pool(input, mask, lengths=lengths, **self._options())
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
+    ) -> Any:
+        return ops.global_min_pool(
+            input, mask, lengths=lengths, segments=segments, **self._options()
+        )
 
 
 class GlobalVarPool(_SpreadPool):
@@ -115,9 +175,12 @@ class GlobalVarPool(_SpreadPool):
         mask: TensorLike | None = None,
         *,
         lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
         weights: TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_var_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+        return ops.global_var_pool(
+            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+        )
 
 
 class GlobalStdPool(_SpreadPool):
@@ -129,24 +192,57 @@ class GlobalStdPool(_SpreadPool):
         mask: TensorLike | None = None,
         *,
         lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
         weights: TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_std_pool(input, mask, lengths=lengths, weights=weights, **self._options())
+        return ops.global_std_pool(
+            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+        )
 
 
 class GlobalFirstPool(_Pool):
     """:func:`torchops.global_first_pool` as a module."""
 
     def forward(
-        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_first_pool(input, mask, lengths=lengths, **self._options())
+        return ops.global_first_pool(
+            input, mask, lengths=lengths, segments=segments, **self._options()
+        )
 
 
 class GlobalLastPool(_Pool):
     """:func:`torchops.global_last_pool` as a module."""
 
     def forward(
-        self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
     ) -> Tensor:
-        return ops.global_last_pool(input, mask, lengths=lengths, **self._options())
+        return ops.global_last_pool(
+            input, mask, lengths=lengths, segments=segments, **self._options()
+        )
+
+
+class GlobalLogSumExpPool(_TypedPool):
+    """:func:`torchops.global_logsumexp_pool` as a module."""
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
+    ) -> Tensor:
+        return ops.global_logsumexp_pool(
+            input, mask, lengths=lengths, segments=segments, **self._options()
+        )

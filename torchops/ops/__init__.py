@@ -10,24 +10,28 @@ from torchops.ops._copies import (
     copy_slice_to_element,
 )
 from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gathering, gathering_where
+from torchops.ops._packing import pack_padded, pad_packed
 from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
 from torchops.ops._pooling import (
     global_avg_pool,
     global_first_pool,
     global_last_pool,
+    global_logsumexp_pool,
     global_max_pool,
     global_min_pool,
     global_std_pool,
     global_sum_pool,
     global_var_pool,
 )
-from torchops.ops._scattering import batch_scattering
+from torchops.ops._scattering import batch_scattering, batch_scattering_
+from torchops.ops._softmax import masked_log_softmax, masked_softmax
 from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_
 
 __all__ = [
     "batch_gathering",
     "batch_gathering_nd",
     "batch_scattering",
+    "batch_scattering_",
     "batch_slice",
     "batch_slice_update",
     "batch_slice_update_",
@@ -43,11 +47,16 @@ __all__ = [
     "global_avg_pool",
     "global_first_pool",
     "global_last_pool",
+    "global_logsumexp_pool",
     "global_max_pool",
     "global_min_pool",
     "global_std_pool",
     "global_sum_pool",
     "global_var_pool",
+    "masked_log_softmax",
+    "masked_softmax",
+    "pack_padded",
+    "pad_packed",
     "sequence_mask",
     "stack_padded",
     "unstack_padded",

@@ -1,17 +1,19 @@
 """Reading entries of each row by index."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchops import _arguments, _bounds, _indices, _masks, _routes, _runtime, _shapes, _sharded
-from torchops._arguments import Integer, Number, TensorLike
-from torchops._bounds import ReadPolicy
-from torchops._portable import indexing
-from torchops._shapes import GatherPlan
+from torchops._core import arguments, bounds, masks, sharded, tensors
+from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core.bounds import ReadPolicy
+from torchops._core.public import public
+from torchops._gather import call
+from torchops._gather import plan as plans
 
 
+@public
 def batch_gathering(
     input: Tensor,
     indices: TensorLike,
@@ -20,6 +22,7 @@ def batch_gathering(
     *,
     out_of_range: ReadPolicy = "raise",
     fill_value: Number = 0,
+    ignore_index: Integer | None = None,
 ) -> Tensor:
     """Read each row of a batch at its own indices.
 
@@ -36,9 +39,11 @@ def batch_gathering(
         batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number
             counts from the end of ``indices``.
         out_of_range: What an index outside ``0 <= i < size`` does, negative ones included:
-            ``"raise"``, ``"fill"``, ``"wrap"`` or ``"clamp"``. An empty batch reads nothing, so
-            nothing in it is out of range.
+            ``"raise"``, ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. An
+            empty batch reads nothing, so nothing in it is out of range.
         fill_value: What ``"fill"`` reads. It passes no gradient.
+        ignore_index: This one index, such as a label of -100, reads ``fill_value``. Any other
+            follows ``out_of_range``.
 
     Example:
         >>> x = torch.tensor([[1, 2, 3, 4], [10, 20, 30, 40]])
@@ -49,9 +54,11 @@ def batch_gathering(
         tensor([[ 3,  0],
                 [30,  0]])
     """
-    return _gather("batch_gathering", input, indices, dim, batch_dims, out_of_range, fill_value)
+    op = "batch_gathering"
+    return _gather(op, input, indices, dim, batch_dims, out_of_range, fill_value, ignore_index)
 
 
+@public
 def gathering(
     input: Tensor,
     indices: TensorLike,
@@ -59,6 +66,7 @@ def gathering(
     *,
     out_of_range: ReadPolicy = "raise",
     fill_value: Number = 0,
+    ignore_index: Integer | None = None,
 ) -> Tensor:
     """Read one dim at ``indices``: :func:`batch_gathering` with no batch dims.
 
@@ -70,9 +78,10 @@ def gathering(
         tensor([[30, 10],
                 [20, 20]])
     """
-    return _gather("gathering", input, indices, dim, 0, out_of_range, fill_value)
+    return _gather("gathering", input, indices, dim, 0, out_of_range, fill_value, ignore_index)
 
 
+@public
 def batch_gathering_nd(
     input: Tensor,
     indices: TensorLike,
@@ -103,7 +112,8 @@ def batch_gathering_nd(
     index, fill = _checked(op, input, indices, out_of_range, fill_value)
     if index.ndim == 0:
         raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
-    count = _indices.count_batch_dims(op, batch_dims, index.shape, index.ndim - 1)
+    given = arguments.integer(op, "batch_dims", batch_dims)
+    count = plans.count_batch_dims(op, given, index.shape, index.ndim - 1)
     depth = index.shape[-1]
     if count + depth > input.ndim:
         raise ValueError(
@@ -111,22 +121,22 @@ def batch_gathering_nd(
             f"dims, but input {tuple(input.shape)} has only {input.ndim} dims. "
             "Put the coordinates in the last dim of indices."
         )
-    if _sharded.is_sharded(input) or _sharded.is_sharded(index):
-        batch = 0 if count else None
-        return _sharded.on_shards(
+    if sharded.is_sharded(input) or sharded.is_sharded(index):
+        return sharded.by_rows(
             lambda x, i: batch_gathering_nd(
                 x, i, count, out_of_range=out_of_range, fill_value=fill
             ),
-            [(input, batch), (index, batch)],
-            batch,
+            (input, index),
+            batched=count > 0,
         )
     coordinates = index.unbind(-1)
     if not coordinates:  # no coordinates select the whole row
         input, coordinates = input.unsqueeze(count), (index.new_zeros(index.shape[:-1]),)
-    plan = _shapes.plan_gather(op, input.shape, index.shape[:-1], count, count, len(coordinates))
-    return _read(op, input, coordinates, plan, out_of_range, fill, columns=True)
+    plan = plans.of(op, input, coordinates[0], count, count, len(coordinates))
+    return call.gather_nd(op, input, coordinates, plan, out_of_range, fill, columns=True)
 
 
+@public
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
     """Keep the entries where ``mask`` is true.
 
@@ -141,82 +151,52 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
                 [4, 6]])
     """
     op = "gathering_where"
-    _arguments.data(op, "input", input)
-    first = _arguments.dim(op, dim, input.shape)
-    keep = _masks.boolean(op, _arguments.tensor(op, "mask", mask), input.device)
+    arguments.check_dense(op, "input", input)
+    first = arguments.dim(op, dim, input.shape)
+    given = arguments.tensor(op, "mask", mask)
+    keep = masks.boolean(op, given, given.device)
     if keep.ndim == 0 or keep.shape != input.shape[first : first + keep.ndim]:
         raise ValueError(
             f"{op}: mask {tuple(keep.shape)} must have the sizes of one or more dims of input "
             f"{tuple(input.shape)}, from dim {first} on. Check dim, or expand the mask."
         )
-    if indexing.may_flatten(input, range(first, first + keep.ndim)):
+    if tensors.may_flatten(input, range(first, first + keep.ndim)):
         input, keep = input.flatten(first, first + keep.ndim - 1), keep.flatten()
-    coordinates = keep.nonzero().unbind(1)
-    plan = _shapes.plan_gather(op, input.shape, coordinates[0].shape, first, 0, len(coordinates))
-    return _routes.for_gather(input, coordinates, plan).gather(input, coordinates, plan)
+    # A mask from the host is searched there, which needs no synchronisation.
+    found = arguments.on_device(op, "mask", keep.nonzero(), input.device)
+    return call.read(input, found.unbind(1), first, 0)
 
 
 def _checked(
     op: str, input: Tensor, indices: TensorLike, out_of_range: str, fill_value: Number
 ) -> tuple[Tensor, Any]:
-    _arguments.data(op, "input", input)
-    _arguments.option(op, "out_of_range", out_of_range, _bounds.READ_POLICIES)
-    index = _arguments.positions(op, "indices", indices, input.device)
-    return index, _arguments.number(op, "fill_value", fill_value, input.dtype)
+    arguments.check_dense(op, "input", input)
+    arguments.check_choice(op, "out_of_range", out_of_range, bounds.READ_POLICIES)
+    index = arguments.positions(op, "indices", indices)
+    return index, arguments.number(op, "fill_value", fill_value, input.dtype)
 
 
 def _gather(
     op: str,
     input: Tensor,
     indices: TensorLike,
-    dim: Integer | None,
-    batch_dims: Integer,
-    out_of_range: str,
+    dim: Any,
+    batch_dims: Any,
+    policy: str,
     fill_value: Number,
+    ignored: Any,
 ) -> Tensor:
-    index, fill = _checked(op, input, indices, out_of_range, fill_value)
-    plan = _indices.plan(op, input.shape, index.shape, dim, batch_dims)
-    if _sharded.is_sharded(input) or _sharded.is_sharded(index):
-        batch = 0 if plan.batch_dims else None
-        return _sharded.on_shards(
-            lambda x, i: _gather(op, x, i, dim, batch_dims, out_of_range, fill),
-            [(input, batch), (index, batch)],
-            batch,
+    index, fill = _checked(op, input, indices, policy, fill_value)
+    if dim is not None:
+        dim = arguments.integer(op, "dim", dim)
+    if ignored is not None:
+        ignored = arguments.integer(op, "ignore_index", ignored)
+        arguments.number(op, "ignore_index", ignored, torch.int64)
+    plan = plans.of(op, input, index, dim, arguments.integer(op, "batch_dims", batch_dims))
+    if plan.route == "traced" and (sharded.is_sharded(input) or sharded.is_sharded(index)):
+        return sharded.by_rows(
+            lambda x, i: _gather(op, x, i, dim, batch_dims, policy, fill, ignored),
+            (input, index),
+            batched=plan.batch_dims > 0,
         )
-    if out_of_range != "raise" or not _checks_itself(input):
-        return _read(op, input, (index,), plan, out_of_range, fill)
-    try:
-        return _routes.for_gather(input, (index,), plan).gather(input, (index,), plan)
-    except (IndexError, RuntimeError):
-        if _runtime.is_readable(index):
-            _indices.check(op, input.shape, index, plan.dim, None, "fill")
-        raise
-
-
-def _checks_itself(input: Tensor) -> bool:
-    """Whether the read would refuse a bad index anyway, so that a check of ours is wasted."""
-    return (input.is_cpu or input.is_cuda) and not _runtime.is_traced() and input.numel() > 0
-
-
-def _read(
-    op: str,
-    input: Tensor,
-    coordinates: Sequence[Tensor],
-    plan: GatherPlan,
-    out_of_range: str,
-    fill: Any,
-    columns: bool = False,
-) -> Tensor:
-    usable, inside = _indices.resolve(
-        op, input.shape, coordinates, plan, out_of_range, "fill", columns
-    )
-    end = plan.dim + len(usable)
-    if inside is not None and 0 in input.shape[plan.dim : end]:
-        input = indexing.with_spare(input, range(plan.dim, end))
-    result = _routes.for_gather(input, usable, plan).gather(input, usable, plan)
-    if inside is None:
-        return result
-    outer, inner = [1] * (plan.dim - plan.batch_dims), [1] * (input.ndim - end)
-    batch, picks = inside.shape[: plan.batch_dims], inside.shape[plan.batch_dims :]
-    inside = inside.reshape([*batch, *outer, *picks, *inner])
-    return indexing.where(inside, result, fill)
+    return call.gather(op, input, index, plan, policy, fill, ignored)

@@ -1,23 +1,28 @@
 """Building a padded batch and its mask, and taking one apart."""
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops import _arguments, _masks, _routes, _runtime, _shapes
-from torchops._arguments import Integer, Integers, Number, TensorLike
-from torchops._portable import indexing
-from torchops._shapes import Dims, Shape
+from torchops._core import arguments, masks, runtime, segments, shapes
+from torchops._core.arguments import Integer, Integers, Number, TensorLike
+from torchops._core.public import public, refuse_jit_trace
+from torchops._padding import kernels, packing, portable
+from torchops._padding import plan as plans
 
 
-def sequence_mask(lengths: TensorLike, size: Integer | None = None) -> Tensor:
-    """Make the bool mask of right-padded rows: ``result[..., t] = t < lengths[...]``.
+@public
+def sequence_mask(
+    lengths: TensorLike, size: Integer | None = None, *, side: Literal["right", "left"] = "right"
+) -> Tensor:
+    """Make the bool mask of padded rows: ``result[..., t] = t < lengths[...]``.
 
     The result has shape ``lengths.shape + (size,)`` and is on ``lengths``' device. A length outside
     ``0..size`` is a ``ValueError``. ``size=None`` is the longest length, which synchronises an
-    accelerator.
+    accelerator. ``side`` is where the padding goes: ``"left"`` keeps the last positions.
 
     Example:
         >>> torchops.sequence_mask([1, 3])
@@ -25,19 +30,25 @@ def sequence_mask(lengths: TensorLike, size: Integer | None = None) -> Tensor:
                 [ True,  True,  True]])
     """
     op = "sequence_mask"
-    ends = _arguments.positions(op, "lengths", lengths)
-    if size is not None:
-        width = _arguments.size(op, "size", size)
+    ends = arguments.positions(op, "lengths", lengths)
+    arguments.check_choice(op, "side", side, ("right", "left"))
+    if isinstance(size, Tensor) and runtime.is_jit_tracing():
+        width: Any = size  # which is how the tracer hands over another tensor's size
+    elif size is not None:
+        width = arguments.size(op, "size", size)
     else:
-        width = int(ends.max().clamp_min(0).item()) if ends.numel() else 0
-    if not _runtime.is_traced():
-        _shapes.check_affordable(op, (*ends.shape, width), 1, "lengths and size")
-    _masks.check_lengths(op, ends, width)
-    return torch.arange(width, device=ends.device) < ends.unsqueeze(-1)
+        refuse_jit_trace(op, "the longest length")
+        width = int(segments.largest(ends))
+    if not runtime.is_traced():
+        shapes.check_affordable(op, (*ends.shape, width), 1, "lengths and size")
+    masks.check_lengths(op, ends, width)
+    steps, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
+    return steps < ends if side == "right" else steps >= width - ends
 
 
+@public
 def stack_padded(
-    elements: Iterable[Tensor],
+    elements: Iterable[TensorLike],
     dim: Integers = 0,
     *,
     size: Integers | None = None,
@@ -52,6 +63,8 @@ def stack_padded(
 
     Args:
         elements: One or more tensors of one dtype and device, whose shapes differ only in ``dim``.
+            Lists and NumPy arrays are converted as by ``torch.as_tensor``, and an empty list takes
+            the others' dtype.
         dim: The *elements'* dim or dims whose sizes may differ.
         size: The padded size of each of those dims. By default, the largest among the elements.
         multiple_of: Each padded size, given or not, is rounded up to a multiple of this.
@@ -59,8 +72,8 @@ def stack_padded(
         fill_value: What the padding holds.
 
     Returns:
-        The batch, and a bool mask for the pools, false on padding. The
-        mask's shape is ``(B, *padded sizes)``, in the order of the elements' dims.
+        The batch, and a bool mask for the pools, false on padding. The mask's shape is
+        ``(B, *padded sizes)``, in the order of the elements' dims.
 
     Example:
         >>> batch, mask = torchops.stack_padded([torch.tensor([1, 2]), torch.tensor([3])])
@@ -72,25 +85,15 @@ def stack_padded(
                 [ True, False]])
     """
     op = "stack_padded"
-    tensors = _checked_elements(op, elements)
-    first = tensors[0]
-    given_dims = _arguments.dims(op, dim, first.shape, "element 0")
-    shapes = [tensor.shape for tensor in tensors]
-    _check_shapes(op, shapes, given_dims)
-    _arguments.option(op, "side", side, ("right", "left"))
-    fill = _arguments.number(op, "fill_value", fill_value, first.dtype)
-    step = _arguments.size(op, "multiple_of", multiple_of, least=1)
-    sizes = _unrounded_sizes(op, shapes, given_dims, size)
-    shape = _shapes.resized(shapes[0], given_dims, [(s + step - 1) // step * step for s in sizes])
-    if not _runtime.is_traced():
-        _shapes.check_affordable(
-            op, (len(tensors), *shape), first.element_size(), "size and multiple_of"
-        )
-    dims = tuple(sorted(given_dims))
-    route = _routes.for_stack(tensors)
-    return route.stack(tensors, dims, [shape[d] for d in dims], side == "left", fill)
+    checked = _checked_elements(op, elements)
+    arguments.check_choice(op, "side", side, ("right", "left"))
+    fill = arguments.number(op, "fill_value", fill_value, checked[0].dtype)
+    plan = plans.of(op, checked, dim, size, multiple_of, side == "left", fill)
+    mask = portable.mask_of(plan, checked[0].device)
+    return kernels.STACK.choose(plan)(checked, mask, plan), mask
 
 
+@public
 def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[Tensor]:
     """Take a padded batch apart: the inverse of :func:`stack_padded`.
 
@@ -104,90 +107,57 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
         [tensor([1, 2]), tensor([3])]
     """
     op = "unstack_padded"
-    _arguments.data(op, "batch", batch)
-    dims = tuple(sorted(_arguments.dims(op, dim, batch.shape[1:], "an element")))
-    given = _arguments.tensor(op, "mask", mask)
+    refuse_jit_trace(op, "the mask")
+    arguments.check_dense(op, "batch", batch)
+    dims = tuple(sorted(arguments.dims(op, dim, batch.shape[1:], "an element")))
+    given = arguments.tensor(op, "mask", mask)
     expected = (batch.shape[0], *[batch.shape[d + 1] for d in dims])
     if given.shape != expected and not (given.shape == (0,) and expected[0] == 0):
         raise ValueError(
             f"{op}: mask has shape {tuple(given.shape)}, but batch {tuple(batch.shape)} with "
             f"element dims {dims} needs {expected}. Note that dim does not count the batch dim."
         )
-    keep = _masks.boolean(op, given, given.device).reshape(expected)
-    # One unbind has one gradient of the batch's size, where indexing has one for each row.
-    elements = list(indexing.indexable(batch).unbind())
-    for d, lines in zip(dims, _kept_lines(op, keep), strict=True):
-        kept = _arguments.on_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
-        # tolist fails under torch.func in torch 2.9.
-        per_row = kept.split([int(count) for count in lines.sum(1)]) if elements else ()
-        elements = [e.index_select(d, index) for e, index in zip(elements, per_row, strict=True)]
-    return [indexing.restored(element, batch.dtype) for element in elements]
+    if not given.is_cpu:
+        arguments.check_same_device(op, "mask", given, "batch", batch.device)
+    keep = masks.boolean(op, given.cpu(), torch.device("cpu")).reshape(expected)
+    return packing.unstack(op, batch, keep, dims)
 
 
-def _checked_elements(op: str, elements: Iterable[Tensor]) -> list[Tensor]:
-    if not isinstance(elements, (list, tuple, Iterable)) or (
-        isinstance(elements, Tensor) and elements.ndim == 0
-    ):
+def _checked_elements(op: str, elements: Any) -> list[Tensor]:
+    if isinstance(elements, Tensor) and elements.is_nested and elements.layout == torch.strided:
+        raise TypeError(f"{op}: elements is a strided nested tensor. Pass elements.unbind().")
+    if not isinstance(elements, (list, tuple, Iterable)) or getattr(elements, "ndim", 1) == 0:
         raise TypeError(f"{op}: elements must be a list of tensors, but is {elements!r:.60}.")
-    tensors = list(elements)
-    if not tensors:
+    listed = list(elements)
+    if not listed:
         raise ValueError(
             f"{op}: elements is empty, so the batch's dtype and shape are unknown. "
             "Make an empty batch with torch.empty."
         )
-    first = tensors[0]
-    _arguments.data(op, "element 0", first)
+    if not all([isinstance(each, Tensor) for each in listed]):
+        listed = _converted(op, listed)
+    first = listed[0]
+    arguments.check_dense(op, "element 0", first)
     dtype, device, layout = first.dtype, first.device, first.layout
-    for number, each in enumerate(tensors):
+    for number, each in enumerate(listed):
         # Spelled out, because a call for each of many short elements costs more than its copy.
-        if not (
-            isinstance(each, Tensor)
-            and each.dtype == dtype
-            and each.device == device
-            and each.layout == layout
-        ):
-            _arguments.data_like(op, f"element {number}", each, "element 0", first)
-    return tensors
+        if each.dtype != dtype or each.device != device or each.layout != layout or each.is_nested:
+            arguments.check_like(op, f"element {number}", each, "element 0", first)
+    return listed
 
 
-def _check_shapes(op: str, shapes: Sequence[Shape], dims: Dims) -> None:
-    first, rank = shapes[0], len(shapes[0])
-    odd = [number for number, shape in enumerate(shapes) if len(shape) != rank]
-    for dim in range(rank):
-        if not odd and dim not in dims:
-            odd = [number for number, shape in enumerate(shapes) if shape[dim] != first[dim]]
-    if odd:
-        raise ValueError(
-            f"{op}: element {odd[0]} has shape {tuple(shapes[odd[0]])} and element 0 has "
-            f"{tuple(first)}, but only dims {dims} may differ. Name every ragged dim in dim."
-        )
-
-
-def _unrounded_sizes(op: str, shapes: Sequence[Shape], dims: Dims, size: Integers | None) -> Shape:
-    if size is None:
-        return [_runtime.longest([shape[dim] for shape in shapes]) for dim in dims]
-    sizes = _arguments.sizes(op, size, len(dims))
-    for dim, limit in zip(dims, sizes, strict=True):
-        for number, shape in enumerate(shapes):
-            if shape[dim] > limit:
-                raise ValueError(
-                    f"{op}: element {number} has shape {tuple(shape)}, which exceeds size {limit} "
-                    f"in dim {dim}. Nothing is truncated: crop it or pass a larger size."
-                )
-    return sizes
-
-
-def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
-    """For each padded dim, a ``(B, size)`` mask of the lines that each row keeps."""
-    dims = range(1, mask.ndim)
-    if len(dims) == 1:
-        return [mask]
-    lines = [mask.any([other for other in dims if other != dim]) for dim in dims]
-    areas = torch.stack([each.sum(1) for each in lines]).prod(0)
-    ragged = (areas != mask.sum(list(dims))).nonzero()
-    if len(ragged):
-        raise ValueError(
-            f"{op}: what mask[{int(ragged[0])}] keeps is not a rectangle, so it has no shape. "
-            "To get a flat list of the kept entries, use gathering_where."
-        )
-    return lines
+def _converted(op: str, elements: list[Any]) -> list[Tensor]:
+    """Lists and arrays as ``torch.as_tensor`` makes them. ``[]`` takes after the others."""
+    converted = [arguments.tensor(op, f"element {n}", each) for n, each in enumerate(elements)]
+    blank = [isinstance(each, (list, tuple)) and len(each) == 0 for each in elements]
+    for number, each in enumerate(elements):
+        tensor = converted[number]
+        # NumPy makes Python's floats double, where PyTorch makes them its default dtype.
+        widened = tensor.dtype in (torch.float64, torch.complex128)
+        if widened and not isinstance(each, (Tensor, np.ndarray)):
+            converted[number] = torch.as_tensor(each, device="cpu")
+    if all(blank):
+        return [torch.as_tensor(each, device="cpu") for each in elements]
+    model = converted[blank.index(False)]
+    nothing = model.new_empty((0, *model.shape[1:]))
+    return [nothing if is_blank else each for each, is_blank in zip(converted, blank, strict=True)]

@@ -1,22 +1,31 @@
 """Reducing whole dims of each row, without its padding."""
 
+from typing import Any, Literal, overload
+
 import torch
 from torch import Tensor
 
-from torchops import _arguments, _dtypes, _statistics
-from torchops._arguments import Integers, TensorLike
-from torchops._pool import Empty, pool
+from torchops._core import arguments
+from torchops._core.arguments import Integers, TensorLike
+from torchops._core.public import public
+from torchops._core.segments import Segments
+from torchops._pool import dtypes, statistics
+from torchops._pool.call import Empty, Pool, pool
+from torchops._pool.grouping import Selection
 
 
+@public
 def global_avg_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Average the kept positions of each row.
 
@@ -25,7 +34,7 @@ def global_avg_pool(
     nor a gradient. Half precision is added up in float32 and rounded once.
 
     Args:
-        input: A floating or complex tensor.
+        input: A floating or complex tensor. A jagged nested tensor pools over its ragged dim.
         mask: Marks the data, with ``True``, a non-zero integer or ``1.0``. It lines up with
             ``input`` from the left if it has enough dims to cover the pooled ones that way. A
             shorter one has the batch dim, the first that is not pooled, and the pooled dims.
@@ -33,11 +42,14 @@ def global_avg_pool(
         dim: The dim or dims to pool. By default, all between the first and the last.
         lengths: In place of ``mask``, for right padding: integers ``(B,)`` for one pooled dim, or
             ``(B, n)`` for ``n`` of them in ``input``'s order.
+        segments: :class:`Segments`, or ids. Each segment of the one dim ``dim``, by default the
+            first after their batch dims, is pooled apart, and ``dim`` stays with their count.
         weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
             to 0 is empty. A weight of 0 does not hide a NaN; a mask does.
         keepdim: Whether the pooled dims stay, with size 1.
         empty: The result, with a zero gradient, of a row that keeps nothing. ``"raise"`` makes
             such a row a ``ValueError``.
+        dtype: The result's dtype, by default the input's. An integer input needs one.
 
     Example:
         >>> x = torch.tensor([[1.0, 3.0, torch.nan], [4.0, 5.0, 6.0]])
@@ -47,105 +59,197 @@ def global_avg_pool(
         tensor([-1.0000,  4.5000])
     """
     op = "global_avg_pool"
-    _check_fractional(op, input)
-    return pool(
-        op, _statistics.mean, input.dtype, input, mask, dim, lengths, weights, keepdim, empty
-    )
+    result, wide = dtypes.of_sum(op, input, dtype, fractional=True)
+    request = Pool(op, statistics.mean, result, wide, keepdim, empty)
+    return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
 
+@public
 def global_sum_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Add up the kept positions of each row.
 
     ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``. An integer or bool input
-    gives int64 and takes no ``weights``. Only the mask makes a row empty: weights that cancel do
-    not. The arguments are those of :func:`global_avg_pool`.
+    gives int64, and takes ``weights`` only with a floating ``dtype``. Only the mask makes a row
+    empty: weights that cancel do not. The arguments are those of :func:`global_avg_pool`.
 
     Example:
         >>> torchops.global_sum_pool(torch.tensor([[1, 2, 4]]), dim=1, lengths=[2])
         tensor([3])
     """
     op = "global_sum_pool"
-    _arguments.data(op, "input", input)
-    _arguments.summable(op, input)
-    if weights is not None:
-        _check_fractional(op, input)
-    dtype = input.dtype if input.dtype in _dtypes.HALVES else _dtypes.accumulator(input.dtype)
-    return pool(op, _statistics.total, dtype, input, mask, dim, lengths, weights, keepdim, empty)
+    result, wide = dtypes.of_sum(op, input, dtype, fractional=weights is not None)
+    request = Pool(op, statistics.total, result, wide, keepdim, empty)
+    return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
 
+@overload
 def global_max_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
-) -> Tensor:
+    return_indices: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def global_max_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def global_max_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+@public
+def global_max_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Take the largest kept value of each row.
 
     ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
     the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
     the other arguments are those of :func:`global_avg_pool`.
 
+    With ``return_indices``, it also returns that position, row-major over the pooled dims, as
+    int64. An empty row's is -1.
+
     Example:
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
         tensor([-3.])
     """
     op = "global_max_pool"
-    _arguments.data(op, "input", input)
-    _arguments.comparable(op, input)
-    return pool(
-        op, _statistics.maximum, input.dtype, input, mask, dim, lengths, None, keepdim, empty
-    )
+    selection = Selection(mask, lengths, None, segments)
+    return _extreme(op, statistics.maximum, input, dim, selection, keepdim, empty, return_indices)
 
 
+@overload
 def global_min_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
-) -> Tensor:
+    return_indices: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def global_min_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def global_min_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+@public
+def global_min_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Take the smallest kept value of each row.
 
     ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
     the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
     the other arguments are those of :func:`global_avg_pool`.
 
+    With ``return_indices``, it also returns that position, row-major over the pooled dims, as
+    int64. An empty row's is -1.
+
     Example:
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
         tensor([-5.])
     """
     op = "global_min_pool"
-    _arguments.data(op, "input", input)
-    _arguments.comparable(op, input)
-    return pool(
-        op, _statistics.minimum, input.dtype, input, mask, dim, lengths, None, keepdim, empty
-    )
+    selection = Selection(mask, lengths, None, segments)
+    return _extreme(op, statistics.minimum, input, dim, selection, keepdim, empty, return_indices)
 
 
+@public
 def global_var_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Take the variance of the kept positions of each row.
 
@@ -160,31 +264,25 @@ def global_var_pool(
         tensor([2.])
     """
     op = "global_var_pool"
-    dtype, lost = _check_spread(op, input, correction)
-    return pool(
-        op,
-        lambda rows: _statistics.variance(rows, lost),
-        dtype,
-        input,
-        mask,
-        dim,
-        lengths,
-        weights,
-        keepdim,
-        empty,
-    )
+    result, wide = dtypes.of_spread(op, input, dtype)
+    lost = arguments.number(op, "correction", correction, torch.float64)
+    request = Pool(op, statistics.variance, result, wide, keepdim, empty, lost)
+    return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
 
+@public
 def global_std_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Take the standard deviation of the kept positions of each row.
 
@@ -196,27 +294,20 @@ def global_std_pool(
         tensor([1., 0.])
     """
     op = "global_std_pool"
-    dtype, lost = _check_spread(op, input, correction)
-    return pool(
-        op,
-        lambda rows: _statistics.deviation(rows, lost),
-        dtype,
-        input,
-        mask,
-        dim,
-        lengths,
-        weights,
-        keepdim,
-        empty,
-    )
+    result, wide = dtypes.of_spread(op, input, dtype)
+    lost = arguments.number(op, "correction", correction, torch.float64)
+    request = Pool(op, statistics.deviation, result, wide, keepdim, empty, lost)
+    return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
 
+@public
 def global_first_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
 ) -> Tensor:
@@ -232,16 +323,18 @@ def global_first_pool(
         tensor([5, 1])
     """
     op = "global_first_pool"
-    _arguments.data(op, "input", input)
-    return pool(op, _statistics.first, input.dtype, input, mask, dim, lengths, None, keepdim, empty)
+    request = Pool(op, statistics.first, *dtypes.of_pick(op, input), keepdim, empty)
+    return pool(request, input, dim, Selection(mask, lengths, None, segments))[0]
 
 
+@public
 def global_last_pool(
     input: Tensor,
     mask: TensorLike | None = None,
     *,
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
 ) -> Tensor:
@@ -257,21 +350,51 @@ def global_last_pool(
         tensor([6, 2])
     """
     op = "global_last_pool"
-    _arguments.data(op, "input", input)
-    return pool(op, _statistics.last, input.dtype, input, mask, dim, lengths, None, keepdim, empty)
+    request = Pool(op, statistics.last, *dtypes.of_pick(op, input), keepdim, empty)
+    return pool(request, input, dim, Selection(mask, lengths, None, segments))[0]
 
 
-def _check_fractional(op: str, input: Tensor) -> None:
-    _arguments.data(op, "input", input)
-    _arguments.summable(op, input)
-    if not (input.is_floating_point() or input.is_complex()):
-        raise TypeError(
-            f"{op}: input is {input.dtype}, which cannot hold a fraction. Convert it with .float()."
-        )
+@public
+def global_logsumexp_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Take a smooth maximum of the kept positions of each row.
+
+    ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``, without overflow. A row
+    that keeps only -inf gives -inf, with a zero gradient. ``input`` is floating; the other
+    arguments are those of :func:`global_avg_pool`.
+
+    Example:
+        >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
+        tensor([500.6931])
+    """
+    op = "global_logsumexp_pool"
+    request = Pool(op, statistics.log_sum_exp, *dtypes.of_scores(op, input, dtype), keepdim, empty)
+    return pool(request, input, dim, Selection(mask, lengths, None, segments))[0]
 
 
-def _check_spread(op: str, input: Tensor, correction: float) -> tuple[torch.dtype, float]:
-    """The dtype of a variance, and its correction as a Python number."""
-    _check_fractional(op, input)
-    dtype = input.real.dtype if input.is_complex() else input.dtype
-    return dtype, _arguments.number(op, "correction", correction, torch.float64)
+def _extreme(
+    op: str,
+    statistic: Any,
+    input: Tensor,
+    dim: Integers | None,
+    selection: Selection,
+    keepdim: bool,
+    empty: Empty,
+    return_indices: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    result, wide = dtypes.of_pick(op, input)
+    arguments.check_comparable(op, result)
+    wanted = arguments.flag(op, "return_indices", return_indices)
+    results = pool(
+        Pool(op, statistic, result, wide, keepdim, empty, 0, wanted), input, dim, selection
+    )
+    return (results[0], results[1]) if wanted else results[0]

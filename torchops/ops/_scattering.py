@@ -4,12 +4,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchops import _arguments, _bounds, _indices, _routes
-from torchops._arguments import Integer, Number, TensorLike
-from torchops._bounds import WritePolicy
-from torchops._shapes import Shape
+from torchops._core import arguments, bounds
+from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core.bounds import WritePolicy
+from torchops._core.public import public
+from torchops._gather import call
+from torchops._gather import plan as plans
 
 
+@public
 def batch_scattering(
     input: Tensor,
     indices: TensorLike,
@@ -46,30 +49,63 @@ def batch_scattering(
         tensor([[ 0., 11.,  0.]])
     """
     op = "batch_scattering"
-    _arguments.data(op, "input", input)
-    _arguments.option(op, "out_of_range", out_of_range, _bounds.WRITE_POLICIES)
-    _arguments.option(op, "reduce", reduce, (None, "sum", "amax", "amin"))
+    return _scatter(op, input, indices, updates, dim, batch_dims, reduce, out_of_range, False)
+
+
+@public
+def batch_scattering_(
+    input: Tensor,
+    indices: TensorLike,
+    updates: Tensor | Number,
+    dim: Integer | None = None,
+    batch_dims: Integer = 1,
+    *,
+    reduce: Literal["sum", "amax", "amin"] | None = None,
+    out_of_range: WritePolicy = "raise",
+) -> Tensor:
+    """:func:`batch_scattering` in place: the write into a paged key-value cache.
+
+    It returns ``input``, and costs what the updates cost, however large the cache is. A refused
+    call has written nothing. ``updates`` may share memory with ``input``.
+
+    Example:
+        >>> cache, new = torch.zeros(4), torch.tensor([7.0, 8.0])
+        >>> torchops.batch_scattering_(cache, [2, -1], new, batch_dims=0, out_of_range="drop")
+        tensor([0., 0., 7., 0.])
+    """
+    op = "batch_scattering_"
+    return _scatter(op, input, indices, updates, dim, batch_dims, reduce, out_of_range, True)
+
+
+def _scatter(
+    op: str,
+    input: Tensor,
+    indices: TensorLike,
+    updates: Tensor | Number,
+    dim: Integer | None,
+    batch_dims: Integer,
+    reduce: str | None,
+    policy: str,
+    in_place: bool,
+) -> Tensor:
+    arguments.check_dense(op, "input", input)
+    arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
+    arguments.check_choice(op, "reduce", reduce, (None, "sum", "amax", "amin"))
     if reduce == "sum":
-        _arguments.summable(op, input)
+        arguments.check_summable(op, input.dtype)
     elif reduce is not None:
-        _arguments.comparable(op, input)
-    index = _arguments.positions(op, "indices", indices, input.device)
-    plan = _indices.plan(op, input.shape, index.shape, dim, batch_dims)
-    values = _checked_updates(op, input, updates, plan.result)
-    (index,), live = _indices.resolve(op, input.shape, (index,), plan, out_of_range, "drop")
-    route = _routes.for_scatter(input, index, values)
-    return route.scatter(input, index, live, values, plan, reduce)
-
-
-def _checked_updates(op: str, input: Tensor, updates: Tensor | Number, shape: Shape) -> Tensor:
-    if not isinstance(updates, Tensor):
-        return input.new_full((), _arguments.number(op, "updates", updates, input.dtype))
-    _arguments.data_like(op, "updates", updates, "input", input)
-    if updates.ndim != len(shape) or any(
-        [ours != 1 and ours != theirs for ours, theirs in zip(updates.shape, shape, strict=True)]
-    ):
-        raise ValueError(
-            f"{op}: updates {tuple(updates.shape)} must have the rank of {tuple(shape)}, the shape "
-            "that batch_gathering would read, and broadcast to it. Use size 1 for shared dims."
-        )
-    return updates
+        arguments.check_comparable(op, input.dtype)
+    if in_place:
+        arguments.check_writable(op, "input", input)
+    index = arguments.positions(op, "indices", indices)
+    if isinstance(updates, Tensor):
+        arguments.check_like(op, "updates", updates, "input", input)
+        values = updates
+    else:
+        values = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
+    given = None if dim is None else arguments.integer(op, "dim", dim)
+    count = arguments.integer(op, "batch_dims", batch_dims)
+    plan = plans.of(op, input, index, given, count, updates=values)
+    if isinstance(updates, Tensor):
+        plans.check_updates(op, values.shape, plan)
+    return call.scatter(op, input, index, values, plan, reduce, policy, in_place)

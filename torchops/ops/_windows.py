@@ -1,17 +1,16 @@
 """Reading and writing a window that starts at a different place in each row."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 
-from torchops import _arguments, _bounds, _routes, _runtime, _shapes, _sharded
-from torchops._arguments import Integers, Number, TensorLike
-from torchops._bounds import ReadPolicy, WritePolicy
-from torchops._portable import indexing, windows
-from torchops._shapes import Dims, Shape
+from torchops._core import arguments, bounds, sharded
+from torchops._core.arguments import Integers, Number, TensorLike
+from torchops._core.bounds import ReadPolicy, WritePolicy
+from torchops._core.public import public
+from torchops._slices import call
+from torchops._slices import plan as plans
 
 
+@public
 def batch_slice(
     input: Tensor,
     starts: TensorLike,
@@ -32,7 +31,7 @@ def batch_slice(
         size: The window's length, or a sequence of ``n`` lengths.
         dim: The dim to cut, or a sequence of ``n`` dims. Never the batch dim.
         out_of_range: What each position outside the input does: ``"raise"``, ``"fill"``,
-            ``"wrap"`` or ``"clamp"``. The window's start stays where it is.
+            ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. The start stays where it is.
         fill_value: What ``"fill"`` reads. It passes no gradient.
 
     Example:
@@ -45,31 +44,21 @@ def batch_slice(
                 [60,  0]])
     """
     op = "batch_slice"
-    _arguments.data(op, "input", input)
-    _arguments.option(op, "out_of_range", out_of_range, _bounds.READ_POLICIES)
-    fill = _arguments.number(op, "fill_value", fill_value, input.dtype)
-    given, given_dims = _checked_starts(op, input, starts, dim)
-    given_sizes = _arguments.sizes(op, size, len(given_dims))
-    if _sharded.is_sharded(input):
-        return _sharded.on_shards(
+    arguments.check_dense(op, "input", input)
+    arguments.check_choice(op, "out_of_range", out_of_range, bounds.READ_POLICIES)
+    fill = arguments.number(op, "fill_value", fill_value, input.dtype)
+    given = arguments.positions(op, "starts", starts)
+    if sharded.is_sharded(input):
+        return sharded.by_rows(
             lambda x, s: batch_slice(x, s, size, dim, out_of_range=out_of_range, fill_value=fill),
-            [(input, 0), (given, 0)],
-            0,
+            (input, given),
+            batched=True,
         )
-    shape = _shapes.resized(input.shape, given_dims, given_sizes)
-    dims, firsts, sizes = _place(op, input, given, given_dims, shape, out_of_range, "fill")
-    if out_of_range == "raise" or 0 in sizes or shape[0] == 0:
-        return _routes.for_windows(input, firsts, sizes).read(input, firsts, sizes, dims)
-
-    positions, inside = _resolve(input.shape, firsts, sizes, dims, out_of_range)
-    if 0 in [input.shape[d] for d in dims]:
-        input = indexing.with_spare(input, dims)
-    call = windows.as_gather(input, positions, dims)
-    result = windows.from_gather(_routes.for_gather(*call).gather(*call), dims)
-    keep = windows.inside_all(inside, dims, input.ndim)
-    return result if keep is None else indexing.where(keep, result, fill)
+    plan = plans.of(op, input, given, dim, out_of_range, size=size)
+    return call.read(op, input, given, plan, out_of_range, fill)
 
 
+@public
 def batch_slice_update(
     input: Tensor,
     starts: TensorLike,
@@ -77,6 +66,7 @@ def batch_slice_update(
     dim: Integers = 1,
     *,
     out_of_range: WritePolicy = "raise",
+    lengths: TensorLike | None = None,
 ) -> Tensor:
     """Return a copy of ``input`` with ``updates`` in the windows that :func:`batch_slice` reads.
 
@@ -89,6 +79,8 @@ def batch_slice_update(
         dim: The window's dim, or a sequence of dims. Never the batch dim.
         out_of_range: What each position outside the input does: ``"raise"``, ``"drop"`` or
             ``"wrap"``. ``"wrap"`` makes a ring buffer, and refuses a write longer than the ring.
+        lengths: Integers ``(B,)``, for a ragged write along one dim. Only each row's first
+            ``lengths[b]`` positions are written, and only those are checked.
 
     Example:
         >>> ring = torch.zeros(2, 3, dtype=torch.int64)
@@ -97,9 +89,10 @@ def batch_slice_update(
         tensor([[1, 2, 0],
                 [4, 0, 3]])
     """
-    return _update("batch_slice_update", input, starts, updates, dim, out_of_range, False)
+    return _update("batch_slice_update", input, starts, updates, dim, out_of_range, lengths, False)
 
 
+@public
 def batch_slice_update_(
     input: Tensor,
     starts: TensorLike,
@@ -107,6 +100,7 @@ def batch_slice_update_(
     dim: Integers = 1,
     *,
     out_of_range: WritePolicy = "raise",
+    lengths: TensorLike | None = None,
 ) -> Tensor:
     """:func:`batch_slice_update` in place: the write into a key-value cache.
 
@@ -119,96 +113,7 @@ def batch_slice_update_(
         tensor([[7., 0., 0.],
                 [0., 0., 8.]])
     """
-    return _update("batch_slice_update_", input, starts, updates, dim, out_of_range, True)
-
-
-class _Window(NamedTuple):
-    """A window with its dims ascending."""
-
-    dims: Dims
-    starts: list[Tensor]
-    sizes: list[int]
-
-
-def _checked_starts(
-    op: str, input: Tensor, starts: TensorLike, dim: Integers
-) -> tuple[Tensor, Dims]:
-    dims = _arguments.dims(op, dim, input.shape)
-    if 0 in dims:
-        raise ValueError(
-            f"{op}: dim 0 of input {tuple(input.shape)} is the batch dim, and has no window. "
-            "Pass a later dim, or add a batch dim with input[None]."
-        )
-    given = _arguments.positions(op, "starts", starts, input.device)
-    columns = len(dims) if _arguments.is_sequence(dim) else None
-    _arguments.per_row(op, "starts", given, input.shape[0], columns)
-    return given if columns is None or given.ndim == 2 else given.view(0, columns), dims
-
-
-def _place(
-    op: str, input: Tensor, starts: Tensor, dims: Dims, window: Shape, policy: str, fix: str
-) -> _Window:
-    """Check a window of shape ``window`` against the input. ``fix`` is "fill" or "drop"."""
-    shape, ordered, firsts = input.shape, tuple(sorted(dims)), []
-    sizes = [window[dim] for dim in ordered]
-    has_positions = shape[0] != 0 and 0 not in sizes
-    for dim in ordered:
-        column = dims.index(dim) if starts.ndim == 2 else None
-        first = starts if column is None else starts[:, column]
-        if has_positions and policy != fix:
-            _check_length(op, shape, dim, window[dim], policy, fix)
-        if has_positions and policy == "raise":
-            first = _check_start(op, shape, dim, window[dim], first, column, fix)
-        firsts.append(first if first.ndim else first.unsqueeze(0))
-    if (policy != "raise" or not has_positions) and not _runtime.is_traced():
-        _shapes.check_affordable(op, window, input.element_size(), "the window's size")
-    return _Window(ordered, firsts, sizes)
-
-
-def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix: str) -> None:
-    if policy == "wrap" and fix == "drop" and length > input[dim]:
-        raise ValueError(
-            f"{op}: a write of length {length} would overwrite itself in the ring at dim {dim} of "
-            f"input {tuple(input)}. Write only the last {input[dim]} positions."
-        )
-    if input[dim] == 0 or (policy == "raise" and length > input[dim]):
-        raise IndexError(
-            f"{op}: a window of size {length} does not fit dim {dim} of input {tuple(input)}. "
-            f'Make it smaller, or pass out_of_range="{fix}".'
-        )
-
-
-def _check_start(
-    op: str, input: Shape, dim: int, length: int, starts: Tensor, column: int | None, fix: str
-) -> Tensor:
-    return _bounds.require_range(
-        starts,
-        input[dim] - length,
-        f'{op}: a window is out of range. To let it overhang, pass out_of_range="{fix}".',
-        lambda at: IndexError(
-            f"{op}: {_bounds.subscript('starts', at if column is None else [*at, column])} is "
-            f"{int(starts[tuple(at)])}, but a window of size {length} in dim {dim} of input "
-            f"{tuple(input)} must start within 0..{input[dim] - length}. "
-            f'To let it overhang, pass out_of_range="{fix}".'
-        ),
-    )
-
-
-def _resolve(
-    input: Shape, starts: list[Tensor], sizes: Shape, dims: Dims, policy: str
-) -> tuple[list[Tensor], list[Tensor | None]]:
-    """Each dim's positions under ``policy``, and which of them are inside the input."""
-    positions, inside = [], []
-    for start, size, dim in zip(starts, sizes, dims, strict=True):
-        # A far start comes close first, so that adding to it cannot overflow.
-        if policy == "wrap":
-            near = _bounds.resolve(start, input[dim], policy)[0]
-        else:
-            near = start.clamp(-size, input[dim])
-        usable, ok = _bounds.resolve(windows.positions_from([near], [size])[0], input[dim], policy)
-        positions.append(usable)
-        inside.append(ok)
-    return positions, inside
+    return _update("batch_slice_update_", input, starts, updates, dim, out_of_range, lengths, True)
 
 
 def _update(
@@ -218,51 +123,15 @@ def _update(
     updates: Tensor,
     dim: Integers,
     policy: str,
+    lengths: TensorLike | None,
     in_place: bool,
 ) -> Tensor:
-    _arguments.data(op, "input", input)
-    _arguments.data_like(op, "updates", updates, "input", input)
-    _arguments.option(op, "out_of_range", policy, _bounds.WRITE_POLICIES)
-    given, given_dims = _checked_starts(op, input, starts, dim)
-    shape = input.shape
-    if updates.ndim != len(shape) or any(
-        [d not in given_dims and size != shape[d] for d, size in enumerate(updates.shape)]
-    ):
-        raise ValueError(
-            f"{op}: updates {tuple(updates.shape)} must have the shape of input {tuple(shape)} in "
-            f"all dims but {given_dims}. Nothing broadcasts: use unsqueeze or expand."
-        )
-    dims, firsts, sizes = _place(op, input, given, given_dims, updates.shape, policy, "drop")
+    arguments.check_dense(op, "input", input)
+    arguments.check_like(op, "updates", updates, "input", input)
+    arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     if in_place:
-        _arguments.writable(op, "input", input)
-    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
-        updates = _arguments.apart_from(updates, input)
-
-    if policy == "raise" or 0 in sizes or shape[0] == 0:
-        route = _routes.for_windows(input, firsts, sizes, updates)
-        return route.write(input, firsts, updates, dims, in_place)
-    if policy == "drop":
-        return _write_overlap(input, _Window(dims, firsts, sizes), updates, in_place)
-    positions = _resolve(shape, firsts, sizes, dims, policy)[0]
-    return windows.write_at(input, positions, updates, dims, in_place)
-
-
-def _write_overlap(input: Tensor, window: _Window, updates: Tensor, in_place: bool) -> Tensor:
-    """Write the part of each window that is inside the input, with no shape that depends on it.
-
-    A stand-in window that lies wholly inside covers that part. It takes the updates where the two
-    overlap, and the input's own values elsewhere.
-    """
-    targets, sources, inside = [], [], []
-    for dim, start, size in zip(*window, strict=True):
-        room = input.shape[dim]
-        length = _runtime.shortest([size, room])
-        start = start.clamp(-size, room)
-        (target,) = windows.positions_from([start.clamp(0, room - length)], [length])
-        source, ok = _bounds.resolve(target - start.unsqueeze(1), size, "drop")
-        targets.append(target)
-        sources.append(source)
-        inside.append(ok)
-    values = windows.read_at(updates, sources, window.dims)
-    live = windows.inside_all(inside, window.dims, input.ndim)
-    return windows.write_at(input, targets, values, window.dims, in_place, live)
+        arguments.check_writable(op, "input", input)
+    given = arguments.positions(op, "starts", starts)
+    counts = None if lengths is None else arguments.positions(op, "lengths", lengths)
+    plan = plans.of(op, input, given, dim, policy, updates=updates, ragged=counts is not None)
+    return call.write(op, input, given, updates, counts, plan, policy, in_place)

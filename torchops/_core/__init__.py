@@ -1,0 +1,1 @@
+"""What every family shares: arguments, checks, shapes, dtypes and the choice of a kernel."""

@@ -1,0 +1,280 @@
+"""Arguments as users give them, turned into checked tensors and numbers."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, public, runtime, tensors
+from torchops._core.shapes import Dims, Shape
+
+Number: TypeAlias = bool | int | float | complex | np.number | np.bool_
+Integer: TypeAlias = SupportsIndex
+Integers: TypeAlias = Integer | Sequence[Integer]
+TensorLike: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Number
+
+_INT64_MAX = 2**63 - 1
+
+
+def check_dense(op: str, name: str, value: Tensor) -> None:
+    """Check that ``value`` is a dense tensor."""
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{op}: {name} must be a tensor, but is {type(value).__name__}. "
+            "Convert it with torch.as_tensor."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{op}: {name} is sparse or nested. Convert it to a dense tensor.")
+    if value.requires_grad and value.dtype in dtypes.STORAGE_ONLY:
+        raise TypeError(f"{op}: there are no gradients in {value.dtype}. Detach or convert {name}.")
+
+
+def check_like(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """Check that ``value`` is a dense tensor with ``other``'s dtype and device."""
+    check_dense(op, name, value)
+    if value.dtype != other.dtype:
+        raise TypeError(
+            f"{op}: {name} is {value.dtype}, but {other_name} is {other.dtype}. "
+            "Nothing is cast for you: convert one of them with .to(dtype)."
+        )
+    check_same_device(op, name, value, other_name, other.device)
+
+
+def check_same_device(
+    op: str, name: str, value: Tensor, other_name: str, device: torch.device
+) -> None:
+    if value.device != device:
+        raise ValueError(
+            f"{op}: {name} is on {value.device}, but {other_name} is on {device}. "
+            "Move one of them with .to(device)."
+        )
+
+
+def check_comparable(op: str, dtype: torch.dtype) -> None:
+    """Check that values of ``dtype`` have a maximum and a minimum."""
+    if dtype.is_complex or dtype in dtypes.STORAGE_ONLY:
+        raise TypeError(
+            f"{op}: PyTorch cannot order values of {dtype}. "
+            "Convert input to a real floating or signed integer dtype."
+        )
+
+
+def check_summable(op: str, dtype: torch.dtype) -> None:
+    """Check that values of ``dtype`` can be added."""
+    if dtype in dtypes.STORAGE_ONLY and dtype.is_floating_point:
+        raise TypeError(f"{op}: PyTorch cannot add values of {dtype}. Convert input first.")
+
+
+def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int64) -> Tensor:
+    """``value`` as a tensor. A list with no numbers in it takes the dtype ``empty``."""
+    if isinstance(value, Tensor):
+        check_dense(op, name, value)
+        return tensors.savable(value)
+    is_array = isinstance(value, np.ndarray)
+    if isinstance(value, (list, tuple)) and runtime.is_jit_tracing() and _holds_tensor(value):
+        public.refuse_jit_trace(op, f"the tensors or sizes in the list {name}")
+    if torch.compiler.is_dynamo_compiling():
+        result = torch.as_tensor(value) if is_array else torch.tensor(value)
+    elif torch.compiler.is_compiling() and not is_array:
+        result = torch.tensor(value)  # may hold symbolic sizes, which NumPy would not take
+    else:
+        try:
+            array = np.asarray(value)
+            # The copy also mends negative strides, read-only memory and foreign byte order.
+            result = torch.from_numpy(array.astype(array.dtype.newbyteorder("=").str, order="C"))
+        except ValueError:
+            raise ValueError(f"{op}: {name} is ragged. Pad its rows to one length.") from None
+        except (TypeError, RuntimeError):
+            raise TypeError(
+                f"{op}: {name} must be a tensor, an array, a number or nested lists of numbers "
+                f"of at most 64 bits, but is {value!r:.60}. Join tensors with torch.stack."
+            ) from None
+    return result if is_array or result.numel() else result.to(empty)
+
+
+def _holds_tensor(value: Any) -> bool:
+    nested = isinstance(value, (list, tuple))
+    return any(map(_holds_tensor, value)) if nested else isinstance(value, Tensor)
+
+
+def on_device(op: str, name: str, value: Tensor, device: torch.device) -> Tensor:
+    """Bring ``value`` to ``device`` from the host."""
+    if value.device == device:
+        return value
+    if not value.is_cpu:
+        check_same_device(op, name, value, "input", device)
+    if not runtime.is_readable(value):
+        return value.to(device)
+    if value.numel() == 1:  # a fill, unlike a copy from the host, can be captured in a CUDA graph
+        return torch.full(value.shape, value.item(), dtype=value.dtype, device=device)
+    if device.type != "cuda":  # MPS may read the source after it is freed: pytorch#139550
+        return value.to(device)
+    # CUDA has read pageable memory when the call returns. It reads pinned memory later, when the
+    # caller may have changed it, and a clone is not pinned.
+    return value.clone().to(device, non_blocking=True)
+
+
+def positions(op: str, name: str, value: TensorLike) -> Tensor:
+    """Indices, starts or lengths as an int64 tensor, on the device where they were."""
+    result = tensor(op, name, value)
+    dtype = result.dtype
+    if dtype != torch.int64:
+        if dtype not in dtypes.INTEGERS:
+            fix = (
+                "To select with a mask, use gathering_where or mask=."
+                if dtype == torch.bool
+                else "Round them as you intend, then call .long()."
+            )
+            raise TypeError(f"{op}: {name} must be integers, but are {dtype}. {fix}")
+        result = result.long()
+        if dtype == torch.uint64:  # the upper half would come out negative
+            result = torch.where(result < 0, _INT64_MAX, result)
+    return result
+
+
+def check_per_row(
+    op: str, name: str, shape: Shape, rows: int, columns: int | None, hint: str = ""
+) -> None:
+    """Check that ``shape`` has one entry, or ``columns`` of them, for each row or for all."""
+    tail = () if columns is None else (columns,)
+    if len(shape) == 1 + len(tail) and shape[1:] == tail and (shape[0] == 1 or shape[0] == rows):
+        return
+    if (shape == () and columns is None) or (shape == (0,) and rows == 0):
+        return
+    shared = "" if rows == 1 else f", or {(1, *tail)} to use the same for all rows"
+    raise ValueError(
+        f"{op}: {name} has shape {tuple(shape)}. Give it the shape {(rows, *tail)}{shared}.{hint}"
+    )
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be True or False, but is {value!r:.60}.")
+    return value
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """``value`` as an int. A symbolic size stays symbolic."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, Tensor):
+        if value.ndim == 0 and value.dtype in dtypes.INTEGERS:
+            public.refuse_jit_trace(op, f"the tensor or size given as {name}")
+            return value.item()  # type: ignore[return-value]
+    elif isinstance(value, (int, np.integer)) and not isinstance(value, bool):
+        return int(value)
+    elif isinstance(value, np.ndarray) and value.ndim == 0:
+        return integer(op, name, value.item())
+    raise TypeError(f"{op}: {name} must be one integer, but is {value!r:.60}.")
+
+
+def size(op: str, name: str, value: Any, least: int = 0) -> int:
+    result = integer(op, name, value)
+    if result < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, but is {result}.")
+    return result
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, (tuple, list, range)):
+        return True
+    return isinstance(value, (np.ndarray, Tensor)) and value.ndim == 1
+
+
+def integers(op: str, name: str, value: Any) -> Any:
+    """``value`` as an int or a tuple of ints, either of which can be the key of a plan."""
+    if type(value) is int:
+        return value
+    if is_sequence(value):
+        return tuple([integer(op, name, each) for each in value])
+    return integer(op, name, value)
+
+
+def sizes(op: str, value: Any, count: int) -> tuple[int, ...]:
+    """One size for each of ``count`` dims."""
+    values = value if is_sequence(value) else (value,)
+    if len(values) != count:
+        raise ValueError(
+            f"{op}: size is {value}, but dim names {count} dims. Give one size for each dim."
+        )
+    return tuple([size(op, "size", each) for each in values])
+
+
+def static(value: int) -> int:
+    """``value`` as a plain int: a number of dims may not stay symbolic."""
+    return operator.index(value)
+
+
+def dim(op: str, value: Any, shape: Shape, of: str = "input") -> int:
+    """``value`` as a dim of ``shape``, counted from the front."""
+    result, rank = static(integer(op, "dim", value)), len(shape)
+    if not -rank <= result < rank:
+        raise IndexError(f"{op}: dim is {result}, but {of} {tuple(shape)} has {rank} dims.")
+    return result + rank if result < 0 else result
+
+
+def dims(op: str, value: Any, shape: Shape, of: str = "input") -> Dims:
+    """One dim or several distinct ones, in the order given."""
+    if not is_sequence(value):
+        return (dim(op, value, shape, of),)
+    result = tuple([dim(op, each, shape, of) for each in value])
+    if not result or len(set(result)) != len(result):
+        raise ValueError(f"{op}: dim must name one or more dims, each once, but is {value}.")
+    return result
+
+
+def check_choice(op: str, name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{op}: {name} must be one of {choices}, but is {value!r}.")
+
+
+def number(op: str, name: str, value: Any, dtype: torch.dtype) -> Any:
+    """``value`` as a Python number that ``dtype`` holds. Floating dtypes may round it."""
+    if type(value) is int and value == 0:
+        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"{op}: {name} must be a Python number, but is {value!r:.60}.")
+    real, imag = (value.real, value.imag) if isinstance(value, complex) else (value, 0)
+    if dtype.is_complex:
+        if _holds(dtype, real) and _holds(dtype, imag):
+            return complex(real, imag)
+    elif imag == 0 and _holds(dtype, real):
+        return torch.sym_float(real) if dtype.is_floating_point else torch.sym_int(real)
+    raise ValueError(
+        f"{op}: {name} is {value}, which {dtype} cannot hold. Pass another value or a wider dtype."
+    )
+
+
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        if abs(value) > torch.finfo(dtype).max:
+            finite_only = dtype in dtypes.STORAGE_ONLY and dtype != torch.float8_e5m2
+            return abs(value) == torch.inf and not finite_only
+        return True
+    if dtype == torch.bool:
+        return value == 0 or value == 1
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value % 1 == 0
+
+
+def check_writable(op: str, name: str, target: Tensor) -> None:
+    """Check that ``target`` may be written, and that each element has memory of its own."""
+    # PyTorch refuses this too, but only after it has written.
+    inference = not torch.compiler.is_compiling() and target.is_inference()
+    if inference and not torch.is_inference_mode_enabled():
+        raise ValueError(
+            f"{op}: {name} was made in inference_mode, so it cannot change outside that mode. "
+            "Write to it under torch.inference_mode(), or clone it first."
+        )
+    strides = target.stride()
+    if 0 in strides and target.numel():
+        for length, stride in zip(target.shape, strides, strict=True):
+            if stride == 0 and length > 1:
+                raise ValueError(
+                    f"{op}: {name} {tuple(target.shape)} is expanded, so its elements share "
+                    "memory. Clone it before writing to it."
+                )

@@ -1,0 +1,119 @@
+"""Checks of values, and what ``out_of_range`` does to a position.
+
+Check a tensor where the caller left it, and move it afterwards: on the host a check is free.
+"""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import runtime
+
+ReadPolicy: TypeAlias = Literal["raise", "fill", "wrap", "clamp", "reflect", "symmetric"]
+WritePolicy: TypeAlias = Literal["raise", "drop", "wrap"]
+READ_POLICIES = ("raise", "fill", "wrap", "clamp", "reflect", "symmetric")
+WRITE_POLICIES = ("raise", "drop", "wrap")
+PERIODIC = ("wrap", "reflect", "symmetric")
+
+# Makes the exception for the offender at a position. It is called only where values are readable.
+Complaint: TypeAlias = Callable[[list[int]], Exception]
+
+# Outside every tensor, and small enough to survive a multiplication by a stride.
+_FAR_OUTSIDE = 2**40
+# Python compares this many values sooner than an operator starts.
+_SHORT_LIST = 64
+
+
+def subscript(name: str, at: list[int]) -> str:
+    """``name[0, 2]``, or the bare name for a scalar."""
+    return f"{name}{at}" if at else name
+
+
+def is_known_true(condition: Tensor) -> bool:
+    """Whether ``condition``, a tensor of our own, can be read for free and is all true."""
+    return (
+        runtime.is_readable(condition) and np.count_nonzero(condition.numpy()) == condition.numel()
+    )
+
+
+def is_checked_in_python(values: Tensor) -> bool:
+    """MPS lacks assertions, or reports them only after later writes, so there we wait."""
+    return (values.is_cpu or values.is_mps) and runtime.is_eager(values)
+
+
+def gather_checks(device: torch.device) -> bool:
+    """Whether an eager ``gather`` on ``device`` refuses every bad index, negative ones too."""
+    return device.type in ("cpu", "cuda", "meta")
+
+
+def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
+    """Fail unless ``condition`` is all true: with details if they are free, else ``summary``."""
+    if not is_checked_in_python(condition):
+        runtime.assert_all(condition, summary)
+    elif not condition.all():
+        raise complaint((~condition).nonzero()[0].tolist()) from None
+
+
+def require_range(values: Tensor, highest: int, summary: str, complaint: Complaint) -> Tensor:
+    """Fail unless ``0 <= values <= highest``. Index with the result, not with ``values``."""
+    if not is_checked_in_python(values):
+        return assert_range(values, highest, summary)
+    if not are_within(values, highest):
+        require((values >= 0) & (values <= highest), summary, complaint)
+    return values
+
+
+def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
+    """``require_range`` for values that cannot be read."""
+    if runtime.is_eager(values) and gather_checks(values.device) and type(highest) is int:
+        if values.numel():  # a read of one value, repeated, is the check in a single launch
+            values.as_strided((highest + 1,), (0,)).gather(0, values.reshape(-1))
+        return values
+    inside = (values >= 0) & (values <= highest)
+    runtime.assert_all(inside, summary)
+    # Inductor may run a read ahead of the assertion, and aborts the process on a bad one, so it
+    # gets a harmless position. ONNX and torch.jit.trace drop the assertion, so they get one that
+    # the read refuses.
+    drops_assertion = runtime.is_exporting() or runtime.is_jit_tracing()
+    return torch.where(inside, values, _FAR_OUTSIDE if drops_assertion else 0)
+
+
+def are_within(values: Tensor, highest: int) -> bool:
+    """Whether ``0 <= values <= highest``, for a readable tensor."""
+    count = values.numel()
+    if count == 0:
+        return True
+    if count <= _SHORT_LIST and values.ndim == 1:
+        listed = values.tolist()
+        return min(listed) >= 0 and max(listed) <= highest
+    least, most = torch.aminmax(values)
+    return least.item() >= 0 and most.item() <= highest
+
+
+def within_period(positions: Tensor, size: int, policy: str) -> Tensor:
+    """``positions`` modulo the period of a policy in ``PERIODIC``."""
+    period = size if policy == "wrap" else 2 * size
+    if policy == "reflect":
+        period = runtime.longest([period - 2, 1])
+    return positions % positions.new_full((), period)  # ONNX's remainder takes no symbolic scalar
+
+
+def resolve(positions: Tensor, size: int, policy: str) -> tuple[Tensor, Tensor | None]:
+    """Apply any policy but "raise": usable positions and, where some are to be ignored, a mask."""
+    if policy in PERIODIC:
+        near = within_period(positions, size, policy)
+        if policy == "wrap":
+            return near, None
+        return torch.minimum(near, 2 * size - (2 if policy == "reflect" else 1) - near), None
+    usable = positions.clamp(0, runtime.longest([size - 1, 0]))
+    return usable, None if policy == "clamp" else (positions >= 0) & (positions < size)
+
+
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The intersection of two masks, where None keeps everything."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second

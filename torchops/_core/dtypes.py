@@ -1,0 +1,47 @@
+"""Facts about dtypes."""
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+# Floating and complex dtypes that PyTorch can compute with.
+ARITHMETIC = frozenset(
+    {*HALVES, torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128}
+)
+INTEGERS = frozenset(
+    {torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+)
+
+# The integer dtype whose values are the bit patterns of an element with this many bytes.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# PyTorch stores these but cannot index or compare them, so we move their bit patterns.
+STORAGE_ONLY = frozenset(
+    {torch.uint16, torch.uint32, torch.uint64}
+    | {torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz}
+)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of ``dtype`` are added up."""
+    if dtype in HALVES:
+        return torch.float32
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64
+
+
+def reduction_identity(dtype: torch.dtype, largest: bool) -> float:
+    """The value that never beats another in a maximum (``largest``) or a minimum."""
+    if dtype.is_floating_point:
+        return -torch.inf if largest else torch.inf
+    if dtype == torch.bool:
+        return not largest
+    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
+
+
+def is_fractional(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def real(dtype: torch.dtype) -> torch.dtype:
+    """``dtype.to_real``, which Dynamo cannot trace."""
+    return {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)

@@ -1,0 +1,56 @@
+"""What every public function does about the tracers and ``no_grad``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchops._core import runtime
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make ``function`` one node under ``torch.fx``, and its results editable in place."""
+    in_place = function.__name__.endswith("_")
+
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if runtime.is_fx_tracing() and (proxy := _first_proxy((args, kwargs))) is not None:
+            return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
+        result = function(*args, **kwargs)
+        if torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
+            return result
+        return result if runtime.is_transformed() or runtime.is_traced() else _detached(result)
+
+    # Dynamo counts recompilations by code object, so each function needs one of its own.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(wrapper)
+
+
+def refuse_jit_trace(op: str, what: str) -> None:
+    """Fail under ``torch.jit.trace``, which would record ``what`` as a constant."""
+    if runtime.is_jit_tracing():
+        raise TypeError(
+            f"{op}: torch.jit.trace would record {what} as a constant, and be wrong for other "
+            "inputs. Use torch.export or torch.compile."
+        )
+
+
+def _first_proxy(arguments: Any) -> Any:
+    leaves: list[Any] = []
+    torch.fx.node.map_aggregate(arguments, leaves.append)
+    return next((leaf for leaf in leaves if isinstance(leaf, torch.fx.Proxy)), None)
+
+
+def _detached(result: Any) -> Any:
+    """A view made under ``no_grad`` refuses a later edit that needs a gradient."""
+    if isinstance(result, Tensor):
+        return result.detach()
+    if isinstance(result, (tuple, list)):
+        return type(result)(map(_detached, result))
+    return result

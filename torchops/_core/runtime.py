@@ -1,0 +1,257 @@
+"""What PyTorch is doing around a call: tracing, transforming, or just running it.
+
+Every private PyTorch name that the package uses is in this file.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from torchops._core import dtypes
+
+# What a kernel may assume of a call:
+# "cpu":    ordinary CPU tensors, whose values and memory it may read.
+# "eager":  operators run right now, but on an accelerator or under someone's dispatch mode.
+# "traced": a graph or a transform, where sizes may be symbolic and strides mean nothing.
+Route: TypeAlias = Literal["cpu", "eager", "traced"]
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+# Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
+_REORDERS_WRITES = torch.__version__ < "2.12"
+_MODES = torch._C._TorchDispatchModeKey
+
+is_fx_tracing = is_fx_symbolic_tracing
+
+
+def route(*tensors: Tensor | None) -> Route:
+    """The route of a call whose data is ``tensors``."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
+        return "traced"
+    result: Route = "cpu"
+    if torch._C._len_torch_dispatch_stack():
+        if is_traced():
+            return "traced"
+        result = "eager"  # a mode would see, cache or copy our sparse and overlapping views
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            return "traced"
+        # A lazy sign is not in the tensor's memory.
+        if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
+            result = "eager"
+    return result
+
+
+def is_jit_tracing() -> bool:
+    """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
+def is_traced() -> bool:
+    """Whether a graph is being recorded, so that values and strides may differ when it runs."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY)
+    )
+
+
+def is_exporting() -> bool:
+    """Whether the graph being recorded is for ``torch.export``."""
+    # In torch 2.9 the public function says yes under torch.compile too. By 2.16 the flag is gone.
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
+def is_compiled() -> bool:
+    """Whether the graph being recorded is for ``torch.compile``."""
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
+
+
+def may_call_operator() -> bool:
+    """Whether a graph may hold an operator of ours: not for export, nor under a transform."""
+    return is_compiled() and not is_transformed()
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` or forward-mode autograd is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is an ordinary tensor, on any device, whose operators run right now."""
+    return (
+        not is_traced()
+        and type(tensor) in _PLAIN_TYPES
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can read ``tensor``'s values without a stall or a broken graph."""
+    return tensor.is_cpu and is_eager(tensor)
+
+
+def is_final_gradient(grad: Tensor) -> bool:
+    """Whether a backward pass is an ordinary one: no graph, and no batched gradients."""
+    return (
+        not torch.is_grad_enabled()
+        and route(grad) != "traced"
+        and not torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
+
+
+def is_raw_gradient(grad: Tensor) -> bool:
+    """Whether a backward pass may also treat ``grad`` as CPU memory."""
+    return is_final_gradient(grad) and route(grad) == "cpu"
+
+
+def records_grad(tensor: Tensor | None) -> bool:
+    """Whether autograd is recording what happens to ``tensor``."""
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def may_need_grad(tensor: Tensor) -> bool:
+    """Whether anyone could ask for a derivative with respect to ``tensor``."""
+    if records_grad(tensor) or is_transformed():
+        return True
+    # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
+    return is_traced() and not is_compiled()
+
+
+def _compares_sizes_freely() -> bool:
+    """Whether ``max`` and ``min`` leave a graph free for sizes in any order."""
+    # Dynamo makes them symbolic itself, and in torch 2.9 it refuses sym_max on plain ints.
+    return torch.compiler.is_dynamo_compiling() or not is_traced()
+
+
+def longest(sizes: Sequence[int]) -> int:
+    """``max`` for sizes that may be symbolic."""
+    if is_jit_tracing():
+        return functools.reduce(lambda a, b: (a + b + abs(a - b)) // 2, sizes)
+    return max(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_max, sizes)
+
+
+def shortest(sizes: Sequence[int]) -> int:
+    """``min`` for sizes that may be symbolic."""
+    if is_jit_tracing():
+        return -longest([-size for size in sizes])
+    return min(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_min, sizes)
+
+
+def holds(condition: bool) -> bool:
+    """``condition`` on sizes. If a graph's values decide it, it is checked when the graph runs."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
+def is_surely(condition: bool) -> bool:
+    """Whether ``condition`` holds for all sizes that a graph may see. It ties the graph to none."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def has_exact_matmul() -> bool:
+    """Whether CPU matrix products keep all the bits of float32."""
+    # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Autocast lowers ``bmm``'s precision, and refuses the other half dtype in some operators."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
+
+
+def assert_all(condition: Tensor, message: str) -> None:
+    """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
+    message = message.replace('"', "'")  # Inductor pastes it into a C++ string as it is
+    if torch._C._are_functorch_transforms_active():
+        torch._assert_async(torch.ops.torchops._all_samples(condition), message)
+    else:
+        torch._assert_async(condition.all(), message)
+
+
+def copy_in_graph(tensor: Tensor) -> Tensor:
+    """A copy that is complete before any later write to ``tensor``. Inductor drops a ``clone``."""
+    if _REORDERS_WRITES and may_call_operator():
+        return torch.ops.torchops._copy(tensor)
+    if is_exporting() and not tensor.is_floating_point():
+        return tensor.clone()  # ONNX Runtime has no Where for several of these dtypes
+    # A computed value is kept where there is such a write, and compiled away where there is none.
+    moved = tensor.dtype in dtypes.STORAGE_ONLY
+    bits = tensor.view(dtypes.BITS[tensor.element_size()]) if moved else tensor
+    copy = torch.where(bits.new_ones((), dtype=torch.bool), bits, bits)
+    return copy.view(tensor.dtype) if moved else copy
+
+
+def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """``torch.sparse_csr_tensor`` sets a global flag around its work, which threads then lose."""
+    return torch.ops.aten._sparse_csr_tensor_unsafe(
+        bounds, columns, values, shape, dtype=values.dtype, layout=torch.sparse_csr, device="cpu"
+    )
+
+
+def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    """``torch.sparse.mm``'s extremes, and which entry of ``selection`` gave each."""
+    with torch.enable_grad():  # the operator finds winners only for a backward pass
+        table = table.detach().requires_grad_()
+        values, winners = torch.ops.aten._sparse_mm_reduce_impl(selection, table, reduce)
+    return values.detach(), winners
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def register_pytree(
+    cls: type, leaves: Callable[[Any], dict[str, Tensor]], build: Callable[[dict[str, Any]], Any]
+) -> None:
+    """Make ``cls`` a pytree whose children are the attributes that ``leaves`` returns."""
+    pytree.register_pytree_node(
+        cls,
+        lambda value: (list(leaves(value).values()), list(leaves(value))),
+        lambda children, names: build(dict(zip(names, children, strict=True))),
+        serialized_type_name=f"{cls.__module__}.{cls.__name__}",
+        flatten_with_keys_fn=lambda value: (
+            [(pytree.GetAttrKey(name), leaf) for name, leaf in leaves(value).items()],
+            list(leaves(value)),
+        ),
+    )
+
+
+def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:
+    return torch.ops.torchops._all_samples(condition), None
+
+
+library = torch.library.Library("torchops", "FRAGMENT")
+
+# A clone that the compiler cannot see into.
+library.define("_copy(Tensor tensor) -> Tensor")
+library.impl("_copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("torchops::_copy", lambda ctx, grad: grad, lib=library)
+
+# vmap cannot batch an assertion. This `all` reduces over vmap's hidden dims as well, which leaves
+# nothing to batch. It only ever sees bool tensors, so it needs no derivative.
+library.define("_all_samples(Tensor condition) -> Tensor")
+library.impl("_all_samples", torch.all, "CompositeExplicitAutograd")
+torch.library.register_vmap("torchops::_all_samples", _all_samples_under_vmap, lib=library)

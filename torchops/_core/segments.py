@@ -1,0 +1,370 @@
+"""``Segments``: which positions of one dim belong together."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds, layout, runtime, shapes, tensors
+from torchops._core.arguments import Integer, TensorLike
+from torchops._core.public import public, refuse_jit_trace
+
+Derived = TypeVar("Derived")
+
+# Lengths are added up before their total is checked. Below this, the sum cannot overflow.
+_MAX_LENGTH = 2**36
+
+
+class Segments:
+    """Which positions of one dim belong together: packed sequences, graphs, words or spans.
+
+    Make one with :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets` or
+    :meth:`from_spans`, once for each batch, and pass it as ``segments=`` in every layer. It is
+    immutable, is checked when made, and keeps what it derives, such as the sort of unordered ids.
+    Leading dims of the arguments are batch dims. It is a pytree, and can be pickled.
+
+    Example:
+        >>> segments = torchops.Segments.from_lengths([2, 0, 1])
+        >>> segments
+        Segments(batch_shape=(), count=3, size=3)
+        >>> segments.ids, segments.positions, segments.offsets
+        (tensor([0, 0, 2]), tensor([0, 1, 0]), tensor([0, 2, 2, 3]))
+    """
+
+    # Pickles hold this path and the attributes of `_leaves`, so neither may change.
+    __module__ = "torchops"
+
+    # Every size is the size of a tensor's dim, so that one graph serves them all.
+    _slots: Tensor  # (*batch, M): each member's segment, or `count` for none
+    _lengths: Tensor  # (*batch, count)
+    _members: Tensor | None = None  # (*batch, M): for spans, each member's position. Else M = size
+    _extent: Tensor | None = None  # (*batch, size, 0), for spans
+    _ordered = False  # whether `_slots` is known never to fall
+    _derived: dict[str, Any]
+
+    def __init__(self) -> None:
+        raise TypeError(
+            "Segments: make one with Segments.from_ids, from_lengths, from_offsets or from_spans."
+        )
+
+    @staticmethod
+    @public
+    def from_ids(ids: TensorLike, count: Integer | None = None) -> "Segments":
+        """From each position's segment: PyG's ``batch``, or a tokenizer's word ids.
+
+        Args:
+            ids: Integers ``(*batch, N)`` in any order. -1, or ``None`` in a list, is in no segment.
+            count: How many segments there are. By default the largest id plus 1, which
+                synchronises an accelerator.
+        """
+        return from_ids("Segments.from_ids", ids, count)
+
+    @staticmethod
+    @public
+    def from_lengths(lengths: TensorLike, size: Integer | None = None) -> "Segments":
+        """From the lengths of consecutive runs.
+
+        Args:
+            lengths: Integers ``(*batch, S)``.
+            size: How many positions there are. Those beyond the total are in no segment. By
+                default the largest total, which synchronises an accelerator.
+        """
+        op = "Segments.from_lengths"
+        given = _checked(op, "lengths", lengths)
+        _require(
+            op,
+            "lengths",
+            given,
+            (given >= 0) & (given < _MAX_LENGTH),
+            "a length must be at least 0, and fit in memory",
+        )
+        return _runs(op, given.clone(), given.cumsum(-1), size)
+
+    @staticmethod
+    @public
+    def from_offsets(offsets: TensorLike, size: Integer | None = None) -> "Segments":
+        """From the bounds of consecutive runs: ``cu_seqlens``, or PyG's ``ptr``.
+
+        Args:
+            offsets: Integers ``(*batch, S + 1)`` that start at 0 and never fall.
+            size: As in :meth:`from_lengths`.
+        """
+        op = "Segments.from_offsets"
+        given = _checked(op, "offsets", offsets)
+        count = given.shape[-1] - 1
+        if count < 0:
+            raise ValueError(f"{op}: offsets is empty. For no segments, pass [0].")
+        first, starts = given.narrow(-1, 0, 1), given.narrow(-1, 0, count)
+        ends = given.narrow(-1, 1, count)
+        rule = "offsets must start at 0 and never fall"
+        _require(op, "offsets", given, torch.cat([first == 0, ends >= starts], -1), rule)
+        return _runs(op, ends - starts, ends, size)
+
+    @staticmethod
+    @public
+    def from_spans(starts: TensorLike, ends: TensorLike, size: Integer) -> "Segments":
+        """From half-open spans, which may overlap. It synchronises an accelerator.
+
+        Args:
+            starts: Integers ``(*batch, S)``.
+            ends: The same shape, with ``0 <= starts <= ends <= size``.
+            size: How many positions there are.
+        """
+        op = "Segments.from_spans"
+        first, last = _checked(op, "starts", starts), _checked(op, "ends", ends)
+        extent = _size(op, "size", size, first)
+        if first.shape != last.shape:
+            raise ValueError(
+                f"{op}: starts {tuple(first.shape)} and ends {tuple(last.shape)} must have one "
+                "shape. Give each span both."
+            )
+        arguments.check_same_device(op, "ends", last, "starts", first.device)
+        rule = f"a span needs 0 <= start <= end <= {extent}, the size"
+        _require(op, "starts", first, first >= 0, rule)
+        _require(op, "ends", last, (first <= last) & (last <= extent), rule)
+        totals = (last - first).cumsum(-1)
+        runs = _runs(op, last - first, totals, None)
+        shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
+        members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
+        room = first.new_empty((*first.shape[:-1], extent, 0))
+        return made({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
+
+    @property
+    def count(self) -> int:
+        """How many segments there are in each row, ``S``."""
+        return self._lengths.shape[-1]
+
+    @property
+    def size(self) -> int:
+        """How many positions there are in each row, ``N``."""
+        return self._slots.shape[-1] if self._extent is None else self._extent.shape[-2]
+
+    @property
+    def lengths(self) -> Tensor:
+        """How many positions each segment has: int64 ``(*batch, S)``."""
+        return self._lengths.clone()
+
+    @property
+    def offsets(self) -> Tensor:
+        """The running total of ``lengths``, from 0: int64 ``(*batch, S + 1)``."""
+        return torch.nn.functional.pad(self._lengths.cumsum(-1), (1, 0))
+
+    @property
+    def ids(self) -> Tensor:
+        """Each position's segment, or -1: int64 ``(*batch, N)``. Spans have none."""
+        refuse_spans("Segments.ids", self)
+        return torch.where(self._slots < self.count, self._slots, -1)
+
+    @property
+    def positions(self) -> Tensor:
+        """Each position's rank in its segment, or -1: int64 ``(*batch, N)``. Spans have none."""
+        refuse_spans("Segments.positions", self)
+        rank = _steps(self._slots)
+        if not self._ordered:
+            rank = torch.zeros_like(self._slots).scatter(-1, order(self), rank)
+        rank = rank - self.offsets.gather(-1, self._slots)
+        return torch.where(self._slots < self.count, rank, -1)
+
+    def to(self, device: torch.device | str | int) -> "Segments":
+        """The same segments on ``device``."""
+        target = torch.device(device)
+        if self._slots.is_cpu:
+            return self._mapped(lambda leaf: arguments.on_device("", "", leaf, target))
+        return self._mapped(lambda leaf: leaf.to(target))
+
+    def pin_memory(self) -> "Segments":
+        """The same segments in pinned memory. A ``DataLoader`` calls this."""
+        return self._mapped(Tensor.pin_memory)
+
+    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Segments":
+        old = _leaves(self)
+        new = {name: move(leaf) for name, leaf in old.items()}
+        return self if new["_slots"] is old["_slots"] else made(new, self._ordered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**_leaves(self), "_ordered": self._ordered}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _derived={})
+
+    def __repr__(self) -> str:
+        batch = tuple(self._lengths.shape[:-1])
+        return f"Segments(batch_shape={batch}, count={self.count}, size={self.size})"
+
+
+def _leaves(segments: Segments) -> dict[str, Tensor]:
+    leaves = {"_slots": segments._slots, "_lengths": segments._lengths}
+    if segments._members is not None and segments._extent is not None:
+        leaves |= {"_members": segments._members, "_extent": segments._extent}
+    return leaves
+
+
+def made(leaves: dict[str, Any], ordered: bool = False) -> Segments:
+    segments = object.__new__(Segments)
+    segments._slots, segments._lengths = leaves["_slots"], leaves["_lengths"]
+    segments._members, segments._extent = leaves.get("_members"), leaves.get("_extent")
+    segments._ordered, segments._derived = ordered, {}
+    return segments
+
+
+runtime.register_pytree(Segments, _leaves, made)
+
+
+def _checked(op: str, name: str, value: TensorLike) -> Tensor:
+    refuse_jit_trace(op, "the segments' sizes")
+    given = arguments.positions(op, name, value)
+    if given.ndim == 0:
+        raise ValueError(f"{op}: {name} is a scalar. Give it a last dim, as in [{name}].")
+    return given
+
+
+def _require(op: str, name: str, values: Tensor, condition: Tensor, rule: str) -> None:
+    bounds.require(
+        condition,
+        f"{op}: {rule}.",
+        lambda at: ValueError(
+            f"{op}: {bounds.subscript(name, at)} is {int(values[tuple(at)])}, but {rule}."
+        ),
+    )
+
+
+def _size(op: str, name: str, value: Any, like: Tensor) -> int:
+    """``count`` or ``size``, if each row of ``like`` can afford that many positions."""
+    size = arguments.size(op, name, value)
+    if not runtime.is_traced():
+        shapes.check_affordable(op, (*like.shape[:-1], size), 8, f"{name} and the values given")
+    return size
+
+
+def largest(values: Tensor) -> int:
+    """The largest of ``values`` and 0."""
+    return values.max().clamp_min(0).item() if values.numel() else 0  # type: ignore[return-value]
+
+
+def _steps(like: Tensor) -> Tensor:
+    return torch.arange(like.shape[-1], device=like.device).expand(like.shape)
+
+
+def _histogram(slots: Tensor, count: int) -> Tensor:
+    """How often each of ``0..count - 1`` is in ``slots``, which may also hold ``count``."""
+    zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
+    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).contiguous()
+
+
+def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segments:
+    total = _size(op, "size", largest(ends) if size is None else size, ends)
+    bounds.require(
+        ends <= total,
+        f"{op}: the segments end beyond size.",
+        lambda at: ValueError(
+            f"{op}: segment {at[-1]} ends at {int(ends[tuple(at)])}, but size is {total}. "
+            "Nothing is truncated: pass a larger size."
+        ),
+    )
+    # A position's segment is the number of segments that end at or before it.
+    slots = _histogram(ends.clamp(0, total), total).cumsum(-1)
+    return made({"_slots": slots, "_lengths": lengths}, ordered=True)
+
+
+def _without_none(ids: Any) -> Any:
+    if isinstance(ids, (list, tuple)):
+        return [each if type(each) is int else _without_none(each) for each in ids]
+    return -1 if ids is None else ids
+
+
+def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments:
+    given = _checked(op, "ids", _without_none(ids) if isinstance(ids, (list, tuple)) else ids)
+    if count is None:
+        count = largest(given.clamp_max(2**62) + 1)
+    total = _size(op, "count", count, given)
+    rule = "an id must be within -1..count - 1, where -1 is in no segment"
+    bounds.require_range(
+        given + 1,
+        total,
+        f"{op}: {rule}.",
+        lambda at: IndexError(
+            f"{op}: {bounds.subscript('ids', at)} is {int(given[tuple(at)])}, but count is "
+            f"{total}, and {rule}."
+        ),
+    )
+    # A compiled graph may run ahead of the check, and must not write out of bounds.
+    slots = torch.where(given < 0, total, given.clamp_max(total))
+    return made({"_slots": slots, "_lengths": _histogram(slots, total)})
+
+
+def checked(op: str, given: "Segments | TensorLike") -> Segments:
+    """An op's ``segments`` argument."""
+    refuse_jit_trace(op, "the segments")
+    return given if isinstance(given, Segments) else from_ids(op, given)
+
+
+def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
+    """Bring ``segments`` to ``device`` from the host."""
+    if segments._slots.device == device:
+        return segments
+    if not segments._slots.is_cpu:
+        arguments.check_same_device(op, "segments", segments._slots, "input", device)
+    return segments.to(device)
+
+
+def with_spare(segments: Segments) -> Segments:
+    """The same segments, with one more member that is in none."""
+    leaves = {
+        **_leaves(segments),
+        "_slots": tensors.with_spare(segments._slots, (-1,), segments.count),
+    }
+    if segments._members is not None:
+        leaves["_members"] = tensors.with_spare(segments._members, (-1,))
+    return made(leaves, segments._ordered)
+
+
+def refuse_spans(op: str, segments: Segments) -> None:
+    if segments._members is not None:
+        raise ValueError(
+            f"{op}: spans may overlap, so a position has no one segment. "
+            "Make the segments from ids, lengths or offsets."
+        )
+
+
+def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
+    if runtime.route(segments._slots) == "traced":
+        return derive()
+    if name not in segments._derived:
+        segments._derived[name] = derive()
+    return segments._derived[name]
+
+
+def order(segments: Segments) -> Tensor:
+    """Each row's members, sorted by segment and then by position."""
+    slots = segments._slots
+    if segments._ordered:
+        return _steps(slots)
+    # The keys are distinct, since ONNX has no stable sort.
+    sort = _kept(segments, "order", lambda: (slots * slots.shape[-1] + _steps(slots)).argsort(-1))
+    return tensors.savable(sort)
+
+
+def sorted_positions(segments: Segments) -> Tensor:
+    """The same order, as positions of the input."""
+    members = segments._members
+    return order(segments) if members is None else members  # which are always in order
+
+
+def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    """For CPU kernels: all rows' members in order of segment, and each segment's bounds there."""
+
+    def derive() -> tuple[np.ndarray, np.ndarray]:
+        slots, count = layout.array(segments._slots), segments.count
+        members = np.flatnonzero(slots < count)
+        if slots.size > slots.shape[-1]:
+            slots = slots + count * np.arange(slots[..., 0].size).reshape(*slots.shape[:-1], 1)
+        keys = slots.ravel() if len(members) == slots.size else slots.ravel()[members]
+        if (keys[1:] < keys[:-1]).any():
+            # PyTorch's radix sort is several times faster than NumPy's, and more so on int32.
+            narrow = keys.astype(np.int32) if segments._lengths.numel() < 2**31 else keys
+            members = members[torch.from_numpy(narrow).argsort(stable=True).numpy()]
+        return members, np.append(0, layout.array(segments._lengths).cumsum())
+
+    return _kept(segments, "listing", derive)

@@ -1,0 +1,146 @@
+"""Small tensor helpers that work for every dtype and on every route."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, shapes
+from torchops._core.shapes import Dims
+
+# ONNX Runtime has no Where, and not every reduction, for these.
+_NARROW = (torch.bool, torch.int8, torch.int16)
+
+
+def indexable(tensor: Tensor) -> Tensor:
+    """``tensor``, or its bit patterns if PyTorch cannot index its dtype."""
+    if tensor.dtype in dtypes.STORAGE_ONLY:
+        return tensor.view(dtypes.BITS[tensor.element_size()])
+    return tensor
+
+
+def raw(tensor: Tensor) -> Tensor:
+    """``indexable``, and half precision too, which the CPU's gather and scatter would convert."""
+    return tensor.view(torch.int16) if tensor.dtype in dtypes.HALVES else indexable(tensor)
+
+
+def position_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which to scatter positions with a maximum: MPS has no int64 atomics."""
+    return torch.int32 if tensor.is_mps else torch.int64
+
+
+def exportable(tensor: Tensor) -> Tensor:
+    """``tensor``, as int32 in an exported graph if ONNX Runtime lacks kernels for its dtype."""
+    return tensor.int() if tensor.dtype in _NARROW and runtime.is_exporting() else tensor
+
+
+def restored(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of ``indexable``."""
+    return result if result.dtype == dtype else result.view(dtype)
+
+
+def to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, without its microsecond when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
+    """``torch.where`` for any dtype. ``other`` is a tensor, or a number that the dtype holds."""
+    dtype = input.dtype
+    if not isinstance(other, Tensor):
+        other = input.new_full((), other)
+    if dtype in dtypes.STORAGE_ONLY:
+        return torch.where(keep, indexable(input), indexable(other)).view(dtype)
+    if dtype in _NARROW:
+        return to(torch.where(keep, exportable(input), exportable(other)), dtype)
+    return torch.where(keep, input, other)
+
+
+def steps(rank: int, dim: int, size: int, device: torch.device) -> Tensor:
+    """``arange(size)`` along ``dim`` of a tensor of rank ``rank``."""
+    return torch.arange(size, device=device).view(*shapes.along(rank, dim, size))
+
+
+def with_spare(input: Tensor, dims: Sequence[int], fill: Any = 0) -> Tensor:
+    """``input`` with one more position at the end of each of ``dims``."""
+    with runtime.without_autocast(input):
+        for dim in dims:
+            spare = input.new_full(shapes.resized(input.shape, (dim,), (1,)), fill)
+            input = torch.cat([input, spare], dim)
+    return input
+
+
+def adjacent(tensor: Tensor, dims: Dims) -> Tensor:
+    """``tensor`` with ``dims`` side by side from ``dims[0]``."""
+    together = tuple(range(dims[0], dims[0] + len(dims)))
+    return tensor if dims == together else tensor.movedim(dims, together)
+
+
+def merged(tensor: Tensor, dims: Dims) -> Tensor:
+    """``tensor`` with ``dims`` made into one dim at ``dims[0]``."""
+    if len(dims) == 1:
+        return tensor
+    return adjacent(tensor, dims).flatten(dims[0], dims[0] + len(dims) - 1)
+
+
+def unmerged(reduced: Tensor, dims: Dims) -> Tensor:
+    """A reduction of a ``merged`` tensor, with all of ``dims`` back at size 1."""
+    for dim in dims[1:]:
+        reduced = reduced.unsqueeze(dim)
+    return reduced
+
+
+def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
+    """``torch.gather`` over adjacent dims from ``dim``, which become one, with broadcasting."""
+    if input.is_complex() and runtime.is_eager(input) and input.is_conj():
+        return take(input.conj(), coordinates, dim).conj_physical()  # or PyTorch copies it whole
+    depth = len(coordinates)
+    index = coordinates[0]
+    if depth > 1:
+        if not may_flatten(input, range(dim, dim + depth)):
+            return _take_strided(input, coordinates, dim)
+        for offset in range(1, depth):
+            index = index * input.shape[dim + offset] + coordinates[offset]
+        input = input.flatten(dim, dim + depth - 1)
+    shape = list(input.shape)
+    shape[dim] = index.shape[dim]
+    return restored(indexable(input).gather(dim, index.expand(*shape)), input.dtype)
+
+
+def may_flatten(input: Tensor, dims: Sequence[int]) -> bool:
+    """Whether flattening adjacent ``dims`` is free, or worth its copy."""
+    if runtime.is_traced():  # a compiler fuses the copy away
+        return True
+    # The backward of advanced indexing adds repeated reads in half precision. The CPU's gather
+    # adds them in float32.
+    if input.dtype in dtypes.HALVES and input.is_cpu and runtime.may_need_grad(input):
+        return True
+    return input.numel() == 0 or shapes.are_flat(input.shape, input.stride(), dims)
+
+
+def _take_strided(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
+    sizes = (*input.shape[:dim], 1, *input.shape[dim + len(coordinates) :])
+    index = [steps(len(sizes), d, size, input.device) for d, size in enumerate(sizes)]
+    index[dim : dim + 1] = coordinates
+    return restored(indexable(input)[tuple(index)], input.dtype)
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """``tensor``, or a copy that autograd may save if it was made in ``inference_mode``."""
+    if not torch.compiler.is_compiling() and tensor.is_inference() and torch.is_grad_enabled():
+        return tensor.clone()
+    return tensor
+
+
+def copy_if_aliased(source: Tensor, target: Tensor) -> Tensor:
+    """``source``, or a copy of it if a write to ``target`` could change it."""
+    if torch.compiler.is_compiling():
+        return runtime.copy_in_graph(source)
+    # Lazy and XLA tensors have no address to compare.
+    if (target.is_cpu or target.is_cuda) and runtime.route(source, target) != "traced":
+        ours, theirs = source.untyped_storage(), target.untyped_storage()
+        gap = ours.data_ptr() - theirs.data_ptr()
+        if gap >= theirs.nbytes() or -gap >= ours.nbytes():
+            return source
+    return source if target.is_meta and runtime.is_eager(target) else source.clone()

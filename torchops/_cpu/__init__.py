@@ -1,1 +1,0 @@
-"""Tuned twins of the portable code, for ordinary CPU tensors whose values can be read."""

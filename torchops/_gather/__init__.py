@@ -1,0 +1,1 @@
+"""Gathers and scatters. ``kernels.py`` says which kernel a call runs."""

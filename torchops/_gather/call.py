@@ -1,0 +1,104 @@
+"""The steps around a gather's or a scatter's kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds, runtime, tensors
+from torchops._gather import indices, kernels, portable
+from torchops._gather import plan as plans
+from torchops._gather.plan import Plan
+
+
+def read(input: Tensor, coordinates: Sequence[Tensor], dim: int, batch_dims: int) -> Tensor:
+    """Read at coordinates that are known to be in range."""
+    plan = plans.of("", input, coordinates[0], dim, batch_dims, len(coordinates))
+    return kernels.READ.choose(plan)(input, coordinates, plan)
+
+
+def gather(
+    op: str, input: Tensor, index: Tensor, plan: Plan, policy: str, fill: Any, ignored: int | None
+) -> Tensor:
+    """Read one dim at indices as the user gave them."""
+    if ignored is not None:
+        return _gather_ignoring(op, input, index, plan, policy, fill, ignored)
+    if policy != "raise" or not _kernel_checks(index, plan):
+        return gather_nd(op, input, (index,), plan, policy, fill)
+    try:
+        return kernels.READ.choose(plan)(input, (index,), plan)
+    except (IndexError, RuntimeError):
+        if runtime.is_readable(index):
+            indices.check(op, index, plan, "fill")
+        raise
+
+
+def _kernel_checks(index: Tensor, plan: Plan) -> bool:
+    """Whether the read would refuse a bad index anyway, so that a check of ours is wasted."""
+    if plan.route == "traced" or 0 in plan.shape:
+        return False
+    return plan.route == "cpu" or (
+        index.device == plan.device and bounds.gather_checks(plan.device)
+    )
+
+
+def _gather_ignoring(
+    op: str, input: Tensor, index: Tensor, plan: Plan, policy: str, fill: Any, ignored: int
+) -> Tensor:
+    wanted = index != ignored
+    if plan.shape[plan.dim] == 0 and policy != "fill" and 0 not in plan.batch:
+        message = f"{op}: dim {plan.dim} of input has size 0, so only ignore_index can be read."
+        bounds.require(~wanted, message, lambda at: IndexError(message))
+        policy = "fill"
+    result = gather(op, input, torch.where(wanted, index, 0), plan, policy, fill, None)
+    return _filled(result, arguments.on_device(op, "indices", wanted, plan.device), plan, fill)
+
+
+def gather_nd(
+    op: str,
+    input: Tensor,
+    coordinates: Sequence[Tensor],
+    plan: Plan,
+    policy: str,
+    fill: Any,
+    columns: bool = False,
+) -> Tensor:
+    usable, inside = indices.resolve(op, coordinates, plan, policy, "fill", columns)
+    indexed = range(plan.dim, plan.dim + plan.depth)
+    if inside is not None and any([plan.shape[dim] == 0 for dim in indexed]):
+        result = read(tensors.with_spare(input, indexed), usable, plan.dim, plan.batch_dims)
+    else:
+        result = kernels.READ.choose(plan)(input, usable, plan)
+    return result if inside is None else _filled(result, inside, plan, fill)
+
+
+def _filled(result: Tensor, keep: Tensor, plan: Plan, fill: Any) -> Tensor:
+    before, after = plan.lined_up[: plan.dim], plan.lined_up[plan.dim + 1 :]
+    keep = keep.reshape([*before, *plan.index[plan.batch_dims :], *after])
+    return tensors.where(keep, result, fill)
+
+
+def scatter(
+    op: str,
+    input: Tensor,
+    index: Tensor,
+    updates: Tensor,
+    plan: Plan,
+    reduce: str | None,
+    policy: str,
+    in_place: bool,
+) -> Tensor:
+    (index,), live = indices.resolve(op, (index,), plan, policy, "drop")
+    if not in_place:
+        table = kernels.OVERWRITE if reduce is None and live is None else kernels.COMBINE
+        return table.choose(plan)(input, portable.fold(index, live, updates, plan, reduce))
+    if 0 in plan.shape or 0 in plan.result:  # nothing changes, but the updates join the graph
+        tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(
+            tensors.indexable(updates).flatten()[:0].sum()
+        )
+        return input
+    index, updates = tensors.copy_if_aliased(index, input), tensors.copy_if_aliased(updates, input)
+    write = portable.scatter_ if reduce else kernels.OVERWRITE_IN_PLACE.choose(plan)
+    write(input, portable.fold(index, live, updates, plan, reduce))
+    return input

@@ -1,0 +1,124 @@
+"""Gathers that follow memory, and scatters that skip work which the values make needless."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import layout, runtime, shapes, tensors
+from torchops._core.shapes import Shape
+from torchops._gather import portable
+from torchops._gather.plan import Plan
+from torchops._gather.portable import Writes
+
+
+def _row_offsets(shape: Shape, strides: Shape, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """Where each row of the result starts, in the units of ``strides``."""
+    dim, batch_dims = plan.dim, plan.batch_dims
+    index_shape = coordinates[0].shape
+    lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
+    result = layout.offsets(shape[:dim], strides[:dim])[..., None]
+    for each, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
+        values = layout.array(each).reshape(lined_up)
+        # An index that is out of range for its own row may well be in range for the table. Seen as
+        # unsigned, a negative one is huge.
+        if values.view(np.uint64).max() >= size:
+            raise IndexError("a position is out of range")
+        result = result + (values if stride == 1 else values * stride)
+    return torch.from_numpy(result.ravel())
+
+
+def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """One ``index_select`` from the input's memory, seen as a table of rows."""
+    end = plan.dim + len(coordinates)
+    shape, strides = input.shape, input.stride()
+    unit = math.gcd(*strides[:end]) or 1
+    steps = [stride // unit for stride in strides[:end]]
+    table = tensors.indexable(input).as_strided(
+        (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
+    )
+    rows = layout.select_rows(table, _row_offsets(shape, steps, coordinates, plan))
+    return tensors.restored(rows, input.dtype)
+
+
+def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """``torch.gather`` is several times faster along its last dim, whatever the strides."""
+    dim = plan.dim
+    if plan.shared:
+        input = input.expand(*plan.batch, *input.shape[plan.batch_dims :])
+    shape = shapes.resized(input.shape, (dim,), (plan.reads,))
+    result = input.new_empty(*shape)
+    operands = [tensors.raw(input), coordinates[0].reshape(*plan.lined_up).expand(*shape)]
+    operands.append(tensors.raw(result))
+    if dim != input.ndim - 1:
+        operands = [each.movedim(dim, -1) for each in operands]
+    torch.gather(operands[0], -1, operands[1], out=operands[2])
+    return result if len(shape) == len(plan.result) else result.view(plan.result)
+
+
+def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
+    """``embedding_bag`` adds up in registers and writes each row once, but has no derivative."""
+    if not (runtime.is_raw_gradient(grad) and grad.is_contiguous()):
+        return sum_by_scatter_add(grad, rows, count)
+    reads = rows.bincount(minlength=count)
+    return torch.nn.functional.embedding_bag(
+        rows.argsort(stable=True), grad.view(len(rows), -1), reads.cumsum(0) - reads, mode="sum"
+    )
+
+
+def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
+    """``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
+    # Unlike index_add, scatter_add adds up half precision in float32.
+    index = rows.view(shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
+    return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index, grad)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, plan: Plan, add: Any, *coordinates: Tensor) -> Tensor:
+        ctx.save_for_backward(*coordinates)
+        ctx.plan, ctx.add = plan, add
+        return _gather_rows(input, coordinates, plan)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan = ctx.plan
+        outer = plan.shape[: plan.dim + plan.depth]
+        rows = _row_offsets(outer, layout.contiguous_strides(outer), ctx.saved_tensors, plan)
+        grad = grad.reshape(len(rows), *plan.shape[len(outer) :])
+        total = ctx.add(grad, rows, math.prod(outer))
+        return total.view(plan.shape), None, None, *[None] * plan.depth
+
+
+def gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    if plan.grad:
+        return _Gather.apply(input, plan, sum_by_scatter_add, *coordinates).view(plan.result)
+    return _gather_rows(input, coordinates, plan).view(plan.result)
+
+
+def gather_rows_sorting_backward(
+    input: Tensor, coordinates: Sequence[Tensor], plan: Plan
+) -> Tensor:
+    return _Gather.apply(input, plan, sum_by_embedding_bag, *coordinates).view(plan.result)
+
+
+def scatter(input: Tensor, writes: Writes) -> Tensor:
+    """Write straight into the copy unless some write really has to be skipped."""
+    # The CPU writes each line in order, so only a gradient needs to know which write was last.
+    if writes.reduce is None and runtime.records_grad(writes.updates):
+        writes = portable.only_last(writes, input.shape[writes.dim])
+    if writes.live is not None and writes.live.all():
+        writes = writes._replace(live=None)
+    return portable.put(input, writes)
+
+
+def scatter_(input: Tensor, writes: Writes) -> None:
+    """One ``scatter_``, which writes each line in order. Skipped writes need the portable way."""
+    index, live, updates, dim, _ = writes
+    if live is not None and not live.all():
+        portable.scatter_(input, writes)
+    else:
+        tensors.raw(input).scatter_(dim, index.expand(updates.shape), tensors.raw(updates))

@@ -1,0 +1,64 @@
+"""Indices under ``out_of_range``, for gathers and scatters alike."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds
+from torchops._gather.plan import Plan
+
+
+def check(op: str, index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Tensor:
+    """Fail on an index that is out of range. Index with the result."""
+    input, dim, rank = plan.shape, plan.dim + (column or 0), index.ndim
+    advice = f'If it marks padding, pass out_of_range="{fix}".'
+
+    def complaint(at: list[int]) -> Exception:
+        value, hint = int(index[tuple(at)]), advice
+        one_each = column is None and plan.batch_dims == dim < rank < len(input)
+        if one_each and index.shape == input[:rank] and 0 <= value < input[rank]:
+            hint = f"If each index is a position in dim {rank}, pass batch_dims={rank}."
+        name = bounds.subscript("indices", at if column is None else [*at, column])
+        return IndexError(
+            f"{op}: {name} is {value}, but dim {dim} of input {tuple(input)} has size "
+            f"{input[dim]}. {hint}"
+        )
+
+    summary = f"{op}: an index is out of range. {advice}"
+    return bounds.require_range(index, input[dim] - 1, summary, complaint)
+
+
+def resolve(
+    op: str,
+    coordinates: Sequence[Tensor],
+    plan: Plan,
+    policy: str,
+    fix: str,
+    columns: bool = False,
+) -> tuple[list[Tensor], Tensor | None]:
+    """Usable coordinates on the input's device, and a mask of those to use if ``policy == fix``.
+
+    ``fix`` is "fill" or "drop". ``columns`` says that the user gave them along a last dim.
+    """
+    usable, inside = [], None
+    for column, index in enumerate(coordinates):
+        dim = plan.dim + column
+        if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
+            usable.append(torch.zeros_like(arguments.on_device(op, "indices", index, plan.device)))
+            continue
+        if plan.shape[dim] == 0 and policy != fix:
+            raise IndexError(
+                f"{op}: dim {dim} of input {tuple(plan.shape)} has size 0, so every index is out "
+                f'of range. If the indices mark padding, pass out_of_range="{fix}".'
+            )
+        if not index.is_cpu:
+            arguments.check_same_device(op, "indices", index, "input", plan.device)
+        if policy == "raise":
+            index = check(op, index, plan, fix, column if columns else None)
+        index = arguments.on_device(op, "indices", index, plan.device)
+        if policy != "raise":
+            index, ok = bounds.resolve(index, plan.shape[dim], policy)
+            inside = bounds.both(inside, ok)
+        usable.append(index)
+    return usable, inside

@@ -1,0 +1,120 @@
+"""Which kernel a gather or a scatter runs, and why. Thresholds come from the sweep."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime
+from torchops._core.kernels import Kernel, Table
+from torchops._gather import cpu, eager, portable
+from torchops._gather.plan import Plan
+from torchops._gather.portable import Writes
+
+# Elements of the result. Below this, working out offsets takes longer than torch.gather.
+MIN_GATHER_NUMEL = 2**15
+# The same in half precision, which torch.gather converts to float32 and back.
+MIN_HALF_GATHER_NUMEL = 2**13
+# Elements in each read. Narrower ones are not worth an offset each.
+MIN_ROW_WIDTH = 8
+# Reads by each row. Fewer do not pay for starting a line.
+MIN_LINE_READS = 8
+# Elements that a row's lines write between them. More than this fall out of the cache.
+MAX_STRIDED_OUTPUT = 2**15
+# Reads in all. With fewer, sorting them for the backward pass costs more than it saves.
+MIN_SORTED_READS = 2**16
+
+Read: TypeAlias = Callable[[Tensor, Sequence[Tensor], Plan], Tensor]
+
+
+def _moves_something(plan: Plan) -> bool:
+    return 0 not in plan.shape and 0 not in plan.result
+
+
+def _is_large(plan: Plan) -> bool:
+    least = MIN_HALF_GATHER_NUMEL if plan.dtype in dtypes.HALVES else MIN_GATHER_NUMEL
+    return math.prod(plan.result) >= least
+
+
+def _lines_pay(plan: Plan) -> bool:
+    if plan.dim == len(plan.shape) - 1 and plan.dtype not in dtypes.HALVES:
+        return False  # that is what torch.gather does anyway
+    narrow = plan.width < MIN_ROW_WIDTH
+    strided = plan.strides[-1] != 1 and plan.reads * plan.width <= MAX_STRIDED_OUTPUT
+    return (narrow or strided) and plan.reads >= min(plan.width, MIN_LINE_READS) and _is_large(plan)
+
+
+def _rows_pay(plan: Plan) -> bool:
+    return plan.width >= MIN_ROW_WIDTH and _is_large(plan)
+
+
+def _sorting_pays(plan: Plan) -> bool:
+    rows = math.prod(plan.shape[: plan.dim + plan.depth])
+    return _rows_pay(plan) and math.prod(plan.result) >= max(rows, MIN_SORTED_READS) * plan.width
+
+
+def _repeats_half_gradient(plan: Plan) -> bool:
+    repeats = len(plan.shared) > 0 or (len(plan.index) > plan.batch_dims and plan.reads != 1)
+    return plan.grad and plan.dtype in dtypes.HALVES and repeats
+
+
+# With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
+READ: Table[Plan, Read] = Table(
+    "gather",
+    Kernel(
+        "lines",
+        cpu.gather_lines,
+        can=lambda plan: _moves_something(plan) and plan.depth == 1 and not plan.grad,
+        pays=_lines_pay,
+    ),
+    Kernel(
+        "embedding_bag",
+        cpu.gather_rows_sorting_backward,
+        can=lambda plan: _moves_something(plan) and plan.grad and plan.dtype == torch.float32,
+        pays=_sorting_pays,
+    ),
+    Kernel("index_select", cpu.gather_rows, can=_moves_something, pays=_rows_pay),
+    # These two are for accuracy, not speed. The CPU's own backward adds in float32.
+    Kernel(
+        "float32_backward",
+        eager.gather_with_float32_backward,
+        routes=("cpu", "eager"),
+        can=_repeats_half_gradient,
+        pays=lambda plan: plan.device.type != "cpu",
+    ),
+    Kernel(
+        "widened",
+        portable.gather_widened,
+        routes=("traced",),
+        can=lambda plan: runtime.is_compiled() and _repeats_half_gradient(plan),
+    ),
+    Kernel(
+        "direct",
+        eager.gather,
+        can=lambda plan: (
+            plan.depth == 1 and not plan.shared and plan.dtype not in dtypes.STORAGE_ONLY
+        ),
+    ),
+    portable=portable.gather,
+)
+
+# One table for writes that overwrite and skip nothing, and one for the rest.
+OVERWRITE: Table[Plan, Callable[[Tensor, Writes], Tensor]] = Table(
+    "overwrite",
+    Kernel("direct", cpu.scatter, can=_moves_something),
+    Kernel("lean", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
+    portable=portable.scatter,
+)
+COMBINE: Table[Plan, Callable[[Tensor, Writes], Tensor]] = Table(
+    "combine",
+    Kernel("direct", cpu.scatter, can=_moves_something),
+    portable=portable.scatter,
+)
+# In place with a `reduce`, the portable kernel runs.
+OVERWRITE_IN_PLACE: Table[Plan, Callable[[Tensor, Writes], None]] = Table(
+    "overwrite in place",
+    Kernel("direct", cpu.scatter_, can=lambda plan: not plan.grad),
+    portable=portable.scatter_,
+)

@@ -1,0 +1,151 @@
+"""The shape rule of every gather and scatter: integers in, integers out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core.runtime import Route
+from torchops._core.shapes import Dims, Shape
+
+
+@dataclass
+class Plan:
+    """The input splits into batch dims, outer dims, ``depth`` indexed dims and inner dims."""
+
+    route: Route
+    device: torch.device
+    dtype: torch.dtype
+    grad: bool  # whether autograd is recording
+    shape: Shape
+    strides: Shape
+    index: Shape  # the shape of each coordinate
+    dim: int  # the first indexed dim
+    batch_dims: int
+    depth: int
+    batch: tuple[int, ...]  # after broadcasting
+    shared: Dims  # the batch dims in which one row of the input serves many rows of the index
+    result: tuple[int, ...]
+    reads: int  # by each row of the index
+    width: int  # elements in each read
+    lined_up: list[int]  # a coordinate's shape with the reads at `dim`, as torch.gather takes it
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+
+def of(
+    op: str,
+    input: Tensor,
+    index: Tensor,
+    dim: int | None,
+    batch_dims: int,
+    depth: int = 1,
+    updates: Tensor | None = None,
+) -> Plan:
+    """The plan for ``depth`` coordinates like ``index``. Dims may be as the user gave them."""
+    route = runtime.route(input, index, updates)
+    strides = () if route == "traced" else input.stride()
+    grad = input.requires_grad or (updates is not None and updates.requires_grad)
+    return _plan(
+        route,
+        op,
+        input.device,
+        input.dtype,
+        grad and torch.is_grad_enabled(),
+        input.shape,
+        strides,
+        index.shape,
+        dim,
+        batch_dims,
+        depth,
+    )
+
+
+def count_batch_dims(op: str, given: int, indices: Shape, most: int) -> int:
+    """``batch_dims`` counted from the front."""
+    count = arguments.static(given + len(indices) if given < 0 else given)
+    if not 0 <= count <= most:
+        raise ValueError(
+            f"{op}: batch_dims is {given}, but indices {tuple(indices)} can have at most {most} "
+            "batch dims. Add a batch dim to indices, or pass a smaller batch_dims."
+        )
+    return count
+
+
+def check_updates(op: str, updates: Shape, plan: Plan) -> None:
+    if len(updates) != len(plan.result) or any(
+        [ours != 1 and ours != theirs for ours, theirs in zip(updates, plan.result, strict=True)]
+    ):
+        raise ValueError(
+            f"{op}: updates {tuple(updates)} must have the rank of {plan.result}, the shape that "
+            "batch_gathering would read, and broadcast to it. Use size 1 for shared dims."
+        )
+
+
+def _indexed_dim(op: str, input: Shape, given: int | None, batch_dims: int) -> int:
+    if given is None and batch_dims >= len(input):
+        raise ValueError(
+            f"{op}: batch_dims is {batch_dims}, which leaves no dim of input {tuple(input)} to "
+            "index. Pass a smaller batch_dims."
+        )
+    dim = batch_dims if given is None else arguments.dim(op, given, input)
+    if dim < batch_dims:
+        raise ValueError(
+            f"{op}: dim {dim} is one of the {batch_dims} batch dims of input {tuple(input)}. "
+            "Pass a later dim or a smaller batch_dims."
+        )
+    return dim
+
+
+def _broadcast_batch(op: str, input: Shape, indices: Shape, batch_dims: int) -> tuple[int, ...]:
+    batch: tuple[int, ...] = ()
+    for d in range(batch_dims):
+        ours, theirs = input[d], indices[d]
+        if ours != 1 and theirs != 1 and ours != theirs:
+            raise ValueError(
+                f"{op}: the batch shapes {tuple(input[:batch_dims])} of input {tuple(input)} and "
+                f"{tuple(indices[:batch_dims])} of indices do not broadcast. To use one index for "
+                "all rows, give it a batch dim of size 1 or pass batch_dims=0."
+            )
+        batch += (theirs if ours == 1 else ours,)
+    return batch
+
+
+@kernels.planner
+def _plan(
+    route: Route,
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    grad: bool,
+    shape: Shape,
+    strides: Shape,
+    index: Shape,
+    given_dim: int | None,
+    given_batch_dims: int,
+    depth: int,
+) -> Plan:
+    count = count_batch_dims(op, given_batch_dims, index, len(index))
+    dim = _indexed_dim(op, shape, given_dim, count)
+    batch = _broadcast_batch(op, shape, index, count)
+    picks, inner = index[count:], shape[dim + depth :]
+    reads = shapes.product(picks)
+    return Plan(
+        route=route,
+        device=device,
+        dtype=dtype,
+        grad=grad,
+        shape=shape,
+        strides=strides,
+        index=index,
+        dim=dim,
+        batch_dims=count,
+        depth=depth,
+        batch=batch,
+        shared=tuple([d for d in range(count) if shape[d] == 1 and index[d] != 1]),
+        result=(*batch, *shape[count:dim], *picks, *inner),
+        reads=reads,
+        width=shapes.product(inner),
+        lined_up=[*index[:count], *[1] * (dim - count), reads, *[1] * len(inner)],
+    )

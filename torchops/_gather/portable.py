@@ -1,0 +1,145 @@
+"""Reads and writes at positions that are already in range, in plain operators."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core.shapes import Dims
+from torchops._gather import plan as plans
+from torchops._gather.plan import Plan
+
+
+def _ending_at(end: int, count: int) -> Dims:
+    return tuple(range(end - count, end))
+
+
+def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """Read ``input`` at ``coordinates``: one tensor, of one shape, for each indexed dim."""
+    dim, batch_dims, shared = plan.dim, plan.batch_dims, plan.shared
+    if shared:
+        # Expanding the input would expand its gradient. These dims become index dims instead.
+        count = len(shared)
+        moved = [c.movedim(shared, _ending_at(batch_dims, count)) for c in coordinates]
+        input = input.squeeze(shared)
+        inner = plans.of("", input, moved[0], dim - count, batch_dims - count, plan.depth)
+        return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
+    result = tensors.take(input, [each.reshape(*plan.lined_up) for each in coordinates], dim)
+    return result if result.ndim == len(plan.result) else result.reshape(plan.result)
+
+
+def gather_widened(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """The compiler fuses the conversions away, and adds up the gradient in float32."""
+    return gather(input.float(), coordinates, plan).to(input.dtype)
+
+
+class Writes(NamedTuple):
+    """Tensors of the input's rank, with the writes along ``dim`` in row-major order."""
+
+    index: Tensor  # type: ignore[assignment]
+    live: Tensor | None  # false for a write that is to be skipped
+    updates: Tensor
+    dim: int
+    reduce: str | None
+
+
+def fold(
+    index: Tensor, live: Tensor | None, updates: Tensor, plan: Plan, reduce: str | None
+) -> Writes:
+    dim, batch_dims, shared = plan.dim, plan.batch_dims, plan.shared
+    count = plan.reads * shapes.product([plan.index[d] for d in shared])
+    shape = shapes.resized(plan.lined_up, (*shared, dim), [*[1] * len(shared), count])
+
+    def folded(tensor: Tensor, end: int, shape: list[int]) -> Tensor:
+        if shared:
+            tensor = tensor.movedim(shared, _ending_at(end, len(shared)))
+        return tensor.reshape(shape)
+
+    return Writes(
+        folded(index, batch_dims, shape),
+        None if live is None else folded(live, batch_dims, shape),
+        folded(updates.expand(plan.result), dim, shapes.resized(plan.shape, (dim,), (count,))),
+        dim,
+        reduce,
+    )
+
+
+def winners(index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
+    """For each write, the number of the last write to the same place, and its own number."""
+    dtype = tensors.position_dtype(index)
+    own = tensors.steps(index.ndim, dim, index.shape[dim], index.device).expand(index.shape)
+    latest = index.new_zeros(shapes.resized(index.shape, (dim,), (size,)), dtype=dtype)
+    latest = latest.scatter_reduce(dim, index, tensors.to(own, dtype), "amax")
+    return tensors.to(latest.gather(dim, index), torch.int64), own
+
+
+def only_last(writes: Writes, size: int) -> Writes:
+    """Skip the writes that a later one replaces."""
+    index, live, updates, dim, reduce = writes
+    winner, own = winners(index if live is None else torch.where(live, index, size), dim, size + 1)
+    return Writes(
+        index, winner == own if live is None else (winner == own) & live, updates, dim, reduce
+    )
+
+
+def put(input: Tensor, writes: Writes) -> Tensor:
+    """A copy of ``input`` after ``writes``. Of those that collide with no ``reduce``, any wins."""
+    index, live, updates, dim, reduce = writes
+    if live is not None:
+        size = input.shape[dim]
+        if reduce in ("amax", "amin"):  # a NaN in the spare slot would be every skipped gradient
+            updates = tensors.where(live, updates, 0)
+        aside = Writes(torch.where(live, index, size), None, updates, dim, reduce)
+        return put(tensors.with_spare(input, (dim,)), aside).narrow(dim, 0, size).contiguous()
+    if reduce is not None and input.dtype == torch.bool:  # which CUDA cannot scatter
+        either = "amax" if reduce == "sum" else reduce
+        return put(input.int(), Writes(index, None, updates.int(), dim, either)).bool()
+    index = index.expand(updates.shape)
+    if reduce in ("amax", "amin"):
+        result = input.scatter_reduce(dim, index, updates, reduce)
+        # Its backward needs the result as it is now, and the caller is free to edit it.
+        return result.clone() if runtime.may_need_grad(result) else result
+    with runtime.without_autocast(input):
+        if reduce == "sum" and input.dtype in dtypes.HALVES:
+            return input.float().scatter_add(dim, index, updates.float()).to(input.dtype)
+        write = torch.scatter if reduce is None else torch.scatter_add
+        result = write(tensors.indexable(input), dim, index, tensors.indexable(updates))
+    return tensors.restored(result, input.dtype)
+
+
+def scatter(input: Tensor, writes: Writes) -> Tensor:
+    """A copy of ``input`` after ``writes``."""
+    return put(input, writes if writes.reduce else only_last(writes, input.shape[writes.dim]))
+
+
+def _representatives(index: Tensor, dim: int) -> Tensor:
+    """For each write, the number of one chosen write to the same place."""
+    rows = index.reshape(shapes.product(index.shape[:dim]), index.shape[dim])
+    places, order = rows.sort(1)
+    # The first of each run of equal places, carried along the run.
+    starts = torch.cat([torch.ones_like(places[:, :1]).bool(), places[:, 1:] != places[:, :-1]], 1)
+    first = (starts * torch.arange(rows.shape[1], device=index.device)).cummax(1).values
+    return torch.zeros_like(order).scatter(1, order, order.gather(1, first)).view(index.shape)
+
+
+def scatter_(input: Tensor, writes: Writes) -> None:
+    """Read the places named, apply the writes to that small copy, and write it back."""
+    index, live, updates, dim, reduce = writes
+    target = tensors.indexable(input)
+    # Unlike gather, advanced indexing does not save the input, which is about to change.
+    leading = [tensors.steps(dim + 1, d, input.shape[d], input.device) for d in range(dim)]
+    places = (*leading, index.reshape(index.shape[: dim + 1]))
+    chosen = _representatives(index, dim)
+    old = tensors.restored(target[places], input.dtype)
+    new = tensors.indexable(scatter(old, Writes(chosen, live, updates, dim, reduce)))
+    differentiable = input.dtype.is_floating_point or input.dtype.is_complex
+    if differentiable and input.dtype == new.dtype and runtime.may_need_grad(new):
+        # A derivative must see each place written once. Adding to -0.0 changes no value.
+        is_chosen = chosen == tensors.steps(index.ndim, dim, index.shape[dim], index.device)
+        zero = -new.new_zeros(())
+        target.index_put_(places, zero.expand(new.shape))
+        target.index_put_(places, torch.where(is_chosen, new, zero), accumulate=True)
+    else:
+        target.index_put_(places, tensors.take(new, (chosen,), dim))

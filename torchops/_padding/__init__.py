@@ -1,0 +1,1 @@
+"""Padded and packed batches. ``kernels.py`` says which kernel a call runs."""

@@ -1,0 +1,106 @@
+"""From a padded batch to its elements or to a packed one, and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds, runtime, segments, shapes, tensors
+from torchops._core.segments import Segments
+from torchops._core.shapes import Dims
+from torchops._gather import call as gathers
+
+
+def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
+    """``mask`` is on the host, so its one trip there is the only synchronisation."""
+    # One unbind has one gradient of the batch's size, where indexing has one for each row.
+    elements = list(tensors.indexable(batch).unbind())
+    for dim, lines in zip(dims, _kept_lines(op, mask), strict=True):
+        kept = arguments.on_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
+        # tolist fails under torch.func in torch 2.9.
+        per_row = kept.split([int(count) for count in lines.sum(1)]) if elements else ()
+        elements = [e.index_select(dim, index) for e, index in zip(elements, per_row, strict=True)]
+    return [tensors.restored(element, batch.dtype) for element in elements]
+
+
+def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
+    """For each padded dim, a ``(B, size)`` mask of the lines that each row keeps."""
+    dims = range(1, mask.ndim)
+    if len(dims) == 1:
+        return [mask]
+    lines = [mask.any([other for other in dims if other != dim]) for dim in dims]
+    areas = torch.stack([each.sum(1) for each in lines]).prod(0)
+    ragged = (areas != mask.sum(list(dims))).nonzero()
+    if len(ragged):
+        raise ValueError(
+            f"{op}: what mask[{int(ragged[0])}] keeps is not a rectangle, so it has no shape. "
+            "To get a flat list of the kept entries, use gathering_where."
+        )
+    return lines
+
+
+def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
+    """``mask`` is ``(B, T)``, on the host or on the batch's device."""
+    found = arguments.on_device(op, "mask", mask.nonzero(), batch.device)
+    lengths = arguments.on_device(op, "mask", mask.sum(1), batch.device)
+    rows, steps = found.unbind(1)
+    if tensors.may_flatten(batch, (0, 1)):
+        values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
+    else:
+        values = gathers.read(batch, [rows, steps], 0, 0)
+    return values, segments.made({"_slots": rows.contiguous(), "_lengths": lengths}, ordered=True)
+
+
+def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:
+    """Padding reads one extra position, which is cheaper than a ``where`` over the whole batch."""
+    size = values.shape[dim]
+    index = torch.where(mask, source.clamp_max(size), size)
+    return gathers.read(tensors.with_spare(values, (dim,), fill), [index], dim, dim)
+
+
+def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
+    count = values.shape[0]
+    bounds.require(
+        mask.sum() == count,
+        f"{op}: the mask must keep one position for each of the values.",
+        lambda at: ValueError(
+            f"{op}: mask keeps {int(mask.sum())} positions, but values {tuple(values.shape)} has "
+            f"{count}. Pass the mask that they were packed with."
+        ),
+    )
+    keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
+    source = keep.flatten().long().cumsum(0).view(keep.shape) - 1
+    return _read_or_fill(values, source, keep, 0, fill), keep
+
+
+def pad_by_segments(
+    op: str, values: Tensor, given: Segments, size: int | None, left: bool, fill: Any
+) -> tuple[Tensor, Tensor]:
+    lengths, dim = given._lengths, given._lengths.ndim - 1
+    if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], given.size):
+        raise ValueError(
+            f"{op}: values has shape {tuple(values.shape)}, but for {given} it must start with "
+            f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first."
+        )
+    width = segments.largest(lengths) if size is None else size
+    if not runtime.is_traced():
+        shape = (*lengths.shape, width, *values.shape[dim + 1 :])
+        shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
+    bounds.require(
+        lengths <= width,
+        f"{op}: a segment is longer than size.",
+        lambda at: ValueError(
+            f"{op}: segment {at[-1]} has {int(lengths[tuple(at)])} positions, but size is {width}. "
+            "Nothing is truncated: pass a larger size."
+        ),
+    )
+    moved = segments.on_device(op, given, values.device)
+    lengths = moved._lengths.unsqueeze(-1)
+    rank = torch.arange(width, device=values.device)
+    rank = rank - (width - lengths) if left else rank
+    mask = (rank >= 0) & (rank < lengths)
+    source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
+    lookup = moved._members if moved._ordered else segments.sorted_positions(moved)
+    if lookup is not None:
+        source = tensors.with_spare(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
+    return _read_or_fill(values, source, mask, dim, fill), mask

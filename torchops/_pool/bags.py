@@ -1,0 +1,177 @@
+"""Pooling as a list of table rows for each result, so that padding is never read.
+
+``embedding_bag`` adds such lists up, and the sparse matrix product takes their extremes.
+"""
+
+import functools
+import math
+import threading
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import layout, runtime
+from torchops._pool.groups import Groups
+from torchops._pool.plan import Plan, Rows
+
+# embedding_bag adds in sequence, so n float32 terms may be n * 6e-8 off. This many stay in 1e-5,
+# with room for the few levels of short runs that then add up the runs.
+MAX_SEQUENTIAL_TERMS = 128
+_UPPER_RUN = 16
+
+_first_use = threading.Lock()
+
+
+class Bags(NamedTuple):
+    plan: Plan
+    table: Tensor
+    rows: np.ndarray  # of the table, bag after bag
+    bounds: np.ndarray  # where each bag starts in `rows`, and where the last ends
+    weights: Tensor | None  # for each of `rows`
+
+
+def _layout(plan: Plan) -> Rows:
+    assert plan.rows is not None
+    return plan.rows
+
+
+def _per_position(tensor: Tensor, rows: Rows) -> np.ndarray:
+    array = layout.array(tensor)
+    if rows.channel != len(rows.order) or rows.order[-1] != rows.channel - 1:
+        array = array.transpose(*rows.order, rows.channel)
+    if array.size != math.prod(rows.sizes):
+        array = np.broadcast_to(array.reshape(array.shape[: len(rows.order)]), rows.sizes)
+    return array.ravel()
+
+
+def _bags(groups: Groups, kept: np.ndarray, bounds: np.ndarray) -> Bags:
+    rows, weights = _layout(groups.plan), groups.weights
+    if weights is not None:
+        weights = torch.from_numpy(_per_position(weights.detach().to(groups.plan.wide), rows)[kept])
+    if rows.steps is not None:
+        kept = layout.offsets(rows.sizes, rows.steps).ravel()[kept]
+    input = groups.input.detach() if groups.input.requires_grad else groups.input
+    table = input.as_strided((rows.span, rows.width), (rows.width, 1))
+    return Bags(groups.plan, table, kept, bounds, weights)
+
+
+def of_mask(groups: Groups) -> Bags:
+    plan, mask = groups.plan, groups.mask()
+    rows = _layout(plan)
+    bounds = np.arange(0, rows.bags * plan.length + 1, plan.length)
+    if mask is None:
+        return _bags(groups, np.arange(bounds[-1]), bounds)
+    kept = _per_position(mask, rows).nonzero()[0]
+    return _bags(groups, kept, kept.searchsorted(bounds))
+
+
+def of_segments(
+    groups: Groups, members: np.ndarray, bounds: np.ndarray, mask: Tensor | None
+) -> Bags:
+    if mask is not None:
+        kept = _per_position(mask, _layout(groups.plan))[members].nonzero()[0]
+        members, bounds = members[kept], kept.searchsorted(bounds)
+    return _bags(groups, members, bounds)
+
+
+def _shaped(result: Tensor, plan: Plan) -> Tensor:
+    """A table with a row for each bag, as a pool's result."""
+    channel, shape = _layout(plan).channel, plan.reduced
+    if plan.segments is not None or channel == len(shape) - 1:
+        return result.view(*shape)
+    return result.view(*shape[:channel], *shape[channel + 1 :], -1).movedim(-1, channel)
+
+
+def _add(table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None) -> Tensor:
+    indices, offsets = torch.from_numpy(rows), torch.from_numpy(bounds)
+    return torch.embedding_bag(table, indices, offsets, False, 0, False, weights, True)[0]
+
+
+def _add_in_runs(
+    table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None, run: int
+) -> Tensor:
+    runs = (bounds[1:] - bounds[:-1] + run - 1) // run
+    if runs.max() <= 1:
+        return _add(table, rows, bounds, weights)
+    ends = np.append(0, runs.cumsum())
+    numbers = np.arange(ends[-1])
+    cuts = numbers * run + np.repeat(bounds[:-1] - ends[:-1] * run, runs)
+    partial = _add(table, rows, np.append(cuts, bounds[-1]), weights)
+    return _add_in_runs(partial, numbers, ends, None, _UPPER_RUN)
+
+
+def total(bags: Bags, mean: bool) -> Tensor:
+    """For float32 and float64."""
+    plan, table, rows, bounds, weights = bags
+    if plan.length <= MAX_SEQUENTIAL_TERMS:
+        result = _add(table, rows, bounds, weights)
+    else:
+        result = _add_in_runs(table, rows, bounds, weights, MAX_SEQUENTIAL_TERMS)
+    if mean:
+        counts = np.maximum(bounds[1:] - bounds[:-1], 1)[:, None]
+        result.div_(torch.from_numpy(counts.astype(f"f{table.itemsize}")))
+    return _shaped(result, plan)
+
+
+def half_total(bags: Bags, mean: bool, longest: int) -> Tensor | None:
+    """Rounded once from float32. None if a bag is over ``longest``, or a mean is not finite.
+
+    The kernel rounds before anyone could divide, so a mean is a weighted sum. One half-precision
+    weight is too coarse: each row is listed twice, with a high and a low part of ``1 / n``.
+    """
+    plan, table, rows, bounds, _ = bags
+    counts = bounds[1:] - bounds[:-1]
+    most = int(counts.max())
+    if most > longest:
+        return None
+    if not mean:
+        return _shaped(_add(table, rows, bounds, None), plan)
+    # Without this power of two, the low part would underflow in float16.
+    scale = 2 ** max(most.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
+    exact = torch.from_numpy(scale / np.maximum(counts, 1))
+    high = exact.to(table.dtype)
+    parts = torch.stack([high, (exact - high).to(table.dtype)], 1).view(torch.int32)
+    weights = torch.from_numpy(parts.numpy().repeat(counts).view(np.int16)).view(table.dtype)
+    result = _add(table, rows.repeat(2), bounds * 2, weights)
+    if not math.isfinite(result.sum(dtype=torch.float32)):  # the scale overflowed, or inf - inf
+        return None
+    return _shaped(result if scale == 1 else result.mul_(1 / scale), plan)
+
+
+def sparse_would_warn() -> bool:
+    return torch.is_warn_always_enabled()
+
+
+@functools.cache
+def _silence_first_notices() -> None:
+    """PyTorch warns on the first CSR tensor of a process. Ours are no concern of the user's."""
+    with _first_use, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zeros = torch.zeros(2, dtype=torch.int64, device="cpu")
+        runtime.unchecked_csr(zeros, zeros[:0], zeros[:0], (1, 1))
+
+
+def _selection(bags: Bags) -> Tensor:
+    _silence_first_notices()
+    bounds, rows, table = torch.from_numpy(bags.bounds), torch.from_numpy(bags.rows), bags.table
+    shape = (len(bags.bounds) - 1, table.shape[0])
+    return runtime.unchecked_csr(bounds, rows, table.new_ones(len(bags.rows)), shape)
+
+
+def extreme(bags: Bags, largest: bool) -> Tensor:
+    with runtime.without_autocast(bags.table):
+        result = torch.sparse.mm(_selection(bags), bags.table, "amax" if largest else "amin")
+    return _shaped(result, bags.plan)
+
+
+def arg_extreme(bags: Bags, largest: bool) -> Tensor | None:
+    """For segments. None unless all extremes are finite: among NaNs the product picks the last."""
+    how, size = "amax" if largest else "amin", bags.plan.length
+    values, winners = runtime.sparse_mm_winners(_selection(bags), bags.table, how)
+    if not math.isfinite(values.sum(dtype=bags.plan.wide)):
+        return None
+    positions = torch.from_numpy(np.append(bags.rows % size, 0))  # the last is for an empty bag
+    return _shaped(positions.index_select(0, winners.view(-1)), bags.plan)

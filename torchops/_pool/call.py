@@ -1,0 +1,231 @@
+"""The steps that every pool takes around its own arithmetic."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds, masks, runtime, segments, sharded, tensors
+from torchops._core.arguments import Number
+from torchops._core.segments import Segments
+from torchops._core.shapes import Dims
+from torchops._pool import grouping, kernels
+from torchops._pool import plan as plans
+from torchops._pool.grouping import Selection
+from torchops._pool.groups import Groups
+from torchops._pool.sharded import Sharded
+from torchops._pool.statistics import Answer, Options
+
+Empty: TypeAlias = Number | Literal["raise"]
+
+
+class Pool(NamedTuple):
+    """What is asked of a pool, apart from its tensors."""
+
+    op: str
+    statistic: Callable[[Groups, Options], Answer]
+    dtype: torch.dtype  # of the result
+    wide: torch.dtype  # of sums
+    keepdim: bool
+    empty: Any
+    correction: float = 0
+    needs_position: bool = False
+
+
+def pool(request: Pool, input: Tensor, dim: Any, selection: Selection) -> list[Tensor]:
+    """The pooled values and, if they were asked for, their positions."""
+    op, keepdim, empty = request.op, request.keepdim, request.empty
+    if keepdim is not False:
+        arguments.flag(op, "keepdim", keepdim)
+    if type(empty) is not int or empty != 0:
+        request = request._replace(empty=_checked_empty(op, empty, request.dtype))
+    if type(input) is not Tensor and input.is_nested:
+        return _pool_jagged(request, input, dim, selection)
+    if keepdim and selection.segments is not None:
+        raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
+    if sharded.is_sharded(input):
+        return _pool_shards(request, input, dim, selection)
+    return _finish(request, grouping.of(op, input, dim, selection, request.wide, request.dtype))
+
+
+def _checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(empty, str):
+        return arguments.number(op, "empty", empty, dtype)
+    arguments.check_choice(op, "empty, if not a number,", empty, ("raise",))
+    return empty
+
+
+def _finish(request: Pool, groups: Groups) -> list[Tensor]:
+    """Take the statistic, and give groups without an answer ``empty``."""
+    op, statistic, dtype, _, keepdim, empty, correction, needs_position = request
+    plan = groups.plan
+    if 0 in plan.shape and plan.segments is None:
+        values, valid, position = _empty_result(op, groups, dtype, needs_position)
+    else:
+        is_zero = type(empty) in (int, float) and empty == 0
+        values, valid, position = statistic(
+            groups, Options(not is_zero, correction, needs_position)
+        )
+    if values.dtype != dtype:
+        values = values.to(dtype)
+    if valid is not None and isinstance(empty, str):
+        _refuse_empty_rows(op, valid, plan.dims if plan.segments is None else ())
+    elif valid is not None and not bounds.is_known_true(valid):
+        values = tensors.where(valid, values, empty)
+        position = None if position is None else torch.where(valid, position, -1)
+    results = [values] if position is None else [values, position]
+    if plan.segments is not None:
+        return [each.contiguous() for each in results]
+    if keepdim:
+        return results
+    dims = plan.dims[0] if len(plan.dims) == 1 else plan.dims
+    return [values.squeeze(dims)] if position is None else [each.squeeze(dims) for each in results]
+
+
+def _empty_result(op: str, groups: Groups, dtype: torch.dtype, needs_position: bool) -> Answer:
+    """Any reduction will do, as long as it keeps both tensors in the autograd graph."""
+    plans.check_has_positions(op, groups.plan)
+    values = groups.input if groups.weights is None else groups.input * groups.weights
+    if values.is_complex() and not dtype.is_complex:
+        values = values.real
+    values = values.reshape(groups.plan.reduced).clone()
+    return Answer(
+        values, None, torch.zeros_like(values, dtype=torch.int64) if needs_position else None
+    )
+
+
+def _refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
+    noun = "row" if dims else "segment"
+    rule = 'keeps too little to pool, and empty="raise". Check the mask, or pass a number as empty.'
+
+    def complaint(at: list[int]) -> Exception:
+        free = [dim for dim in range(valid.ndim) if dim not in dims]
+        row = [at[dim] for dim in free if (dims and dim == free[0]) or valid.shape[dim] > 1] or [0]
+        return ValueError(f"{op}: {noun} {row[0] if len(row) == 1 else tuple(row)} {rule}")
+
+    bounds.require(valid, f"{op}: a {noun} {rule}", complaint)
+
+
+def _pool_jagged(request: Pool, input: Any, dim: Any, selection: Selection) -> list[Tensor]:
+    """A jagged tensor is a packed batch with its offsets."""
+    op, ragged = request.op, runtime.ragged_dim(input)
+    if dim is not None and arguments.dims(op, dim, [0] * input.ndim) != (ragged,):
+        raise ValueError(
+            f"{op}: a jagged input pools over its ragged dim, {ragged}, but dim is {dim}."
+        )
+    if selection.lengths is not None or selection.segments is not None:
+        raise ValueError(f"{op}: a jagged input has its own lengths. Pass no lengths or segments.")
+
+    def packed(name: str, value: Any) -> Any:
+        if value is None:
+            return None
+        if not getattr(value, "is_nested", False) or value.offsets() is not input.offsets():
+            raise ValueError(f"{op}: {name} must be jagged, and share the input's offsets.")
+        return value.values()
+
+    values, offsets, lengths = input.values(), input.offsets(), input.lengths()
+    size, starts = values.shape[ragged - 1], offsets[:-1]
+    if lengths is None:
+        rows = Segments.from_offsets(offsets, size)
+    else:
+        rows = Segments.from_spans(starts, starts + lengths, size)
+    inner = Selection(
+        packed("mask", selection.mask), None, packed("weights", selection.weights), rows
+    )
+    results = pool(request._replace(keepdim=False), values, ragged - 1, inner)
+    results = [each.movedim(ragged - 1, 0).contiguous() for each in results]
+    if request.needs_position:
+        before = starts.view(-1, *[1] * (values.ndim - 1))
+        results[1] = (results[1] - before).clamp_min(-1)
+    return [each.unsqueeze(ragged) for each in results] if request.keepdim else results
+
+
+def _pool_shards(request: Pool, input: Tensor, dim: Any, selection: Selection) -> list[Tensor]:
+    """Pool a DTensor where it lies. Only its segments' own dims are gathered first."""
+    op, given = request.op, grouping.converted(request.op, selection, request.wide)
+    mask, lengths, weights = map(sharded.meta, given[:3])
+    stand_ins = Selection(mask, lengths, weights, given.segments and given.segments.to("meta"))
+    whole = grouping.of(op, sharded.meta(input), dim, stand_ins, request.wide, request.dtype)
+    shape, plan = _finish(request, whole)[0].shape, whole.plan
+    dims, rank, batch = plan.dims, input.ndim, plans.batch_dim(input.ndim, plan.dims)
+
+    def located(tensor: Any, covered: Any) -> tuple[Any, sharded.DimMap]:
+        pairs = [] if tensor is None else enumerate(covered[: tensor.ndim])
+        return tensor, {d: k for k, d in pairs if d in free and tensor.shape[k] == input.shape[d]}
+
+    free = range(rank)
+    if given.segments is not None:
+        free = range(dims[0] + 1, rank)
+    operands = [located(input, range(rank)), located(given.lengths, (batch,))]
+    for each in (given.mask, given.weights):
+        operands.append(
+            located(each, () if each is None else plans.mask_dims(each.ndim, rank, dims))
+        )
+    split = sharded.split_of(operands)
+    x = split.local(*operands[0])
+    lengths, mask, weights = [t if t is None else split.local(t, own) for t, own in operands[1:]]
+    local = Selection(mask, lengths, weights, given.segments)
+    if any([each in dims for each in split.dims]):
+        groups: Groups = _across_ranks(request, x, dims, local, split, input.shape)
+    else:
+        groups = grouping.of(op, x, dims, local, request.wide, request.dtype)
+    stays = request.keepdim or given.segments is not None
+    kept = [d for d in range(rank) if stays or d not in dims]
+    own = {d: k for k, d in enumerate(kept) if d not in dims}
+    return [split.whole(each, own, shape) for each in _finish(request, groups)]
+
+
+def _across_ranks(
+    request: Pool, input: Tensor, dims: Dims, local: Selection, split: sharded.Split, shape: Any
+) -> Groups:
+    op, (mask, lengths, weights, _) = request.op, local
+    if lengths is not None:
+        columns = lengths.reshape(lengths.shape[0] if lengths.ndim else 1, len(dims))
+        ends = [masks.check_lengths(op, columns, shape[d], k) for k, d in enumerate(dims)]
+        starts = [split.offset(d, shape[d]) for d in dims]
+        own = [(n - s).clamp(0, input.shape[d]) for n, s, d in zip(ends, starts, dims, strict=True)]
+        lengths = torch.stack(own, 1)
+    groups = grouping.of(
+        op, input, dims, Selection(mask, lengths, weights, None), request.wide, None
+    )
+    missing = [d for d in dims if input.shape[d] == 0]
+    if missing:  # this rank has no positions, but takes part with one that is padding
+
+        def padded(tensor: Any) -> Any:
+            return (
+                tensor
+                if tensor is None
+                else tensors.with_spare(tensor, [d for d in missing if tensor.shape[d] == 0])
+            )
+
+        nothing = torch.zeros([1] * input.ndim, dtype=torch.bool, device=input.device)
+        groups = groups.part(
+            padded(input), bounds.both(padded(groups.mask()), nothing), padded(groups.weights)
+        )
+    return Sharded(groups, split, [shape[d] for d in dims], not missing)
+
+
+def softmax(
+    op: str,
+    input: Tensor,
+    dim: Any,
+    selection: Selection,
+    log: bool,
+    fill: Any,
+    dtype: torch.dtype,
+    wide: torch.dtype,
+) -> Tensor:
+    if selection.segments is not None:
+        given = segments.checked(op, selection.segments)
+        segments.refuse_spans(op, given)
+        selection = selection._replace(segments=given)
+    elif dim is None:
+        dim = -1
+    groups = grouping.of(op, input, dim, selection, wide, None)
+    if 0 in input.shape:
+        shape = [
+            0 if n == 0 else size for n, size in zip(input.shape, groups.plan.shape, strict=True)
+        ]
+        return input.expand(shape).to(dtype, copy=True)
+    return kernels.SOFTMAX.choose(groups.plan)(groups, log, fill, dtype)

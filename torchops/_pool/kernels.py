@@ -1,0 +1,247 @@
+"""Which kernel each reduction of a pool runs, and why. Thresholds come from the sweep.
+
+An average is ``SUM``. A variance adds ``MOMENTS``. A log-sum-exp is ``EXTREME`` and ``EXP_SUM``.
+A maximum is ``EXTREME``, or ``ARG_EXTREME`` if it needs a gradient or its position. Over segments,
+the tables named ``SEGMENT_`` stand in. A kernel that has to redo its work calls the next by name.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, shapes
+from torchops._core.kernels import Kernel, Table
+from torchops._core.shapes import Dims
+from torchops._pool import bags, blocks, bmm, lean, listed, portable, scatter, statistics
+from torchops._pool.groups import Groups, Terms
+from torchops._pool.plan import Plan
+
+# Up to this many elements, the way with the fewest operator calls is the fastest.
+SMALL_INPUT_NUMEL = 2**12
+# With fewer channels, listing the kept rows costs more than reading the padding does.
+MIN_LISTED_CHANNELS = 16
+# From this many elements on, listing pays against bmm for a sum, and against blocks for the others.
+MIN_BAG_NUMEL = 2**18
+MIN_HALF_BAG_NUMEL = 2**16
+MIN_SPARSE_NUMEL = 2**16
+# Sorting unordered ids pays from this many elements on.
+MIN_LISTED_SEGMENTS_NUMEL = 2**12
+# With fewer channels, or more runs, blocks beat bmm.
+MIN_BMM_CHANNELS = 4
+MAX_BMM_RUNS = 32
+# bmm multiplies smaller matrices one value at a time. Blocks then win, unless their rows are too
+# short for vectors too.
+MIN_BMM_MATRIX_NUMEL = 400
+# Under torch.compile, a smaller input is summed faster than an operator of ours is called.
+MIN_OPERATOR_NUMEL = 2**18
+
+Sum: TypeAlias = Callable[[Groups, bool], Tensor]
+Centered: TypeAlias = Callable[[Groups, Tensor, Terms], list[Tensor]]
+Extreme: TypeAlias = Callable[[Groups, bool], Tensor]
+
+
+def _is_real(plan: Plan) -> bool:
+    return plan.numel > 0 and not plan.wide.is_complex
+
+
+def _is_native(plan: Plan) -> bool:
+    """Whether the input is floating, and is added up in its own dtype."""
+    return plan.dtype == plan.wide and plan.dtype.is_floating_point
+
+
+def _is_rounded_half(plan: Plan) -> bool:
+    return plan.dtype in dtypes.HALVES and plan.may_round and plan.weights is None
+
+
+def _is_large(plan: Plan) -> bool:
+    return plan.numel > SMALL_INPUT_NUMEL
+
+
+def _is_selective(plan: Plan) -> bool:
+    return plan.mask is not None or plan.weights is not None
+
+
+def _listing_pays(plan: Plan, numel: int) -> bool:
+    return plan.numel >= numel and plan.rows is not None and plan.rows.width >= MIN_LISTED_CHANNELS
+
+
+def _bmm_pays(plan: Plan) -> bool:
+    assert plan.matrices is not None
+    (_, length, channels), across = plan.matrices.shape, plan.matrices.strides[2]
+    if length * channels < MIN_BMM_MATRIX_NUMEL and channels >= bmm.LANES and across == 1:
+        return False
+    short = length <= bmm.run_length(plan.matrices) * MAX_BMM_RUNS
+    return short and channels >= MIN_BMM_CHANNELS and _is_large(plan)
+
+
+def _bmm_can(plan: Plan) -> bool:
+    if not (_is_native(plan) and _is_selective(plan)) or plan.matrices is None:
+        return False
+    # The runs' results are added in sequence too.
+    return plan.length <= bmm.run_length(plan.matrices) * bags.MAX_SEQUENTIAL_TERMS // 2
+
+
+def _would_copy(plan: Plan) -> bool:
+    """Whether the portable sum would make a temporary that is worth avoiding."""
+    if _is_selective(plan):
+        return _is_large(plan)
+    return plan.dtype != plan.wide and plan.numel > blocks.BLOCK_NUMEL
+
+
+def _is_compiled_cpu_sum(plan: Plan) -> bool:
+    plain = plan.device.type == "cpu" and plan.mask is not None and plan.weights is None
+    return plain and plan.dtype == plan.wide == torch.float32 and runtime.may_call_operator()
+
+
+SUM: Table[Plan, Sum] = Table(
+    "sum",
+    Kernel(
+        "embedding_bag",
+        listed.total,
+        can=lambda plan: _is_native(plan) and plan.rows is not None,
+        # In float64 it runs on one thread.
+        pays=lambda p: (
+            _is_selective(p) and p.dtype == torch.float32 and _listing_pays(p, MIN_BAG_NUMEL)
+        ),
+    ),
+    Kernel(
+        "embedding_bag",
+        listed.half_total,
+        can=lambda plan: _is_rounded_half(plan) and plan.rows is not None,
+        pays=lambda p: p.length <= listed.MAX_HALF_TERMS and _listing_pays(p, MIN_HALF_BAG_NUMEL),
+    ),
+    Kernel("bmm", bmm.total, can=_bmm_can, pays=_bmm_pays),
+    Kernel(
+        "widened",
+        blocks.widened_total,
+        can=lambda p: _is_real(p) and p.dtype != p.wide and p.wide.is_floating_point,
+        pays=lambda plan: _would_copy(plan) and plan.numel >= MIN_HALF_BAG_NUMEL,
+    ),
+    Kernel("blocks", blocks.total, can=_is_real, pays=_would_copy),
+    Kernel(
+        "lean",
+        lean.total,
+        routes=("cpu", "eager"),
+        can=lambda p: (
+            _is_real(p) and p.dtype.is_floating_point and p.weights is None and p.mask is not None
+        ),
+        pays=lambda plan: plan.route == "cpu" or plan.device.type != "cpu",
+    ),
+    # Inductor needs float64 to add accurately, which makes it slower than the kernels above.
+    Kernel(
+        "operator",
+        listed.total_by_operator,
+        routes=("traced",),
+        can=_is_compiled_cpu_sum,
+        pays=lambda plan: not runtime.is_surely(shapes.product(plan.shape) < MIN_OPERATOR_NUMEL),
+    ),
+    portable=portable.total,
+)
+
+COUNT: Table[Plan, Callable[[Tensor, Dims, torch.dtype], Tensor]] = Table(
+    "count",
+    Kernel(
+        "blocks",
+        blocks.count,
+        pays=lambda plan: math.prod(plan.mask or ()) > 16 * SMALL_INPUT_NUMEL,
+    ),
+    portable=portable.count,
+)
+
+MOMENTS: Table[Plan, Centered] = Table(
+    "moments",
+    Kernel("blocks", blocks.centered_sums, can=_is_real, pays=_is_large),
+    Kernel(
+        "lean",
+        lean.moments,
+        routes=("cpu", "eager"),
+        can=lambda p: p.weights is None and (p.dtype in dtypes.HALVES or _is_native(p)),
+        pays=lambda plan: plan.device.type != "cpu",  # whose norm adds in sequence
+    ),
+    portable=Groups.centered_sums,
+)
+
+EXP_SUM: Table[Plan, Centered] = Table(
+    "exp sum",
+    Kernel("blocks", blocks.centered_sums, can=_is_real, pays=_is_large),
+    portable=Groups.centered_sums,
+)
+
+EXTREME: Table[Plan, Extreme] = Table(
+    "extreme",
+    Kernel(
+        "sparse_mm",
+        listed.extreme,
+        can=lambda plan: plan.dtype.is_floating_point and plan.rows is not None,
+        pays=lambda plan: plan.mask is not None and _listing_pays(plan, MIN_SPARSE_NUMEL),
+    ),
+    Kernel(
+        "blocks", blocks.extreme, pays=lambda p: p.mask is not None and p.numel >= MIN_SPARSE_NUMEL
+    ),
+    portable=portable.extreme,
+)
+
+ARG_EXTREME: Table[Plan, Extreme] = Table(
+    "arg extreme",
+    Kernel("blocks", blocks.arg_extreme, pays=_is_large),
+    portable=portable.arg_extreme,
+)
+
+SOFTMAX: Table[Plan, Callable[[Groups, bool, float, torch.dtype], Tensor]] = Table(
+    "softmax",
+    Kernel(
+        "lean",
+        lean.softmax,
+        routes=("cpu", "eager"),
+        can=lambda plan: plan.segments is None and len(plan.dims) == 1,
+    ),
+    portable=statistics.softmax,
+)
+
+
+def _has_rows(plan: Plan) -> bool:
+    return plan.dtype.is_floating_point and plan.rows is not None
+
+
+def _sorting_pays(plan: Plan) -> bool:
+    return plan.numel >= MIN_LISTED_SEGMENTS_NUMEL
+
+
+SEGMENT_SUM: Table[Plan, Sum] = Table(
+    "segment sum",
+    Kernel(
+        "embedding_bag",
+        listed.total,
+        can=lambda plan: _is_native(plan) and _has_rows(plan),
+        pays=lambda plan: plan.dtype == torch.float32 and _sorting_pays(plan),
+    ),
+    Kernel(
+        "embedding_bag",
+        listed.half_total,
+        can=lambda plan: _is_rounded_half(plan) and _has_rows(plan),
+        pays=_sorting_pays,
+    ),
+    Kernel("blocks", scatter.total_in_blocks, can=_is_real, pays=_is_large),
+    portable=scatter.total,
+)
+
+SEGMENT_CENTERED: Table[Plan, Centered] = Table(
+    "segment moments and exp sum",
+    Kernel("blocks", scatter.centered_sums_in_blocks, can=_is_real, pays=_is_large),
+    portable=Groups.centered_sums,
+)
+
+SEGMENT_EXTREME: Table[Plan, Extreme] = Table(
+    "segment extreme",
+    Kernel("sparse_mm", listed.extreme, can=_has_rows, pays=_sorting_pays),
+    portable=scatter.extreme,
+)
+
+SEGMENT_ARG_EXTREME: Table[Plan, Extreme] = Table(
+    "segment arg extreme",
+    Kernel("sparse_mm", listed.arg_extreme, can=_has_rows, pays=_sorting_pays),
+    portable=scatter.arg_extreme,
+)

@@ -1,0 +1,177 @@
+"""Each pool's arithmetic, written once for masks, segments and shards.
+
+A statistic returns its values with the pooled dims kept, and a mask of the groups that have an
+answer, or None if all do. Other groups hold anything, and pass no NaN to a gradient.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._core import bounds, dtypes, runtime, tensors
+from torchops._pool import portable
+from torchops._pool.fill import fill_padding
+from torchops._pool.groups import Groups
+
+
+class Options(NamedTuple):
+    # Whether the caller has a use for the mask where groups without an answer hold 0.
+    needs_valid_mask: bool
+    correction: float = 0
+    needs_position: bool = False
+
+
+class Answer(NamedTuple):
+    values: Tensor
+    valid: Tensor | None
+    position: Tensor | None = None
+
+
+def total(groups: Groups, options: Options) -> Answer:
+    return Answer(groups.sum(), groups.nonempty() if options.needs_valid_mask else None)
+
+
+def _mass(groups: Groups, weights: Tensor) -> Tensor:
+    """The sum of each group's kept weights."""
+    plan, mask = groups.plan, groups.mask()
+    terms = portable.over_all_positions(weights, plan.shape, plan.dims)
+    if mask is not None:
+        terms = torch.broadcast_tensors(terms, mask)[0]
+    total = groups.over(terms).sum()
+    return total.real if total.is_complex() else total
+
+
+def _only(groups: Groups, valid: Tensor) -> Groups:
+    """Turn invalid groups into padding, so that a NaN in them cannot reach a gradient."""
+    return groups if bounds.is_known_true(valid) else groups.only(valid)
+
+
+def _or_one(values: Tensor, valid: Tensor) -> Tensor:
+    return values if bounds.is_known_true(valid) else values.masked_fill(~valid, 1)
+
+
+def mean(groups: Groups, options: Options) -> Answer:
+    if groups.weights is None:
+        return Answer(groups.sum(True), groups.nonempty() if options.needs_valid_mask else None)
+    mass = _mass(groups, groups.weights)
+    valid = mass != 0
+    return Answer(_only(groups, valid).sum() / _or_one(mass, valid), valid)
+
+
+def _squared_deviations(groups: Groups, mass: Tensor) -> Tensor:
+    """``sum(w * (x - mean) ** 2)``: exactly 0 for a constant group, and accurate far from 0.
+
+    That takes a center as close to the mean as the input's dtype allows. In half precision the
+    rounded mean is one. Otherwise a rough center is checked where that is free, and else refined.
+    """
+    plan, weights, half = groups.plan, groups.weights, groups.plan.dtype in dtypes.HALVES
+    fixed = groups.detached()
+    if half or weights is not None or plan.route == "cpu":
+        center = fixed.sum(True) if weights is None else fixed.sum() / mass.detach()
+        center = tensors.to(tensors.to(center, plan.dtype), plan.wide) if half else center
+        if half or plan.route == "cpu":
+            squares, shift = groups.squares(center, mass)
+            if half or bounds.is_known_true(
+                shift.detach().square() * mass.detach() <= squares.detach()
+            ):
+                return squares
+    if weights is None:  # a value of the group's own cannot overflow, as its sum can
+        center = tensors.to(fixed.pick(fixed.end(last=False)), plan.wide)
+    center = torch.where(center.isfinite(), center, 0)
+    return groups.squares(center + fixed.squares(center, mass.detach())[1], mass)[0]
+
+
+def _divisors(groups: Groups, correction: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Which groups have a variance, their mass, and their mass less the correction."""
+    if groups.weights is None:
+        mass = groups.count().to(groups.plan.wide)
+        least = correction
+    else:
+        mass = _mass(groups, groups.weights)
+        # Weights that were normalised add up to 1 only within their rounding.
+        dtype = groups.weights.dtype
+        least = correction + abs(correction) * torch.finfo(dtype).eps * (
+            1 if dtype in dtypes.HALVES else 64
+        )
+    valid = (mass != 0) & (mass > least)
+    return valid, _or_one(mass, valid), _or_one(mass - correction, valid)
+
+
+def variance(groups: Groups, options: Options) -> Answer:
+    input, valid = groups.input, None
+    if groups.weights is None and options.correction == 0:
+        mass = divisor = groups.divisor()
+        valid = groups.nonempty() if options.needs_valid_mask else None
+    else:
+        valid, mass, divisor = _divisors(groups, options.correction)
+        groups = _only(groups, valid)
+    if not input.is_complex():
+        return Answer(_squared_deviations(groups, mass) / divisor, valid)
+    real, imaginary = (groups.over(part, groups.weights) for part in (input.real, input.imag))
+    return Answer(
+        (_squared_deviations(real, mass) + _squared_deviations(imaginary, mass)) / divisor, valid
+    )
+
+
+def deviation(groups: Groups, options: Options) -> Answer:
+    values, valid, _ = variance(groups, options)
+    if not runtime.may_need_grad(values):
+        return Answer(values.sqrt(), valid)
+    flat = values == 0  # the square root's slope is infinite here
+    return Answer(values.masked_fill(flat, 1).sqrt().masked_fill(flat, 0), valid)
+
+
+def _extreme(groups: Groups, options: Options, largest: bool) -> Answer:
+    input = groups.input
+    if not (options.needs_position or (input.is_floating_point() and runtime.may_need_grad(input))):
+        return Answer(groups.extreme(largest), groups.nonempty())
+    position = groups.arg_extreme(largest)
+    located = groups.locate(position) if options.needs_position else None
+    return Answer(groups.pick(position), groups.nonempty(), located)
+
+
+def maximum(groups: Groups, options: Options) -> Answer:
+    return _extreme(groups, options, largest=True)
+
+
+def minimum(groups: Groups, options: Options) -> Answer:
+    return _extreme(groups, options, largest=False)
+
+
+def first(groups: Groups, options: Options) -> Answer:
+    return Answer(groups.pick(groups.end(last=False)), groups.nonempty())
+
+
+def last(groups: Groups, options: Options) -> Answer:
+    return Answer(groups.pick(groups.end(last=True)), groups.nonempty())
+
+
+def _peak(groups: Groups) -> tuple[Tensor, Tensor]:
+    """Which groups keep something above -inf, and a finite shift that stops ``exp`` overflowing."""
+    peak = tensors.to(groups.detached().extreme(largest=True), groups.plan.wide)
+    live = bounds.both(groups.nonempty(), peak != -torch.inf)
+    assert live is not None
+    return live, torch.where(peak.isinf(), 0, peak)
+
+
+def log_sum_exp(groups: Groups, options: Options) -> Answer:
+    live, peak = _peak(groups)
+    values = _or_one(groups.exp_sum(peak), live).log() + peak
+    if not bounds.is_known_true(live):
+        values = values.masked_fill(~live, -torch.inf)
+    return Answer(values, groups.nonempty())
+
+
+def softmax(groups: Groups, log: bool, fill: float, dtype: torch.dtype) -> Tensor:
+    """Unlike the pools, it has the input's shape."""
+    live, peak = _peak(groups)
+    # A group of nothing but -inf counts as padding.
+    if not bounds.is_known_true(live | (groups.count() == 0)):
+        groups = groups.only(live)
+    mask = groups.mask()
+    scores = fill_padding(groups.input - groups.spread(peak), mask, -torch.inf)
+    terms = scores.exp()
+    total = _or_one(groups.over(terms).sum(), live)
+    result = scores - groups.spread(total.log()) if log else terms * groups.spread(1 / total)
+    return fill_padding(tensors.to(result, dtype), mask, fill)

@@ -1,1 +1,0 @@
-"""Plain operators that read no values: any device, any transform, and the specification."""

@@ -1,0 +1,1 @@
+"""Windows and copies. ``kernels.py`` says which kernel a call runs."""

@@ -1,0 +1,180 @@
+"""The steps around a window's kernel: checking the starts, and ``out_of_range``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, bounds, masks, runtime, tensors
+from torchops._gather import call as gathers
+from torchops._slices import kernels, portable
+from torchops._slices.plan import Plan
+
+
+def read(op: str, input: Tensor, given: Tensor, plan: Plan, policy: str, fill: Any) -> Tensor:
+    # On an accelerator, a gather along one dim is its own check.
+    trusted = not given.is_cpu and plan.route == "eager" and len(plan.dims) == 1
+    trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
+    starts = _starts(op, given, plan, "fill" if policy == "raise" and not trusted else None)
+    if policy == "raise" or not plan.has_positions:
+        return kernels.READ.choose(plan)(input, starts, plan)
+
+    positions, inside = _resolve(starts, plan, policy)
+    if any([plan.shape[dim] == 0 for dim in plan.dims]):
+        input = tensors.with_spare(input, plan.dims)
+    source, coordinates = portable.as_gather(input, positions, plan.dims)
+    result = portable.from_gather(gathers.read(source, coordinates, plan.dims[0], 1), plan.dims)
+    keep = portable.inside_all(inside, plan.dims, input.ndim)
+    return result if keep is None else tensors.where(keep, result, fill)
+
+
+def write(
+    op: str,
+    input: Tensor,
+    given: Tensor,
+    updates: Tensor,
+    lengths: Tensor | None,
+    plan: Plan,
+    policy: str,
+    in_place: bool,
+) -> Tensor:
+    starts = _starts(op, given, plan, "drop" if policy == "raise" and lengths is None else None)
+    if lengths is not None:
+        lengths = _checked_lengths(op, given, lengths, plan, policy)
+    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
+        updates = tensors.copy_if_aliased(updates, input)
+
+    if not plan.has_positions or (policy == "raise" and lengths is None):
+        return kernels.WRITE.choose(plan)(input, starts, updates, plan, in_place)
+    if policy != "wrap" or plan.shape[plan.dims[0]] == 0:
+        return _write_overlap(input, starts, updates, lengths, plan, in_place)
+    if lengths is None:
+        positions = _resolve(starts, plan, policy)[0]
+        return portable.write_at(input, positions, updates, plan.dims, in_place)
+    return _write_ragged_ring(input, starts[0], updates, lengths, plan, in_place)
+
+
+def _starts(op: str, given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]:
+    """Each dim's starts on the input's device. With a ``fix`` to suggest, they are checked."""
+    if not given.is_cpu:
+        arguments.check_same_device(op, "starts", given, "input", plan.device)
+    starts = []
+    for dim, size, column in zip(plan.dims, plan.sizes, plan.columns, strict=True):
+        start = given if column is None else given.select(1, column)
+        if fix is not None and plan.has_positions:
+            start = _check_start(op, start, plan, dim, size, column, fix)
+        if plan.route != "cpu":
+            start = arguments.on_device(op, "starts", start, plan.device)
+        starts.append(start if start.ndim else start.unsqueeze(0))
+    return starts
+
+
+def _check_start(
+    op: str, starts: Tensor, plan: Plan, dim: int, size: int, column: int | None, fix: str
+) -> Tensor:
+    highest = plan.shape[dim] - size
+    if plan.route == "cpu" and bounds.are_within(starts, highest):
+        return starts
+    return bounds.require_range(
+        starts,
+        highest,
+        f'{op}: a window is out of range. To let it overhang, pass out_of_range="{fix}".',
+        lambda at: IndexError(
+            f"{op}: {bounds.subscript('starts', at if column is None else [*at, column])} is "
+            f"{int(starts[tuple(at)])}, but a window of size {size} in dim {dim} of input "
+            f"{tuple(plan.shape)} must start within 0..{highest}. "
+            f'To let it overhang, pass out_of_range="{fix}".'
+        ),
+    )
+
+
+def _checked_lengths(op: str, starts: Tensor, given: Tensor, plan: Plan, policy: str) -> Tensor:
+    """A ragged write's lengths as ``(rows, 1)`` on the input's device."""
+    (dim,), (size,) = plan.dims, plan.sizes
+    room = plan.shape[dim]
+    arguments.check_per_row(op, "lengths", given.shape, plan.shape[0], None)
+    lengths = masks.check_lengths(op, given, size).flatten()
+    moved = arguments.on_device(op, "lengths", lengths, plan.device)
+    if policy == "wrap" and plan.has_positions:
+        bounds.require(
+            lengths <= room,
+            f"{op}: a write would overwrite itself in the ring.",
+            lambda at: ValueError(
+                f"{op}: lengths{at} is {int(lengths[at[0]])}, so the write would overwrite itself "
+                f"in the ring at dim {dim} of input {tuple(plan.shape)}. Write at most {room}."
+            ),
+        )
+    if policy == "raise" and plan.has_positions:
+        first, count = starts.flatten(), lengths
+        if first.device != count.device:
+            first, count = arguments.on_device(op, "starts", first, plan.device), moved
+        first, count = torch.broadcast_tensors(first, count)
+        advice = 'To let it overhang, pass out_of_range="drop".'
+        bounds.require(
+            (count == 0) | ((first >= 0) & (first <= room - count)),
+            f"{op}: a window is out of range. {advice}",
+            lambda at: IndexError(
+                f"{op}: starts{at} is {int(first[at[0]])}, but {int(count[at[0]])} positions from "
+                f"there do not fit dim {dim} of input {tuple(plan.shape)}. {advice}"
+            ),
+        )
+    return moved.unsqueeze(1)
+
+
+def _resolve(
+    starts: list[Tensor], plan: Plan, policy: str
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """Each dim's positions under ``policy``, and which of them are inside the input."""
+    positions, inside = [], []
+    for start, size, dim in zip(starts, plan.sizes, plan.dims, strict=True):
+        room = plan.shape[dim]
+        # A far start comes close first, so that adding to it cannot overflow.
+        if policy in bounds.PERIODIC:
+            near = bounds.within_period(start, room, policy)
+        else:
+            near = start.clamp(-size, room)
+        usable, ok = bounds.resolve(portable.positions_from([near], [size])[0], room, policy)
+        positions.append(usable)
+        inside.append(ok)
+    return positions, inside
+
+
+def _write_overlap(
+    input: Tensor,
+    starts: list[Tensor],
+    updates: Tensor,
+    lengths: Tensor | None,
+    plan: Plan,
+    in_place: bool,
+) -> Tensor:
+    """Write the part of each window that is inside the input, with no shape that depends on it.
+
+    A stand-in window that lies wholly inside covers that part. It takes the updates where the two
+    overlap, and the input's own values elsewhere.
+    """
+    targets, sources, inside = [], [], []
+    for dim, start, size in zip(plan.dims, starts, plan.sizes, strict=True):
+        room = plan.shape[dim]
+        length = runtime.shortest([size, room])
+        start = start.clamp(-size, room)
+        (target,) = portable.positions_from([start.clamp(0, room - length)], [length])
+        source, ok = bounds.resolve(target - start.unsqueeze(1), size, "drop")
+        targets.append(target)
+        sources.append(source)
+        inside.append(ok if lengths is None else bounds.both(ok, source < lengths))
+    values = portable.read_at(updates, sources, plan.dims)
+    live = portable.inside_all(inside, plan.dims, input.ndim)
+    return portable.write_at(input, targets, values, plan.dims, in_place, live)
+
+
+def _write_ragged_ring(
+    input: Tensor, start: Tensor, updates: Tensor, lengths: Tensor, plan: Plan, in_place: bool
+) -> Tensor:
+    """The padded updates may be longer than the ring, though no row's own are."""
+    (dim,), room = plan.dims, plan.shape[plan.dims[0]]
+    steps = torch.arange(runtime.shortest([plan.sizes[0], room]), device=plan.device)
+    near = bounds.within_period(start, room, "wrap")
+    positions = bounds.within_period(near.unsqueeze(1) + steps, room, "wrap")
+    live = portable.inside_all([steps < lengths], plan.dims, input.ndim)
+    values = portable.read_at(updates, [steps.unsqueeze(0)], (dim,))
+    return portable.write_at(input, [positions], values, plan.dims, in_place, live)

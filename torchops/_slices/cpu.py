@@ -1,0 +1,73 @@
+"""Windows copied as whole blocks of memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import layout, runtime, tensors
+from torchops._slices import portable
+from torchops._slices.plan import Plan
+
+
+def _every_window(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
+    """A view with a window at every memory offset, and the offset of each row's own."""
+    shape, strides, window = plan.shape, input.stride(), plan.window[1:]
+    offsets = layout.offsets(shape[:1], strides[:1])
+    for start, dim in zip(starts, plan.dims, strict=True):
+        offsets = offsets + layout.array(start) * strides[dim]
+    count = layout.span(shape, strides) - layout.span(window, strides[1:]) + 1
+    view = tensors.indexable(input).as_strided((count, *window), (1, *strides[1:]))
+    return view, torch.from_numpy(offsets)
+
+
+def _in_pieces(view: Tensor, offsets: Tensor) -> Tensor:
+    (count, length, *rest), (_, step, *steps) = view.shape, view.stride()
+    pieces = view.as_strided((count + (length - 1) * step, *rest), (1, *steps))
+    offsets = offsets.unsqueeze(1) + torch.from_numpy(layout.offsets([length], [step]))
+    return pieces.index_select(0, offsets.view(-1)).view(-1, length, *rest)
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, plan: Plan, select: Any, *starts: Tensor) -> Tensor:
+        # Callers often advance their starts in place before the backward pass.
+        ctx.starts, ctx.plan = [start.clone() for start in starts], plan
+        # Detached, since autograd forbids editing a view that was made in here.
+        return select(*_every_window(input, starts, plan)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        raw = runtime.is_raw_gradient(grad)
+        zeros = grad.new_zeros(ctx.plan.shape)
+        total = (write if raw else portable.write)(zeros, ctx.starts, grad, ctx.plan, raw)
+        return total, None, None, *[None] * len(ctx.starts)
+
+
+def _read(
+    input: Tensor, starts: Sequence[Tensor], plan: Plan, select: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    if plan.grad:
+        return _Read.apply(input, plan, select, *starts)
+    return tensors.restored(select(*_every_window(input, starts, plan)), input.dtype)
+
+
+def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
+    """One ``index_select`` of whole windows."""
+    return _read(input, starts, plan, layout.select_rows)
+
+
+def read_pieces(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
+    """One ``index_select`` of each window's slices along dim 1, which threads can share."""
+    return _read(input, starts, plan, _in_pieces)
+
+
+def write(
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+) -> Tensor:
+    """For calls that record no gradient."""
+    result = input if in_place else input.clone()
+    view, offsets = _every_window(result, starts, plan)
+    view.index_copy_(0, offsets, tensors.indexable(updates))
+    return result

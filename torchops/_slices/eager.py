@@ -1,0 +1,38 @@
+"""Windows along one dim in the fewest launches, for eager calls on any device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchops._core import shapes, tensors
+from torchops._slices.plan import Plan
+
+
+def _index(start: Tensor, plan: Plan) -> Tensor:
+    """Each window position's place in the input, in the window's own shape."""
+    window, (dim,), (size,) = plan.window, plan.dims, plan.sizes
+    if size == 1:
+        step = start.stride(0) if start.shape[0] > 1 else 0
+        return start.as_strided(window, (step, *[0] * (len(window) - 1)))
+    places = start.unsqueeze(1) + torch.arange(size, device=plan.device)
+    return places.view(start.shape[0], *shapes.along(len(window), dim, size)[1:]).expand(*window)
+
+
+def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
+    # Callers often advance their starts in place before the backward pass.
+    start = starts[0].clone() if plan.grad and plan.sizes[0] == 1 else starts[0]
+    return input.gather(plan.dims[0], _index(start, plan))
+
+
+def write(
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+) -> Tensor:
+    """For calls that record no gradient."""
+    target, source = tensors.raw(input), tensors.raw(updates)
+    if not in_place:
+        result = target.scatter(plan.dims[0], _index(starts[0], plan), source)
+        return tensors.restored(result, input.dtype)
+    start = tensors.copy_if_aliased(starts[0], input) if plan.dtype == torch.int64 else starts[0]
+    target.scatter_(plan.dims[0], _index(start, plan), source)
+    return input

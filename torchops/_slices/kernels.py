@@ -1,0 +1,76 @@
+"""Which kernel reads or writes windows that lie inside the input, and why.
+
+Windows that overhang are read by the gathers' kernels, and written by the portable one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from torch import Tensor
+
+from torchops._core import dtypes
+from torchops._core.kernels import Kernel, Table
+from torchops._slices import cpu, eager, portable
+from torchops._slices.plan import Plan
+
+# Elements of all windows. Below these, working out offsets takes longer than gather or scatter.
+MIN_READ_NUMEL = 2**13
+MIN_WRITE_NUMEL = 2**16
+# index_select shares rows among threads only if they have fewer elements than this. Larger windows
+# are read in pieces, where each piece is wide enough to be worth an offset.
+MAX_PARALLEL_ROW = 2**15
+MIN_PIECE_WIDTH = 64
+
+Read: TypeAlias = Callable[[Tensor, Sequence[Tensor], Plan], Tensor]
+Write: TypeAlias = Callable[[Tensor, Sequence[Tensor], Tensor, Plan, bool], Tensor]
+
+
+def _moves_something(plan: Plan) -> bool:
+    return 0 not in plan.window
+
+
+def _is_one_dim(plan: Plan) -> bool:
+    return len(plan.dims) == 1 and _moves_something(plan)
+
+
+def _pieces_pay(plan: Plan) -> bool:
+    width = math.prod(plan.window[2:])
+    large = plan.window[1] * width >= MAX_PARALLEL_ROW
+    return large and width >= MIN_PIECE_WIDTH and plan.strides[-1] == 1
+
+
+READ: Table[Plan, Read] = Table(
+    "read windows",
+    Kernel("pieces", cpu.read_pieces, can=_moves_something, pays=_pieces_pay),
+    Kernel(
+        "index_select",
+        cpu.read,
+        can=_moves_something,
+        pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_READ_NUMEL,
+    ),
+    Kernel(
+        "direct",
+        eager.read,
+        can=lambda plan: _is_one_dim(plan) and plan.dtype not in dtypes.STORAGE_ONLY,
+    ),
+    portable=portable.read,
+)
+
+WRITE: Table[Plan, Write] = Table(
+    "write windows",
+    Kernel(
+        "index_copy",
+        cpu.write,
+        can=lambda plan: _moves_something(plan) and not plan.grad,
+        pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_WRITE_NUMEL,
+    ),
+    Kernel(
+        "lean",
+        eager.write,
+        routes=("cpu", "eager"),
+        # A complex tensor may be a lazy conjugate, which scatter_ would copy whole.
+        can=lambda plan: _is_one_dim(plan) and not plan.grad and not plan.dtype.is_complex,
+    ),
+    portable=portable.write,
+)

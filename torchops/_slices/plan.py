@@ -1,0 +1,129 @@
+"""The shape rule of every window: integers in, integers out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core.arguments import Integers
+from torchops._core.runtime import Route
+from torchops._core.shapes import Dims, Shape
+
+
+@dataclass
+class Plan:
+    route: Route
+    device: torch.device
+    dtype: torch.dtype
+    grad: bool  # whether autograd is recording
+    shape: Shape
+    strides: Shape
+    window: Shape  # the shape of all rows' windows together
+    dims: Dims  # ascending
+    sizes: list[int]  # the window's, in each of `dims`
+    columns: list[int | None]  # which column of the starts each of `dims` has
+    has_positions: bool
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+
+def of(
+    op: str,
+    input: Tensor,
+    starts: Tensor,
+    dim: Integers,
+    policy: str,
+    *,
+    size: Integers | None = None,
+    updates: Tensor | None = None,
+    ragged: bool = False,
+) -> Plan:
+    """The plan for reading windows of ``size``, or for writing ``updates``."""
+    route = runtime.route(input, starts, updates)
+    grad = input.requires_grad or (updates is not None and updates.requires_grad)
+    return _plan(
+        route,
+        op,
+        input.device,
+        input.dtype,
+        grad and torch.is_grad_enabled(),
+        input.shape,
+        () if route == "traced" else input.stride(),
+        starts.shape,
+        arguments.integers(op, "dim", dim),
+        arguments.integers(op, "size", size) if updates is None else None,
+        None if updates is None else updates.shape,
+        policy,
+        ragged,
+    )
+
+
+@kernels.planner
+def _plan(
+    route: Route,
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    grad: bool,
+    shape: Shape,
+    strides: Shape,
+    starts: Shape,
+    dim: int | Dims,
+    size: int | Dims | None,
+    updates: Shape | None,
+    policy: str,
+    ragged: bool,
+) -> Plan:
+    given = arguments.dims(op, dim, shape)
+    if 0 in given:
+        raise ValueError(
+            f"{op}: dim 0 of input {tuple(shape)} is the batch dim, and has no window. "
+            "Pass a later dim, or add a batch dim with input[None]."
+        )
+    if ragged and len(given) > 1:
+        raise ValueError(f"{op}: lengths needs one window dim, but dim is {dim}. Pass one dim.")
+    several = isinstance(dim, tuple)
+    arguments.check_per_row(op, "starts", starts, shape[0], len(given) if several else None)
+    if updates is None:
+        window: Shape = shapes.resized(shape, given, arguments.sizes(op, size, len(given)))
+    else:
+        window = _checked_updates(op, shape, updates, given)
+
+    dims = tuple(sorted(given))
+    sizes = [window[d] for d in dims]
+    has_positions = shape[0] != 0 and 0 not in sizes
+    fix = "fill" if updates is None else "drop"
+    if has_positions and policy != fix and not ragged:
+        for d in dims:
+            _check_length(op, shape, d, window[d], policy, fix)
+    if (policy != "raise" or not has_positions) and not runtime.is_traced():
+        shapes.check_affordable(op, window, dtype.itemsize, "the window's size")
+    columns = [given.index(d) if len(starts) == 2 else None for d in dims]
+    return Plan(
+        route, device, dtype, grad, shape, strides, window, dims, sizes, columns, has_positions
+    )
+
+
+def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:
+    if len(updates) != len(input) or any(
+        [d not in dims and size != input[d] for d, size in enumerate(updates)]
+    ):
+        raise ValueError(
+            f"{op}: updates {tuple(updates)} must have the shape of input {tuple(input)} in "
+            f"all dims but {dims}. Nothing broadcasts: use unsqueeze or expand."
+        )
+    return updates
+
+
+def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix: str) -> None:
+    if policy == "wrap" and fix == "drop" and length > input[dim]:
+        raise ValueError(
+            f"{op}: a write of length {length} would overwrite itself in the ring at dim {dim} of "
+            f"input {tuple(input)}. Write only the last {input[dim]} positions."
+        )
+    if input[dim] == 0 or (policy == "raise" and length > input[dim]):
+        raise IndexError(
+            f"{op}: a window of size {length} does not fit dim {dim} of input {tuple(input)}. "
+            f'Make it smaller, or pass out_of_range="{fix}".'
+        )

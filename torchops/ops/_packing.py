@@ -1,0 +1,126 @@
+"""From a padded batch to a packed one, and back."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, masks
+from torchops._core import segments as segmenting
+from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core.public import public, refuse_jit_trace
+from torchops._core.segments import Segments
+from torchops._padding import packing
+
+
+@public
+def pack_padded(
+    batch: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+) -> tuple[Tensor, Segments]:
+    """Drop a batch's padding, and join its rows end to end.
+
+    ``values = batch[mask]``, and segment ``b`` holds what row ``b`` kept. The result's size depends
+    on the mask's values, so a mask or lengths on an accelerator synchronise it.
+
+    Args:
+        batch: A tensor ``(B, T, ...)`` of any dtype.
+        mask: ``(B, T)``, marking the data. Sizes of 1 broadcast. By default, all is kept.
+        lengths: In place of ``mask``, for right padding: integers ``(B,)``.
+
+    Returns:
+        The values ``(N, ...)``, and their :class:`Segments`.
+
+    Example:
+        >>> values, segments = torchops.pack_padded(torch.tensor([[1, 2], [3, 0]]), lengths=[2, 1])
+        >>> values, segments.offsets
+        (tensor([1, 2, 3]), tensor([0, 2, 3]))
+    """
+    op = "pack_padded"
+    refuse_jit_trace(op, "the segments")
+    arguments.check_dense(op, "batch", batch)
+    if batch.ndim < 2:
+        raise ValueError(f"{op}: batch has shape {tuple(batch.shape)}. It needs (B, T, ...).")
+    if mask is not None and lengths is not None:
+        raise ValueError(f"{op}: got both mask and lengths. Pass only one of them.")
+    rows, size = batch.shape[:2]
+    if lengths is not None:
+        ends = arguments.positions(op, "lengths", lengths)
+        arguments.check_per_row(op, "lengths", ends.shape, rows, None)
+        keep = masks.from_lengths([masks.check_lengths(op, ends, size).flatten()], [size])
+    elif mask is None:
+        keep = torch.ones((), dtype=torch.bool, device="cpu")
+    else:
+        keep = _checked_mask(op, mask, rows, size)
+    return packing.pack(op, batch, keep.expand(rows, size))
+
+
+@public
+def pad_packed(
+    values: Tensor,
+    segments: Segments | TensorLike | None = None,
+    *,
+    mask: TensorLike | None = None,
+    size: Integer | None = None,
+    side: Literal["right", "left"] = "right",
+    fill_value: Number = 0,
+) -> tuple[Tensor, Tensor]:
+    """Give each segment of a packed batch a padded row: the inverse of :func:`pack_padded`.
+
+    Given ``mask`` or ``size``, it does not synchronise an accelerator.
+
+    Args:
+        values: A tensor ``(N, ...)`` of any dtype, after the segments' batch dims if they have any.
+        segments: :class:`Segments`, or ids. Row ``s`` holds segment ``s``, in order of position.
+        mask: In place of ``segments``: the ``(B, T)`` mask that the values were packed with. They
+            go back where they were, so it takes no ``side``.
+        size: The padded size, by default the longest segment's. A longer one is a ``ValueError``.
+        side: Where the padding goes.
+        fill_value: What the padding holds.
+
+    Returns:
+        The batch, and a bool mask that is false on padding.
+
+    Example:
+        >>> batch, mask = torchops.pad_packed(torch.tensor([1, 2, 3]), [1, 0, 1])
+        >>> batch
+        tensor([[2, 0],
+                [1, 3]])
+    """
+    op = "pad_packed"
+    arguments.check_dense(op, "values", values)
+    arguments.check_choice(op, "side", side, ("right", "left"))
+    fill = arguments.number(op, "fill_value", fill_value, values.dtype)
+    width = None if size is None else arguments.size(op, "size", size)
+    if values.ndim == 0:
+        raise ValueError(f"{op}: values is a scalar. It needs the shape (N, ...).")
+    if segments is not None and mask is None:
+        given = segmenting.checked(op, segments)
+        return packing.pad_by_segments(op, values, given, width, side == "left", fill)
+    if segments is not None or mask is None:
+        raise ValueError(f"{op}: pass either segments or mask, and not both.")
+    keep = arguments.tensor(op, "mask", mask)
+    if keep.ndim != 2:
+        raise ValueError(f"{op}: mask has shape {tuple(keep.shape)}. It needs (B, T).")
+    if side != "right" or (width is not None and width != keep.shape[1]):
+        raise ValueError(
+            f"{op}: mask {tuple(keep.shape)} already says where each value goes. "
+            "Pass size and side only with segments."
+        )
+    return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
+
+
+def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
+    given = arguments.tensor(op, "mask", mask)
+    if rows == 0 and given.shape == (0,):  # the empty list has no other dims to show
+        given = given.view(0, 1)
+    shape = given.shape
+    if (
+        len(shape) != 2
+        or (shape[0] != 1 and shape[0] != rows)
+        or (shape[1] != 1 and shape[1] != size)
+    ):
+        raise ValueError(
+            f"{op}: mask has shape {tuple(shape)}. Give it the shape {(rows, size)}, or pass it "
+            "as lengths= if it holds lengths."
+        )
+    return masks.boolean(op, given, given.device)
