@@ -1,4 +1,4 @@
-"""Project tasks. Each one sets up what it needs in a virtual environment, and needs only Python.
+"""Project tasks. All but `gpu` set up what they need in a virtual environment.
 
 Arguments after the task go to the tool that it runs.
 """
@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent
 PINNED_TORCH = "torch==2.13.0"
 # The oldest and the newest that we support: (interpreter on PATH, requirement).
 VERSIONS = [("python3.10", "torch==2.9.0"), ("python3.13", "torch")]
+PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
 OFFLINE_EXAMPLES = ["quickstart", "dlrm_interaction", "masked_autoencoder", "attentive_statistics"]
 
 
@@ -47,7 +48,7 @@ def quickstart(arguments: list[str]) -> None:
 
 def test(arguments: list[str]) -> None:
     """run the tests"""
-    run(environment("test"), "-m", "pytest", "-q", "-n", "2", *arguments)
+    run(environment("test"), "-m", *PYTEST, *arguments)
 
 
 def versions(arguments: list[str]) -> None:
@@ -55,7 +56,7 @@ def versions(arguments: list[str]) -> None:
     for base, torch in VERSIONS:
         python = environment("test", name=f".venv-{base}", base=base, torch=torch)
         run(python, "-c", "import sys, torch; print(sys.version, torch.__version__)")
-        run(python, "-m", "pytest", "-q", "-n", "2", *arguments)
+        run(python, "-m", *PYTEST, *arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -78,8 +79,13 @@ def bench(arguments: list[str]) -> None:
     run(environment("bench"), "-m", "benchmarks", *arguments)
 
 
+def gpu(arguments: list[str]) -> None:
+    """test and time an accelerator, offline, with this Python and the torch that it has"""
+    run(sys.executable, "-m", "benchmarks.accelerator", *arguments)
+
+
 def sweep(arguments: list[str]) -> None:
-    """time both routes over many shapes"""
+    """time each kernel over many shapes"""
     run(environment("bench"), "-m", "benchmarks.sweep", *arguments)
 
 
@@ -94,7 +100,7 @@ def docs(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    every = (quickstart, test, lint, examples, bench, sweep, report, docs, versions, install)
+    every = (quickstart, test, lint, examples, bench, gpu, sweep, report, docs, versions, install)
     tasks = {task.__name__: task for task in every}
     parser = argparse.ArgumentParser(
         description=__doc__,

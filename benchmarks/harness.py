@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import Problem
+from benchmarks.problem import Problem
 
 Call = Callable[[], Any]
 
@@ -42,27 +42,27 @@ def check_agreement(
 ) -> None:
     """With ``ties``, a gradient may be shared among equal maxima, so only its total must agree."""
     for position, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-        tolerance = max(1e-5, 4 * torch.finfo(mine.dtype).eps)
-        mine, other = mine.detach().float().cpu(), other.detach().float().cpu()
+        tolerance = max(1e-4, 4 * torch.finfo(mine.dtype).eps)  # a scatter adds in sequence
+        mine, other = mine.detach().float(), other.detach().float()
         if ties and position:
             mine, other = mine.abs().sum(), other.abs().sum()
         error = (mine - other).abs().max()
         if not error <= tolerance * mine.abs().max():
-            raise SystemExit(f"{name} disagrees with torchops by {error:.3g}; nothing was timed.")
+            raise RuntimeError(f"{name} disagrees with torchops by {error:.3g}; nothing was timed.")
+
+
+def has_device(device: str) -> bool:
+    return device == "cpu" or getattr(torch, device).is_available()
 
 
 def _seconds(call: Call, count: int, device: str) -> float:
-    if device == "cuda":
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(count):
-            call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / count
+    """Wall time until the device is done, so a call costs its Python or its kernels, the longer."""
+    synchronize = getattr(torch, device).synchronize
+    synchronize()
     begin = time.perf_counter()
     for _ in range(count):
         call()
+    synchronize()
     return (time.perf_counter() - begin) / count
 
 
@@ -110,7 +110,15 @@ def describe(device: str) -> dict[str, Any]:
     elif Path("/proc/cpuinfo").exists():
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), name)
-    wanted = ("torch", "numpy", "jax", "tensorflow", "tensorflow_cpu")
+    wanted = (
+        "torch",
+        "numpy",
+        "jax",
+        "tensorflow",
+        "tensorflow_cpu",
+        "torch_scatter",
+        "torch-geometric",
+    )
     versions = {d.name: d.version for d in metadata.distributions() if d.name in wanted}
     return {
         "device": name,

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import speedup
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BY_NAME
 
 ROOT = Path(__file__).parents[1]
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+USUAL = ("float32", "1x", "default")
 RIVALS = ("torch.masked", "torch.compile", "JAX", "TensorFlow")
 HEADLINES = (
     "average, large",
@@ -64,6 +64,17 @@ def select(rows: list[Row], **wanted: Any) -> list[Row]:
 def twin(rows: list[Row], row: Row, **changed: Any) -> Row | None:
     found = select(rows, workload=row["workload"], backward=row["backward"], **changed)
     return found[0] if found else None
+
+
+def line(row: Row) -> str:
+    """A row for the terminal."""
+    own = ours(row)
+    others = list(row["contenders"].items())[1:]
+    ratios = ", ".join(
+        f"{n.removeprefix('idiom: ')} {times(each['ms'] / own)}" for n, each in others
+    )
+    setting = " ".join(row[key] for key in ("dtype", "scale", "allocator") if row[key] not in USUAL)
+    return f"{label(row)} {setting}".ljust(48) + f"{own:8.3g} ms  {ratios}"
 
 
 def everything(rows: list[Row]) -> str:

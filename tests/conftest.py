@@ -1,12 +1,13 @@
 import importlib
 import os
+import zlib
 from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import KERNELS, on_route
+from tests.helpers import ACCELERATOR, KERNELS, on_route
 
 settings.register_profile(
     "quick",
@@ -19,8 +20,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=10_000)
 settings.load_profile("quick")
 
-ACCELERATOR = os.environ.get("TORCHOPS_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
-DEVICES = list(dict.fromkeys(["cpu", ACCELERATOR]))
+DEVICES = ["cpu", "cuda"] if ACCELERATOR == "cuda" else ["cpu"]
 TARGETS = [f"cpu-{name}" for name in KERNELS if name != "default"]
 TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
 
@@ -35,6 +35,39 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, the tests that need the peers or onnx extra",
     )
+    parser.addoption(
+        "--only-accelerator",
+        action="store_true",
+        help="run only the tests that use the accelerator",
+    )
+    parser.addoption("--quick", action="store_true", help="run a fixed sample, in about a minute")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--only-accelerator"):
+        items[:] = [item for item in items if _uses_accelerator(item)]
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if _is_quick(item)]
+
+
+def _uses_accelerator(item):
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    devices = [given[name].split("-")[0] for name in ("device", "target") if name in given]
+    return item.path.name == "test_accelerator.py" or any(each != "cpu" for each in devices)
+
+
+def _is_quick(item):
+    """Every test of values, a quarter of the rest, and none that compiles or starts a process."""
+    if item.path.stem in ("test_compile", "test_export", "test_distributed", "test_peers"):
+        return False
+    sampled = (
+        "test_fuzz",
+        "test_gradients",
+        "test_surroundings",
+        "test_training",
+        "test_transforms",
+    )
+    return item.path.stem not in sampled or zlib.crc32(item.nodeid.encode()) % 4 == 0
 
 
 @pytest.fixture(scope="session")

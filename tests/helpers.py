@@ -1,5 +1,6 @@
 """Small tools that several test files use."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from tests import oracle
 from torchops._core import kernels
 
 ROOT = Path(__file__).parents[1]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+ACCELERATOR = os.environ.get("TORCHOPS_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+needs_cuda = pytest.mark.skipif(ACCELERATOR != "cuda", reason="needs a CUDA device")
 
 
 def for_each(cases):

@@ -184,7 +184,7 @@ def _grouped(x, dim, segments, default):
     segments = segments if isinstance(segments, Segments) else Segments.from_ids(segments)
     b = len(segments.batch)
     x = np.broadcast_to(x, np.broadcast_shapes(x.shape[:b], segments.batch) + x.shape[b:])
-    return x, [b if dim is None else dim % x.ndim], segments
+    return x, [b] if dim is None else _sorted_dims(dim, x.ndim), segments
 
 
 def _pool(statistic, result_dtype=lambda x: x.dtype):

@@ -1,6 +1,7 @@
-"""Two gloo processes on loopback: DistributedDataParallel, and DTensors sharded by rows."""
+"""Two gloo processes on loopback: DistributedDataParallel, and DTensors."""
 
 import copy
+import itertools
 import os
 import sys
 from datetime import timedelta
@@ -9,9 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
-from tests.helpers import leaves, loss, with_gradients
+from tests.helpers import leaves, listed, loss, with_gradients
 from tests.table import DIFFERENTIABLE, Inputs
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -90,7 +92,8 @@ def keep_row_shards(rank):
         return distribute_tensor(tensor, mesh, [placement])
 
     def covered(case):
-        return case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
+        reads = case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
+        return reads and "segments" not in case.name and "indices" != case.name[-7:]
 
     for case in filter(covered, DIFFERENTIABLE):
         for rows in (4, 5, 1):  # even shards, uneven ones, and an empty one
@@ -112,7 +115,7 @@ def keep_row_shards(rank):
 
     x, lengths = Inputs(B=4).data(), [1, 0, 6, 3]
     expected = torchops.global_avg_pool(x, lengths=lengths)
-    for dim in range(3):  # plain lengths, and shardings that have to be undone
+    for dim in range(3):  # plain lengths, and each sharding
         result = torchops.global_avg_pool(distribute_tensor(x, mesh, [Shard(dim)]), lengths=lengths)
         assert_close(result.full_tensor(), expected)
     time_major = distribute_tensor(x.transpose(0, 1), mesh, [Shard(1)])
@@ -124,3 +127,90 @@ def keep_row_shards(rank):
 
 def test_dtensors_keep_their_sharding_and_communicate_nothing(tmp_path):
     on_two_ranks(keep_row_shards, tmp_path)
+
+
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
+
+
+class Traffic(TorchDispatchMode):
+    """Adds up the bytes that this rank hands to collectives."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        if "c10d" in func.namespace and "wait" not in func.__name__:
+            self.bytes += sum(t.nbytes for t in listed(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+def selections(steps, inputs):
+    """Rows that keep nothing, and rows that keep nothing on one rank or the other."""
+    lengths = torch.tensor([0, 1, steps, steps // 2])
+    mask = torchops.sequence_mask(lengths, steps)
+    yield {}
+    yield {"lengths": lengths, "empty": 1}
+    yield {"mask": mask.flip(1), "keepdim": True}
+    yield {"mask": mask, "weights": inputs.weights(4, steps)}
+
+
+def pool_across_shards(rank):
+    from torch.distributed.tensor import (
+        DTensor,
+        Replicate,
+        Shard,
+        distribute_tensor,
+        init_device_mesh,
+    )
+
+    mesh = init_device_mesh("cpu", (2,))
+    for name, steps, dim in itertools.product(POOLS, (201, 1), (1, 2)):
+        inputs = Inputs(4, steps, 33, dtype=torch.float32)
+        x = inputs.data().round()  # with ties, within a rank and between them
+        for options in selections(steps, inputs):
+            if "weights" in options and name not in ("avg", "sum", "var", "std"):
+                continue
+            weights = [options.pop("weights")] if "weights" in options else []
+
+            def pool(x, weights=None, name=name, options=options):
+                more = {} if weights is None else {"weights": weights}
+                return getattr(torchops, f"global_{name}_pool")(x, **options, **more)
+
+            expected, expected_gradients = with_gradients(pool, [x, *weights])
+            whole = expected.detach().requires_grad_()
+            shards = [distribute_tensor(x, mesh, [Shard(dim)])]
+            placement = Shard(1) if dim == 1 else Replicate()
+            shards = leaves(shards + [distribute_tensor(w, mesh, [placement]) for w in weights])
+            placement = Replicate() if dim == 1 else Shard(whole.ndim - 1)
+            slope = distribute_tensor(torch.autograd.grad(loss(whole), whole)[0], mesh, [placement])
+            with Traffic() as traffic:
+                result = pool(*shards)
+                gradients = torch.autograd.grad(result, shards, slope)
+            assert result.placements == (placement,) and gradients[0].placements == (Shard(dim),)
+            assert (0 < traffic.bytes <= 20 * whole.nbytes) if dim == 1 else traffic.bytes == 0
+            assert_close(result.full_tensor(), expected)
+            assert_close(
+                [g.full_tensor() for g in gradients], list(expected_gradients), rtol=1e-4, atol=1e-4
+            )
+
+    x = Inputs(3, 5, 4).data(3, 5, 7, 2).round()
+    x[0, 4, 1], x[0, 1, 6], x[1] = torch.nan, torch.nan, -torch.inf
+    options = {"lengths": [[5, 7], [4, 2], [0, 3]], "return_indices": True}
+    for dim, data in itertools.product(
+        (1, 2), (x, x.bfloat16(), x.nan_to_num(0, 0, 0).short(), x > 0)
+    ):
+        part = data.chunk(2, dim)[rank]  # gloo cannot scatter every dtype
+        shards = DTensor.from_local(part, mesh, [Shard(dim)], shape=x.shape, stride=x.stride())
+        results = torchops.global_max_pool(shards, **options)
+        expected = torchops.global_max_pool(data, **options)
+        assert_close([each.to_local() for each in results], list(expected), equal_nan=True)
+
+    x, ids = Inputs(6, 5, 4).data(6, 4), [0, 2, 2, -1, 0, 2]
+    for dim in range(2):
+        result = torchops.global_std_pool(distribute_tensor(x, mesh, [Shard(dim)]), segments=ids)
+        assert_close(result.full_tensor(), torchops.global_std_pool(x, segments=ids))
+
+
+def test_pooling_across_shards_exchanges_only_results(tmp_path):
+    on_two_ranks(pool_across_shards, tmp_path)

@@ -16,7 +16,7 @@ from tests.table import CASES, Inputs
 OURS = (TypeError, ValueError, IndexError)
 REAL = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 ANY = [*REAL, torch.complex64, torch.int32, torch.int64, torch.bool]
-POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
@@ -81,7 +81,8 @@ def check(op, route, *arguments, **options):
             with on_route(name):
                 results = listed(function(leaf, *arguments[1:], **options))
             if results:
-                total = sum(result.sin().sum() for result in results)
+                floats = [each for each in results if each.is_floating_point()]
+                total = sum(result.nan_to_num(0, 0, 0).sin().sum() for result in floats)
                 gradients.append(torch.autograd.grad(total, leaf))
         if gradients:
             torch.testing.assert_close(*gradients, equal_nan=True)
@@ -125,8 +126,17 @@ def test_scatters(d, reduce, policy, route):
     x, indices, dim, b = d.draw(indexings([*REAL, torch.int32, torch.bool]))
     shape = oracle.batch_gathering(to_numpy(x), indices.numpy(), dim, b, out_of_range="fill").shape
     updates = d.draw(data(d.draw(some_ones(shape)), x.dtype))
+    end = d.draw(st.sampled_from(["", "_"]))
     check(
-        "batch_scattering", route, x, indices, updates, dim, b, reduce=reduce, out_of_range=policy
+        f"batch_scattering{end}",
+        route,
+        x,
+        indices,
+        updates,
+        dim,
+        b,
+        reduce=reduce,
+        out_of_range=policy,
     )
 
 
@@ -144,7 +154,8 @@ def mask_shapes(draw, shape, dims):
 @given(st.data(), shapes(1, 4), routes)
 def test_pools(name, d, shape, route):
     fractional = name in ("avg", "var", "std")
-    dtype = d.draw(st.sampled_from(REAL if fractional else [*REAL, torch.int32, torch.bool]))
+    real = fractional or name == "logsumexp"
+    dtype = d.draw(st.sampled_from(REAL if real else [*REAL, torch.int32, torch.bool]))
     x, dims = d.draw(data(shape, dtype)), d.draw(some_dims(0, len(shape)))
     if dtype in REAL and x.numel() and d.draw(st.booleans()) and name not in ("var", "std"):
         odd = d.draw(st.sampled_from([torch.nan, torch.inf, -torch.inf]))
@@ -161,12 +172,42 @@ def test_pools(name, d, shape, route):
         free = [n for i, n in enumerate(shape) if i not in [k % len(shape) for k in dims]]
         rows = d.draw(some_ones(free[:1] or [1]))
         options["lengths"] = d.draw(integers([*rows, len(dims)], min(shape[k] for k in dims) + 1))
+    if len(dims) == 1 and form != "lengths" and d.draw(st.booleans()):
+        dim = dims[0] % len(shape)
+        batch = d.draw(some_ones(shape[: d.draw(st.integers(0, dim))]))
+        options["segments"] = d.draw(data([*batch, shape[dim]], torch.uint8)).long() % 5 - 1
+        options["keepdim"] = False
+    if name in ("max", "min"):
+        options["return_indices"] = d.draw(st.booleans())
     if (fractional or name == "sum") and dtype in REAL and d.draw(st.booleans()):
         quarters = d.draw(data(d.draw(mask_shapes(shape, dims)), torch.uint8))
         options["weights"] = (quarters % 8 / 4).to(d.draw(st.sampled_from(REAL)))
     if name in ("var", "std"):
         options["correction"] = d.draw(st.sampled_from([0, 1]))
     check(f"global_{name}_pool", route, x, **options)
+
+
+@given(st.data(), shapes(1, 3), st.sampled_from(REAL), st.booleans(), routes)
+def test_softmaxes(d, shape, dtype, log, route):
+    x, dims = d.draw(data(shape, dtype)), d.draw(some_dims(0, len(shape)))
+    options = {
+        "dim": dims,
+        **({"fill_value": d.draw(st.sampled_from([0, -np.inf]))} if log else {}),
+    }
+    if d.draw(st.booleans()):
+        x.masked_fill_(d.draw(data(shape, torch.bool)), d.draw(st.sampled_from([-np.inf, np.nan])))
+    if d.draw(st.booleans()):
+        options["mask"] = d.draw(data(d.draw(mask_shapes(shape, dims)), torch.bool))
+    if len(dims) == 1 and d.draw(st.booleans()):
+        options["segments"] = d.draw(data([shape[dims[0]]], torch.uint8)).long() % 4 - 1
+    check("masked_log_softmax" if log else "masked_softmax", route, x, **options)
+
+
+@given(st.data(), shapes(1, 2), shapes(0, 1), st.sampled_from(ANY), st.booleans(), routes)
+def test_padding_a_packed_batch(d, shape, rest, dtype, left, route):
+    ids = d.draw(data(shape, torch.uint8)).long() % 5 - 1
+    options = {"size": d.draw(st.sampled_from([None, 2, 6])), "side": "left" if left else "right"}
+    check("pad_packed", route, d.draw(data(shape + rest, dtype)), ids, fill_value=1, **options)
 
 
 @st.composite
@@ -183,13 +224,17 @@ def test_window_reads(call, policy, route):
     check("batch_slice", route, *call, out_of_range=policy, fill_value=1)
 
 
-@given(st.data(), windows(), writes, st.sampled_from(["", "_"]))
-def test_window_writes(d, call, policy, end):
+@given(st.data(), windows(), writes, st.sampled_from(["", "_"]), routes)
+def test_window_writes(d, call, policy, end, route):
     x, starts, size, dims = call
     shape = np.array(x.shape)
     shape[dims] = size
     updates = d.draw(data(shape.tolist(), x.dtype))
-    check(f"batch_slice_update{end}", "default", x, starts, updates, dims, out_of_range=policy)
+    options = {"out_of_range": policy}
+    if len(dims) == 1 and len(x) and d.draw(st.booleans()):
+        options["lengths"] = d.draw(data([len(x)], torch.uint8)).long() % (size[0] + 1)
+        starts, dims = starts[:, 0], dims[0]
+    check(f"batch_slice_update{end}", route, x, starts, updates, dims, **options)
 
 
 @given(st.data(), shapes(0, 2), st.sampled_from(ANY), st.sampled_from(["", "_"]))
@@ -234,9 +279,14 @@ def junk(draw):
 def test_a_wrong_argument_never_reaches_pytorch(op, d, route):
     function = getattr(torchops, op)
     case = d.draw(st.sampled_from([case for case in CASES if case.op == op]))
-    call = case.call(
-        lambda *a, **k: inspect.signature(function).bind(*a, **k), *case.make(Inputs())
-    )
+    calls = []
+
+    def record(*arguments, **options):
+        calls.append(inspect.signature(function).bind(*arguments, **options))
+        return function(*arguments, **options)
+
+    case.call(record, *case.make(Inputs()))
+    (call,) = calls
     call.apply_defaults()
     for name in d.draw(st.lists(st.sampled_from(list(call.arguments)), min_size=1, max_size=2)):
         call.arguments[name] = d.draw(junk())
@@ -246,7 +296,7 @@ def test_a_wrong_argument_never_reaches_pytorch(op, d, route):
     except OURS as error:
         assert str(error).startswith(f"{op}: "), error
     else:
-        assert all(isinstance(each, torch.Tensor) for each in listed(result))
+        assert all(isinstance(each, (torch.Tensor, torchops.Segments)) for each in listed(result))
 
 
 @pytest.mark.parametrize("name", POOLS)

@@ -108,7 +108,10 @@ def _broadcast_batch(op: str, input: Shape, indices: Shape, batch_dims: int) -> 
                 f"{tuple(indices[:batch_dims])} of indices do not broadcast. To use one index for "
                 "all rows, give it a batch dim of size 1 or pass batch_dims=0."
             )
-        batch += (theirs if ours == 1 else ours,)
+        if runtime.is_jit_tracing():  # which has no guards, so either may be the 1 later
+            batch += (ours + (ours == 1) * (theirs - 1),)
+        else:
+            batch += (theirs if ours == 1 else ours,)
     return batch
 
 

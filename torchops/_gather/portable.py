@@ -26,6 +26,8 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
         input = input.squeeze(shared)
         inner = plans.of("", input, moved[0], dim - count, batch_dims - count, plan.depth)
         return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
+    if batch_dims and runtime.is_jit_tracing():
+        input = input.expand(*plan.batch, *input.shape[batch_dims:])
     result = tensors.take(input, [each.reshape(*plan.lined_up) for each in coordinates], dim)
     return result if result.ndim == len(plan.result) else result.reshape(plan.result)
 
@@ -119,7 +121,7 @@ def _representatives(index: Tensor, dim: int) -> Tensor:
     rows = index.reshape(shapes.product(index.shape[:dim]), index.shape[dim])
     places, order = rows.sort(1)
     # The first of each run of equal places, carried along the run.
-    starts = torch.cat([torch.ones_like(places[:, :1]).bool(), places[:, 1:] != places[:, :-1]], 1)
+    starts = places != places.roll(1, 1)
     first = (starts * torch.arange(rows.shape[1], device=index.device)).cummax(1).values
     return torch.zeros_like(order).scatter(1, order, order.gather(1, first)).view(index.shape)
 

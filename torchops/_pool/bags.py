@@ -116,6 +116,15 @@ def total(bags: Bags, mean: bool) -> Tensor:
     return _shaped(result, plan)
 
 
+@functools.cache
+def _parts(dtype: torch.dtype, scale: int, longest: int) -> np.ndarray:
+    """For each ``n``, two values of ``dtype`` that add up to ``scale / n``, in one int32."""
+    exact = torch.from_numpy(scale / np.maximum(np.arange(longest + 1), 1))
+    high = exact.to(dtype)
+    parts = [each.view(torch.int16).numpy() for each in (high, (exact - high).to(dtype))]
+    return np.stack(parts, 1).view(np.int32).ravel()
+
+
 def half_total(bags: Bags, mean: bool, longest: int) -> Tensor | None:
     """Rounded once from float32. None if a bag is over ``longest``, or a mean is not finite.
 
@@ -131,10 +140,8 @@ def half_total(bags: Bags, mean: bool, longest: int) -> Tensor | None:
         return _shaped(_add(table, rows, bounds, None), plan)
     # Without this power of two, the low part would underflow in float16.
     scale = 2 ** max(most.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
-    exact = torch.from_numpy(scale / np.maximum(counts, 1))
-    high = exact.to(table.dtype)
-    parts = torch.stack([high, (exact - high).to(table.dtype)], 1).view(torch.int32)
-    weights = torch.from_numpy(parts.numpy().repeat(counts).view(np.int16)).view(table.dtype)
+    parts = _parts(table.dtype, scale, longest)[counts].repeat(counts)
+    weights = torch.from_numpy(parts.view(np.int16)).view(table.dtype)
     result = _add(table, rows.repeat(2), bounds * 2, weights)
     if not math.isfinite(result.sum(dtype=torch.float32)):  # the scale overflowed, or inf - inf
         return None
@@ -150,8 +157,7 @@ def _silence_first_notices() -> None:
     """PyTorch warns on the first CSR tensor of a process. Ours are no concern of the user's."""
     with _first_use, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        zeros = torch.zeros(2, dtype=torch.int64, device="cpu")
-        runtime.unchecked_csr(zeros, zeros[:0], zeros[:0], (1, 1))
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 def _selection(bags: Bags) -> Tensor:

@@ -158,7 +158,7 @@ def centered_sums(groups: Groups, center: Tensor, terms: Terms) -> list[Tensor]:
         part = groups.part(deviations, mask, weights)
         return [part.sum() for _ in terms(deviations, True)]
 
-    return list(_summed(groups, block, center))
+    return list(_summed(groups, block, center.to(groups.plan.wide)))
 
 
 def count(mask: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:

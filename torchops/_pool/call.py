@@ -69,6 +69,8 @@ def _finish(request: Pool, groups: Groups) -> list[Tensor]:
         )
     if values.dtype != dtype:
         values = values.to(dtype)
+    if 0 in plan.reduced:
+        valid = None
     if valid is not None and isinstance(empty, str):
         _refuse_empty_rows(op, valid, plan.dims if plan.segments is None else ())
     elif valid is not None and not bounds.is_known_true(valid):

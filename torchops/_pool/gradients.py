@@ -24,9 +24,11 @@ class _Backward:
         self.plan, self.mask, self.slots = plan, mask, slots
         self.raw = plan.route == "cpu" and runtime.is_raw_gradient(grad)
 
-    def spread(self, values: Tensor) -> Tensor:
+    def spread(self, values: Any) -> Any:
         return (
-            values if self.slots is None else scatter.spread(values, self.slots, self.plan.dims[0])
+            values
+            if self.slots is None or values is None
+            else scatter.spread(values, self.slots, self.plan.dims[0])
         )
 
     def keep(self, values: Tensor) -> Tensor:
@@ -128,28 +130,40 @@ class Squares(torch.autograd.Function):
         groups = _Backward(ctx.plan, grad, mask, slots)
         plain = grad_shift is not None or not runtime.is_final_gradient(grad)
         groups.raw = groups.raw and not plain
-        center, slope = groups.spread(tensors.to(center, shift.dtype)), groups.spread(2 * grad)
-        shift = groups.spread(shift)
-        # Only a second derivative reaches the shift, through the lines below.
-        level = 0 if grad_shift is None else groups.spread(grad_shift / mass)
-        factors = None if weights is None else groups.keep(weights)
+        slope, factors = 2 * grad, None if weights is None else groups.keep(weights)
+        # Only a second derivative reaches the shift.
+        level = None if grad_shift is None else grad_shift / mass
+        if center.dtype != shift.dtype:  # half precision, for which one subtraction is enough
+            center, shift, offset = center + shift, None, level
+        else:
+            offset = -slope * shift if level is None else level - slope * shift
+        center, slope, offset = (groups.spread(each) for each in (center, slope, offset))
 
         def formula(
-            input: Tensor, center: Tensor, slope: Tensor, offset: Tensor, factors: Any
+            input: Tensor, center: Tensor, slope: Tensor, offset: Any, factors: Any
         ) -> Tensor:
             deviations = groups.keep(input - center) if plain else input - center
-            values = torch.addcmul(offset, deviations, slope)
+            if plain:
+                values = (
+                    deviations * slope
+                    if offset is None
+                    else torch.addcmul(offset, deviations, slope)
+                )
+            elif offset is None:
+                values = deviations.mul_(slope)
+            else:
+                values = torch.addcmul(offset, deviations, slope, out=deviations)
             return values if factors is None else values * factors
 
         grad_input = grad_weights = None
         if ctx.needs_input_grad[0]:
-            offset = -slope * shift if grad_shift is None else level - slope * shift
             grad_input = groups.for_input(formula, input, center, slope, offset, factors)
         if ctx.needs_input_grad[1]:
-            deviations = groups.keep(input - center - shift)
-            grad_weights = groups.for_weights(
-                (deviations * (slope / 2) + level) * deviations, weights
+            deviations = groups.keep(
+                input - center - (0 if shift is None else groups.spread(shift))
             )
+            rate = deviations * (slope / 2) + (0 if level is None else groups.spread(level))
+            grad_weights = groups.for_weights(rate * deviations, weights)
         return grad_input, grad_weights, None, None, None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import dtypes, runtime, tensors
 from torchops._pool import fill
 from torchops._pool.plan import Plan
 
@@ -112,13 +112,17 @@ class Groups:
         """``values`` at the positions that are in a group, and ``padding`` elsewhere."""
         return fill.fill_padding(values, self.mask(), padding)
 
+    def wide_for(self, input: Tensor) -> torch.dtype:
+        """The dtype in which these groups add up another tensor."""
+        return self.plan.wide if input.is_complex() else dtypes.real(self.plan.wide)
+
     def records_grad(self) -> bool:
         return runtime.records_grad(self.input) or runtime.records_grad(self.weights)
 
     def centered_sums(self, center: Tensor, terms: Terms) -> list[Tensor]:
         """The weighted sum of each of ``terms(input - center)``, for a constant ``center``."""
         # Padding goes before any product, whose backward would turn its NaN into a gradient.
-        deviations = self.keep(self.input - self.spread(center))
+        deviations = self.keep(self.input - self.spread(tensors.to(center, self.plan.wide)))
         return [self.over(each, self.weights).sum() for each in terms(deviations, False)]
 
     def squares(self, center: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,11 +32,10 @@ def moments(groups: Groups, center: Tensor, terms: Terms) -> list[Tensor]:
     if mask is not None:
         input = torch.where(mask, input, tensors.to(center, plan.dtype))
     deviations = input - tensors.to(center, plan.wide)
-    first = portable.accurate_sum(deviations, plan.dims, plan.wide)
-    if plan.dtype in dtypes.HALVES:  # the norm saves a pass, and its root's rounding does not show
-        norm = torch.linalg.vector_norm(deviations, dim=plan.dims, keepdim=True)
-        return [first, norm * norm]
-    return [first, portable.accurate_sum(deviations * deviations, plan.dims, plan.wide)]
+    if plan.dtype in dtypes.HALVES:  # one pass for both, whose rounding does not show in the result
+        spread, mean = torch.var_mean(deviations, plan.dims, correction=0, keepdim=True)
+        return [mean * plan.length, torch.addcmul(spread, mean, mean) * plan.length]
+    return [portable.accurate_sum(each, plan.dims, plan.wide) for each in terms(deviations, False)]
 
 
 def softmax(groups: Groups, log: bool, fill: float, dtype: torch.dtype) -> Tensor:

@@ -42,7 +42,7 @@ class Masked(Groups):
         return portable.over_all_positions(mask, self.plan.shape, self.plan.dims)
 
     def part(self, input: Tensor, mask: Tensor | None, weights: Tensor | None) -> "Masked":
-        plan = plans.of("", input, self.plan.dims, self.plan.wide, mask=mask, weights=weights)
+        plan = plans.of("", input, self.plan.dims, self.wide_for(input), mask=mask, weights=weights)
         return Masked(plan, input, mask, weights)
 
     def over(self, input: Tensor, weights: Tensor | None = None) -> "Masked":

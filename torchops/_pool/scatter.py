@@ -67,23 +67,26 @@ def extreme(groups: Groups, largest: bool) -> Tensor:
     return tensors.to(best, plan.dtype)
 
 
+def _steps(slots: Tensor, dim: int) -> Tensor:
+    """Positions in 32 bits where they surely fit, which halves the bytes, and MPS can scatter."""
+    steps = tensors.steps(slots.ndim, dim, slots.shape[dim], slots.device)
+    return steps.int() if not runtime.is_traced() and slots.shape[dim] < 2**31 else steps
+
+
 def end(slots: Tensor, dim: int, count: int, last: bool) -> Tensor:
     """Each segment's first or last position."""
-    size = slots.shape[dim]
-    steps = tensors.to(
-        tensors.steps(slots.ndim, dim, size, slots.device), tensors.position_dtype(slots)
-    )
-    how, start = ("amax", 0) if last else ("amin", size - 1)
-    return tensors.to(reduce(steps.expand(slots.shape), slots, dim, count, how, start), torch.int64)
+    how, start = ("amax", 0) if last else ("amin", slots.shape[dim] - 1)
+    return reduce(_steps(slots, dim).expand(slots.shape), slots, dim, count, how, start).long()
 
 
 def arg_extreme(groups: Groups, largest: bool) -> Tensor:
-    input, (dim,) = groups.input.detach(), groups.plan.dims
-    count, slots = groups.plan.reduced[dim], _slots(groups)
+    input, slots, (dim,) = groups.input.detach(), _slots(groups), groups.plan.dims
     wins = input == spread(extreme(groups, largest), slots, dim)
     if input.is_floating_point():
         wins = wins | input.isnan()
-    return end(torch.where(wins, slots, count), dim, count, last=False)
+    last = slots.shape[dim] - 1
+    offered = tensors.where(wins, _steps(slots, dim), last)
+    return reduce(offered, slots, dim, groups.plan.reduced[dim], "amin", last).long()
 
 
 def centered_sums_in_blocks(groups: Groups, center: Tensor | None, terms: Terms) -> list[Tensor]:
@@ -92,7 +95,7 @@ def centered_sums_in_blocks(groups: Groups, center: Tensor | None, terms: Terms)
     size, count = plan.shape[dim], plan.reduced[dim]
     # No block is smaller than the totals, which PyTorch walks through at each scatter.
     step = max(blocks.BLOCK_NUMEL // 4 * size // plan.numel, min(count, size // 8), 1)
-    padded = None if center is None else tensors.with_spare(center, (dim,))
+    padded = None if center is None else tensors.with_spare(center.to(plan.wide), (dim,))
     shape, exact = shapes.resized(plan.shape, (dim,), (count + 1,)), _exact(plan.wide)
     totals: list[Tensor] = []
     for input, index, weights in blocks.split(

@@ -47,7 +47,7 @@ class Segmented(Groups):
         return None if self.plan.route == "cpu" and bounds.is_known_true(mask) else mask
 
     def part(self, input: Tensor, mask: Tensor | None, weights: Tensor | None) -> "Segmented":
-        return of("", input, self._dim, self.plan.wide, False, mask, weights, self._given)
+        return of("", input, self._dim, self.wide_for(input), False, mask, weights, self._given)
 
     def over(self, input: Tensor, weights: Tensor | None = None) -> "Segmented":
         shape = [b if a == 1 else a for a, b in zip(input.shape, self.slots().shape, strict=True)]

@@ -38,8 +38,7 @@ def _mass(groups: Groups, weights: Tensor) -> Tensor:
     terms = portable.over_all_positions(weights, plan.shape, plan.dims)
     if mask is not None:
         terms = torch.broadcast_tensors(terms, mask)[0]
-    total = groups.over(terms).sum()
-    return total.real if total.is_complex() else total
+    return groups.over(terms).sum()
 
 
 def _only(groups: Groups, valid: Tensor) -> Groups:
@@ -69,7 +68,7 @@ def _squared_deviations(groups: Groups, mass: Tensor) -> Tensor:
     fixed = groups.detached()
     if half or weights is not None or plan.route == "cpu":
         center = fixed.sum(True) if weights is None else fixed.sum() / mass.detach()
-        center = tensors.to(tensors.to(center, plan.dtype), plan.wide) if half else center
+        center = tensors.to(center, plan.dtype) if half else center
         if half or plan.route == "cpu":
             squares, shift = groups.squares(center, mass)
             if half or bounds.is_known_true(
@@ -147,31 +146,35 @@ def last(groups: Groups, options: Options) -> Answer:
     return Answer(groups.pick(groups.end(last=True)), groups.nonempty())
 
 
-def _peak(groups: Groups) -> tuple[Tensor, Tensor]:
-    """Which groups keep something above -inf, and a finite shift that stops ``exp`` overflowing."""
-    peak = tensors.to(groups.detached().extreme(largest=True), groups.plan.wide)
-    live = bounds.both(groups.nonempty(), peak != -torch.inf)
-    assert live is not None
-    return live, torch.where(peak.isinf(), 0, peak)
+def _peak(groups: Groups) -> Tensor:
+    """A finite shift that stops ``exp`` from overflowing."""
+    peak = groups.detached().extreme(largest=True)
+    return tensors.to(peak, groups.plan.wide).nan_to_num(0, 0, 0)
 
 
 def log_sum_exp(groups: Groups, options: Options) -> Answer:
-    live, peak = _peak(groups)
-    values = _or_one(groups.exp_sum(peak), live).log() + peak
-    if not bounds.is_known_true(live):
-        values = values.masked_fill(~live, -torch.inf)
-    return Answer(values, groups.nonempty())
+    peak = _peak(groups)
+    total = groups.exp_sum(peak)
+    if not runtime.may_need_grad(total):
+        return Answer(total.log() + peak, groups.nonempty())
+    dead = total == 0  # it keeps nothing above -inf, and the logarithm's slope is infinite
+    values = total.masked_fill(dead, 1).log() + peak
+    return Answer(values.masked_fill(dead, -torch.inf), groups.nonempty())
 
 
 def softmax(groups: Groups, log: bool, fill: float, dtype: torch.dtype) -> Tensor:
     """Unlike the pools, it has the input's shape."""
-    live, peak = _peak(groups)
-    # A group of nothing but -inf counts as padding.
-    if not bounds.is_known_true(live | (groups.count() == 0)):
-        groups = groups.only(live)
     mask = groups.mask()
-    scores = fill_padding(groups.input - groups.spread(peak), mask, -torch.inf)
+    scores = fill_padding(groups.input - groups.spread(_peak(groups)), mask, -torch.inf)
     terms = scores.exp()
-    total = _or_one(groups.over(terms).sum(), live)
-    result = scores - groups.spread(total.log()) if log else terms * groups.spread(1 / total)
+    total = groups.over(terms).sum()
+    dead = total == 0
+    total = total.masked_fill(dead, 1)
+    result = (
+        scores - groups.spread(total.log()) if log else terms * groups.spread(total.reciprocal())
+    )
+    # A group of nothing but -inf counts as padding. Its weights are 0 already.
+    if log or runtime.may_need_grad(result):
+        sound = groups.plan.route == "cpu" and not (dead & (groups.count() > 0)).any()
+        mask = mask if sound else bounds.both(mask, groups.spread(~dead))
     return fill_padding(tensors.to(result, dtype), mask, fill)

@@ -1,0 +1,196 @@
+"""What a call costs on an accelerator, counted on meta tensors, which take the same branches.
+
+A launch is an operator that is not a view, an allocation or PyTorch's own wrapping of a number. Its
+bytes are those of its tensors, where an indexed read or write counts only what it selects.
+"""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torchops
+from torchops import Segments
+
+B, T, C = 48, 480, 1024
+
+
+def nbytes(tensor):
+    """An expanded tensor is read once."""
+    sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+    return torch.Size(sizes).numel() * tensor.itemsize
+
+
+class Cost(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches, self.bytes = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if func.is_view or "empty" in name or name in ("_unsafe_view", "scalar_tensor"):
+            return result
+        reads = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+        writes = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        if name in ("gather", "index", "index_select"):
+            reads[0] = writes[0]
+        elif name.startswith(("scatter", "index_put")) and name.endswith("_"):
+            reads, writes = reads[1:], reads[-1:]
+        elif name.startswith("new_") or name.endswith("_like"):
+            reads = []
+        self.launches.append(name)
+        self.bytes += sum(map(nbytes, reads + writes))
+        return result
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def ints(*shape):
+    return meta(*shape, dtype=torch.int64)
+
+
+X, MASK, FLAGS, ROWS, PICKS = meta(B, T, C), ints(B, T), ints(B, T).bool(), ints(B), ints(B, 64)
+PACKED, IDS, NEW = meta(B * T, C), ints(B * T), meta(B, 64, C)
+CACHE, STEP, SCORES = meta(B, 8, T, 128), meta(B, 8, 1, 128), meta(B, 64, T)
+SEGMENTS = Segments.from_ids(IDS, B)
+ELEMENTS = [meta(n + 1, C) for n in range(100)]
+
+
+def average(x, mask):
+    return (x * mask[..., None].to(x.dtype)).sum(1) / mask.sum(1, True)
+
+
+def deviation(x):
+    m = FLAGS[..., None]
+    return ((((x - average(x, FLAGS)[:, None]) * m) ** 2).sum(1) / m.sum(1)).sqrt()
+
+
+def wide(index):
+    return index[..., None].expand(*index.shape, C)
+
+
+def scattered(x, how):
+    """Half precision has to be added up in float32, or 5,000 ones give 256."""
+    x = x.float() if how == "sum" else x
+    return x.new_zeros(B, C).scatter_reduce(0, wide(IDS), x, how, include_self=how == "sum")
+
+
+def segment_softmax(x):
+    terms = (x.float() - scattered(x.detach(), "amax")[IDS]).exp()
+    return (terms / scattered(terms, "sum")[IDS]).to(x.dtype)
+
+
+# For each call: its data, ours, the idiom, and the most launches forward and with backward.
+CALLS = {
+    "average": (X, lambda x: torchops.global_avg_pool(x, MASK), lambda x: average(x, MASK), 7, 9),
+    "average by lengths": (
+        X,
+        lambda x: torchops.global_avg_pool(x, lengths=ROWS),
+        lambda x: average(x, MASK),
+        11,
+        13,
+    ),
+    "max": (
+        X,
+        lambda x: torchops.global_max_pool(x, FLAGS),
+        lambda x: x.masked_fill(~FLAGS[..., None], -torch.inf).amax(1),
+        5,
+        11,
+    ),
+    "std": (X, lambda x: torchops.global_std_pool(x, MASK), deviation, 20, 34),
+    "last": (X, lambda x: torchops.global_last_pool(x, MASK), None, 7, None),
+    "gather": (
+        X.float(),
+        lambda x: torchops.batch_gathering(x, PICKS),
+        lambda x: x.gather(1, wide(PICKS)),
+        1,
+        3,
+    ),
+    "half gather, one read a row": (
+        X,
+        lambda x: torchops.batch_gathering(x, ROWS),
+        lambda x: x.gather(1, wide(ROWS[:, None])),
+        1,
+        3,
+    ),
+    # Reads may repeat, so the gradient is added up in float32.
+    "half gather": (X, lambda x: torchops.batch_gathering(x, PICKS), None, 1, 5),
+    "scatter": (
+        X,
+        lambda x: torchops.batch_scattering(x, PICKS, NEW),
+        lambda x: x.scatter(1, wide(PICKS), NEW),
+        7,
+        None,
+    ),
+    "windows": (
+        X,
+        lambda x: torchops.batch_slice(x, ROWS, 64),
+        lambda x: x.gather(1, wide(PICKS)),
+        4,
+        6,
+    ),
+    "cache write": (
+        CACHE,
+        lambda x: torchops.batch_slice_update_(x, ROWS, STEP, 2),
+        lambda x: x.scatter_(2, ROWS.view(-1, 1, 1, 1).expand_as(STEP), STEP),
+        4,
+        None,
+    ),
+    "stack_padded": (X, lambda _: torchops.stack_padded(ELEMENTS), None, 16, None),
+    "paged write": (X, lambda x: torchops.batch_scattering_(x, PICKS, NEW), None, 24, None),
+    "segments from ids": (X, lambda _: Segments.from_ids(IDS, B), None, 10, None),
+    "segments from offsets": (X, lambda _: Segments.from_offsets(ROWS, B * T), None, 16, None),
+    "segment average": (
+        PACKED,
+        lambda x: torchops.global_avg_pool(x, segments=SEGMENTS),
+        lambda x: scattered(x, "sum"),
+        7,
+        13,
+    ),
+    "segment max": (
+        PACKED,
+        lambda x: torchops.global_max_pool(x, segments=SEGMENTS),
+        lambda x: scattered(x, "amax"),
+        5,
+        22,
+    ),
+    "masked softmax": (SCORES, lambda x: torchops.masked_softmax(x, FLAGS), None, 6, 11),
+    "segment softmax": (
+        PACKED,
+        lambda x: torchops.masked_softmax(x, segments=SEGMENTS),
+        None,
+        22,
+        43,
+    ),
+    "log-sum-exp": (X, lambda x: torchops.global_logsumexp_pool(x, FLAGS), None, 15, 27),
+}
+
+
+def cost(function, data, backward):
+    x = data.detach().requires_grad_(backward)
+    slope = torch.empty_like(function(x)) if backward else None
+    with Cost() as counted:
+        result = function(x)
+        if backward:
+            torch.autograd.grad(result, x, slope)
+    return counted
+
+
+@pytest.mark.parametrize(
+    ("name", "backward"),
+    [(name, each) for name in CALLS for each in (False, True) if CALLS[name][3 + each]],
+)
+def test_launches_and_bytes(name, backward):
+    data, ours, idiom, *budgets = CALLS[name]
+    counted = cost(ours, data, backward)
+    assert len(counted.launches) <= budgets[backward], counted.launches
+    if idiom is not None:
+        assert counted.bytes <= 1.2 * cost(idiom, data, backward).bytes
+
+
+def test_list_weights_make_nothing_in_float64():
+    with Cost() as counted:
+        torchops.global_avg_pool(X.float(), weights=[[0.5] * T])
+    assert counted.bytes < 6 * 4 * X.numel()

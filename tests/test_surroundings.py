@@ -1,0 +1,182 @@
+"""Every op inside what PyTorch can put around a call: modes, checkpoints and tracers."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import torchops
+from tests.helpers import for_each, leaves, listed, loss, run_python, with_gradients
+from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
+
+# Large enough for the tuned kernels.
+REAL = {"B": 6, "T": 40, "C": 300, "dtype": torch.float32}
+aten = torch.ops.aten
+
+
+@for_each(DIFFERENTIABLE)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_result_made_without_a_gradient_can_join_a_graph(case, target, mode):
+    tensors = case.make(Inputs(device=target))
+    with mode():
+        results = [each for each in listed(case(*tensors)) if each.is_floating_point()]
+        for result in results:
+            result += 1
+    for result in results:
+        parameter = torch.ones((), dtype=result.dtype, requires_grad=True)
+        result = result.clone() if result.is_inference() else result  # as for any operator
+        result += parameter
+        result.sum().backward()
+        assert parameter.grad == result.numel()
+
+
+@for_each(DIFFERENTIABLE)
+def test_positions_and_masks_made_in_inference_mode(case, target):
+    tensors = case.make(Inputs(device=target))
+    with torch.inference_mode():
+        frozen = [t.clone() for t in tensors]
+    floats = [t for t in tensors if t.is_floating_point()]
+    result = with_gradients(lambda *ts: case(*ts, *frozen[len(ts) :]), floats)
+    assert_close(result, with_gradients(case, tensors))
+
+
+@for_each([case for case in CASES if case.in_place])
+def test_a_cache_made_in_inference_mode_is_refused_unchanged_outside_it(case):
+    first, *others = case.make(Inputs())
+    with torch.inference_mode():
+        cache = first.clone()
+    with pytest.raises(ValueError, match=f"^{case.op}: .*inference_mode"):
+        case.call(getattr(torchops, case.op), cache, *others)
+    assert torch.equal(cache, first)
+
+
+SAVED = [aten.sum.dim_IntList, aten.mul.Tensor, aten.div.Tensor, aten.bmm.default]
+SAVED += [aten.where.self, aten.gather.default, aten.sub.Tensor, aten.scatter_add.default]
+
+
+@for_each(DIFFERENTIABLE)
+def test_selective_checkpointing(case, device):
+    contexts = functools.partial(create_selective_checkpoint_contexts, SAVED)
+    tensors = case.make(Inputs(device=device, **REAL))
+
+    def checkpointed(*tensors):
+        return checkpoint(case, *tensors, use_reentrant=False, context_fn=contexts)
+
+    assert_close(
+        with_gradients(checkpointed, tensors), with_gradients(case, tensors), rtol=1e-4, atol=1e-3
+    )
+
+
+class LooksAtEveryResult(TorchDispatchMode):
+    """Like a search for NaN, which reads each result as an ordinary dense tensor."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for each in listed(result):
+            if isinstance(each, torch.Tensor):
+                assert each.layout == torch.strided
+                self.largest = max(self.largest, each.numel())
+        return result
+
+
+@for_each(DIFFERENTIABLE)
+def test_a_foreign_dispatch_mode_sees_ordinary_tensors(case, device):
+    tensors = case.make(Inputs(device=device, **REAL))
+    expected = with_gradients(case, tensors)
+    with LooksAtEveryResult() as mode:
+        results = with_gradients(case, tensors), case(*tensors)
+    assert_close(results, (expected, expected[0]), rtol=1e-4, atol=1e-3)
+    assert mode.largest <= 4 * max(t.numel() for t in [*tensors, *listed(expected[0])])
+
+
+def test_pytorch_s_memory_tracker():
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    x = Inputs(16, 256, 256, dtype=torch.float32).data()
+    with MemTracker():
+        result = torchops.global_max_pool(x, lengths=100)
+    assert torch.equal(result, x[:, :100].amax(1))
+
+
+INVARIANTS = """
+from concurrent.futures import ThreadPoolExecutor
+import torch, torchops
+
+torch.sparse.check_sparse_tensor_invariants.enable()
+x, mask = torch.randn(8, 1024, 16), torch.rand(8, 1024) > 0.5
+for layout in (x, x.transpose(0, 1).contiguous().transpose(0, 1)):
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: torchops.global_max_pool(layout, mask), range(200)))
+    assert torch.equal(results[-1], x.masked_fill(~mask[..., None], -torch.inf).amax(1))
+assert torch.sparse.check_sparse_tensor_invariants.is_enabled()
+"""
+
+
+def test_threads_leave_the_sparse_checks_switched_on():
+    assert run_python("-c", INVARIANTS).stderr == ""
+
+
+@for_each(CASES)
+def test_symbolic_trace_makes_one_node(case):
+    tensors, op = case.make(Inputs()), getattr(torchops, case.op)
+    traced = torch.fx.symbolic_trace(
+        lambda tensors: case(*tensors), {"tensors": (torch.fx.PH,) * len(tensors)}
+    )
+    assert [node.target for node in traced.graph.nodes].count(op) == 1
+    others = case.make(Inputs(B=5, T=9, seed=1))
+    assert_close(traced(others), case(*others))
+
+
+def test_symbolic_trace_of_modules():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torchops.nn.GlobalStdPool(dim=1))
+    x = Inputs(dtype=torch.float32).data()
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def jit_trace(function, tensors):
+    with warnings.catch_warnings():
+        # The tracer warns about every comparison of sizes, such as those in our checks.
+        warnings.simplefilter("ignore")
+        return torch.jit.trace(function, tuple(tensors), check_trace=False)
+
+
+@for_each(CASES)
+@pytest.mark.parametrize("sizes", [{}, {"B": 1, "T": 3, "C": 1}], ids=["usual", "sizes of 1"])
+def test_jit_trace_is_right_or_refuses(case, sizes):
+    try:
+        traced = jit_trace(lambda *ts: tuple(listed(case(*ts))), case.make(Inputs(**sizes)))
+    except TypeError as error:
+        assert "torch.jit.trace" in str(error)
+        assert "segments" in case.name or not case.op.startswith(("global_", "batch_"))
+        return
+    for other in ({"B": 5, "T": 9, "C": 7}, {"B": 2, "T": 4, "C": 11}):
+        tensors = case.make(Inputs(seed=1, **other))
+        assert_close(list(traced(*leaves(tensors))), listed(case(*tensors)))
+
+
+@for_each([BY_NAME[name] for name in ("batch_gathering", "batch_slice", "batch_scattering")])
+def test_a_bad_index_still_fails_after_jit_trace(case):
+    tensors = case.make(Inputs())
+    traced = jit_trace(lambda *ts: loss(case(*ts)), tensors)
+    with pytest.raises(RuntimeError):
+        traced(*tensors[:-1], tensors[-1] - 100)
+
+
+def test_jit_trace_follows_a_size_or_refuses_it():
+    traced = jit_trace(
+        lambda x, n: torchops.sequence_mask(n, x.shape[1]), (torch.ones(1, 3), torch.tensor([2]))
+    )
+    assert traced(torch.ones(1, 5), torch.tensor([4])).tolist() == [[True] * 4 + [False]]
+    for call in (
+        lambda x: torchops.batch_slice(x, 0, x.shape[1] - 1),
+        lambda x: torchops.sequence_mask(x[0].long()),
+        lambda x: torchops.global_sum_pool(x, dim=1, lengths=[x.shape[1]]),
+    ):
+        with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
+            jit_trace(call, (torch.ones(1, 3),))
