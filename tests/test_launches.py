@@ -191,6 +191,7 @@ def test_launches_and_bytes(name, backward):
 
 
 def test_list_weights_make_nothing_in_float64():
+    x = X.float()
     with Cost() as counted:
-        torchops.global_avg_pool(X.float(), weights=[[0.5] * T])
+        torchops.global_avg_pool(x, weights=[[0.5] * T])
     assert counted.bytes < 6 * 4 * X.numel()
