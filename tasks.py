@@ -60,11 +60,12 @@ def versions(arguments: list[str]) -> None:
 
 
 def lint(arguments: list[str]) -> None:
-    """run ruff on all code and mypy on the package"""
+    """run ruff on all code, and mypy and the import rules on the package"""
     python = environment("lint")
     run(python, "-m", "ruff", "check", *arguments)
     run(python, "-m", "ruff", "format", "--check")
     run(python, "-m", "mypy")
+    run(python.with_name("lint-imports"), "--no-cache")
 
 
 def examples(arguments: list[str]) -> None:

@@ -49,7 +49,7 @@ def settings(workload: Workload, backward: bool, options: argparse.Namespace) ->
     if options.idioms:
         return kept
     larger = [usual._replace(scale="10x", allocator="keep")] * workload.scales
-    return [usual._replace(rivals=True), *plain[1:], *kept, *larger]
+    return [usual._replace(rivals=True), *plain[1:] * (not backward), *kept, *larger]
 
 
 def main() -> None:

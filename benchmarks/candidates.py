@@ -1,6 +1,6 @@
 """Kernels that might beat the defaults on an accelerator. None enters the package untimed.
 
-They check nothing and round half precision more than once, so each is a bound on what it could give.
+They check nothing and round half precision more than once, so each shows the most to gain.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ _RUN = 32
 
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
-    """Padding points at row 0 of the table, which is skipped, and added afterwards if it is kept."""
+    """Padding points at row 0 of the table, which is skipped, and then added if it is kept."""
     rows, length, channels = x.shape
     run = _RUN if length % _RUN == 0 else length
     index = torch.arange(rows * length, device=x.device).view(-1, run) * mask.view(-1, run)

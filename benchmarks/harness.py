@@ -6,6 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from benchmarks.problem import Problem
 Call = Callable[[], Any]
 
 # Seconds. A call that takes this long is not worth warming up in each round.
-_SLOW_CALL = 0.1
+_SLOW_CALL = 0.03
 # glibc returns a rival's freed memory, which may be gigabytes, during one of the next few calls.
 _WARM_UP_CALLS = 4
 
@@ -67,13 +68,19 @@ def _seconds(call: Call, count: int, device: str) -> float:
 
 
 def race(
-    calls: dict[str, Call], rounds: int, device: str = "cpu", burst: float = 0.01
+    calls: dict[str, Call],
+    rounds: int,
+    device: str = "cpu",
+    burst: float = 0.01,
+    around: Callable[[str], AbstractContextManager[Any]] = nullcontext,
 ) -> dict[str, dict[str, float]]:
     """The median and quartiles, in ms, of interleaved bursts of about ``burst`` seconds each."""
-    once = {name: min(_seconds(call, 1, device) for _ in range(2)) for name, call in calls.items()}
+    once: dict[str, float] = {}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
+    for name, call in [*calls.items()] * rounds:
+        with around(name):
+            if name not in once:
+                once[name] = min(_seconds(call, 1, device) for _ in range(2))
             count = max(1, round(burst / once[name]))
             # Untimed, so that nobody pays for the last contender's busy threads or freed memory.
             if once[name] < _SLOW_CALL:

@@ -41,17 +41,32 @@ def pytest_addoption(parser):
         help="run only the tests that use the accelerator",
     )
     parser.addoption("--quick", action="store_true", help="run a fixed sample, in about a minute")
+    parser.addoption("--differential", type=int, default=360, metavar="N", help="seeds to run")
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _repeats_portable(item)]
     if config.getoption("--only-accelerator"):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
         items[:] = [item for item in items if _is_quick(item)]
 
 
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _repeats_portable(item):
+    """Whether the kernels that a test would force have no part in its op."""
+    case, target = (_parameters(item).get(name) for name in ("case", "target"))
+    if case is None or target in (None, "cpu-portable") or not target.startswith("cpu"):
+        return False
+    pools = case.op.startswith(("global_", "masked_"))
+    return case.op.startswith(("copy_", "sequence_")) or (target == "cpu-sparse" and not pools)
+
+
 def _uses_accelerator(item):
-    given = getattr(getattr(item, "callspec", None), "params", {})
+    given = _parameters(item)
     devices = [given[name].split("-")[0] for name in ("device", "target") if name in given]
     return item.path.name == "test_accelerator.py" or any(each != "cpu" for each in devices)
 
@@ -61,6 +76,7 @@ def _is_quick(item):
     if item.path.stem in ("test_compile", "test_export", "test_distributed", "test_peers"):
         return False
     sampled = (
+        "test_differential",
         "test_fuzz",
         "test_gradients",
         "test_surroundings",

@@ -91,10 +91,11 @@ def spoiled(tensors, value):
 KERNELS = {
     "default": (),
     "portable": ("portable",),
-    "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "widened", "lines", "pieces", "direct"),
-    "blocks": ("blocks", "index_select"),
+    "listed": ("embedding_bag", "index_select", "index_copy", "pad_sequence"),
+    "dense": ("bmm", "widened", "lines", "direct"),
+    "blocks": ("blocks", "index_select", "columns", "pieces"),
     "lean": ("lean", "float32_backward"),
+    "sparse": ("sparse_mm",),
 }
 
 

@@ -155,7 +155,7 @@ class Segments:
 
 
 def _groups(x, mask, dims, lengths, segments):
-    """The shape of a pool's result, and each (place there, its kept places in x, their positions)."""
+    """The shape of a pool's result, and each (place there, kept places in x, positions)."""
     keep = np.ones(x.shape, bool) if mask is None else _aligned(mask, x.shape, dims) != 0
     if lengths is not None:
         keep = _mask_of(lengths, x.shape, dims)

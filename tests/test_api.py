@@ -24,7 +24,8 @@ def public_api():
     for name in torchops.nn.__all__:
         module = getattr(torchops.nn, name)
         lines += [f"nn.{name}{signature(module)}", f"nn.{name}.forward{signature(module.forward)}"]
-    return lines
+    makers = [name for name in vars(torchops.Segments) if name.startswith("from_")]
+    return lines + [f"Segments.{n}{signature(getattr(torchops.Segments, n))}" for n in makers]
 
 
 def test_names_and_signatures():
@@ -33,7 +34,7 @@ def test_names_and_signatures():
 
 def test_the_top_level_has_the_ops_and_nothing_else():
     public = {name for name in vars(torchops) if not name.startswith("_")}
-    assert public == set(torchops.__all__) == {*torchops.ops.__all__, "nn", "ops"}
+    assert public == set(torchops.__all__) == {*torchops.ops.__all__, "Segments", "nn", "ops"}
     assert all(
         getattr(torchops, name) is getattr(torchops.ops, name) for name in torchops.ops.__all__
     )
@@ -49,9 +50,40 @@ def test_modules_copies_and_old_pickles_match_their_function(name):
     weights = {"weights": inputs.weights(3, 6)} if "weights" in accepts else {}
 
     module = getattr(torchops.nn, name)(**options)
-    released = pickle.loads((DATA / "modules-0.1.pickle").read_bytes())[name]
-    for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), released):
+    released = pickle.loads((DATA / "modules-0.1.pickle").read_bytes())
+    assert len(released) == 8
+    old = [released[name]] if name != "GlobalLogSumExpPool" else []
+    ids = [0, 2, -1, 2, 0, 0]
+    for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), *old):
         assert torch.equal(each(x, mask, **weights), function(x, mask, **weights, **options))
         assert torch.equal(each(x, lengths=[0, 2, 6]), function(x, lengths=[0, 2, 6], **options))
         assert repr(each).startswith(f"{name}(dim=(2,), keepdim=True, empty=-1")
         assert not each.state_dict()
+        each.keepdim = False
+        assert torch.equal(
+            each(x, segments=ids), function(x, segments=ids, **{**options, "keepdim": False})
+        )
+
+
+def test_modules_pass_on_dtype_and_return_indices():
+    x = torch.tensor([[[1], [4]]])
+    assert torchops.nn.GlobalAvgPool(dtype=torch.float64)(x).tolist() == [[2.5]]
+    assert [t.item() for t in torchops.nn.GlobalMaxPool(return_indices=True)(x)] == [4, 1]
+
+
+def test_every_call_that_release_0_1_took_still_binds():
+    """Positional parameters keep their places, and all keep their names and defaults."""
+    now = dict(line.rstrip(")").split("(", 1) for line in public_api())
+    for line in (DATA / "api-0.1.txt").read_text().splitlines():
+        name, old = line.rstrip(")").split("(", 1)
+        assert now[name].split(", *")[0] == old.split(", *")[0]
+        assert set(old.split(", ")) <= set(now[name].split(", "))
+
+
+def test_pickled_segments_load():
+    stored = pickle.loads((DATA / "segments-0.2.pickle").read_bytes())
+    x = torch.tensor([1, 2, 4])
+    sums = {
+        name: torchops.global_sum_pool(x, segments=each).tolist() for name, each in stored.items()
+    }
+    assert sums == {"ids": [4, 1], "lengths": [3, 0], "spans": [3, 6]}

@@ -24,6 +24,8 @@ INDUCTOR = [
     "batch_slice",
     "batch_slice_update_",
     "stack_padded",
+    "global_max_pool-segments",
+    "masked_softmax-segments",
 ]
 
 
@@ -51,6 +53,7 @@ def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)
 
 
+@pytest.mark.thorough
 @for_each(STATIC)
 def test_fixed_sizes_compile_without_a_break(case, device):
     compiled = torch.compile(function_of(case), backend="eager", fullgraph=True, dynamic=False)
@@ -58,6 +61,7 @@ def test_fixed_sizes_compile_without_a_break(case, device):
     assert_close(compiled(*tensors), case(*tensors))
 
 
+@pytest.mark.thorough
 @for_each([BY_NAME[name] for name in INDUCTOR])
 def test_inductor(case, device):
     check_compiled(case, "inductor", device)
@@ -113,6 +117,13 @@ def test_inductor_keeps_long_sums_accurate(shape, device):
         assert_close(mean, x[:, 0], rtol=1e-5, atol=0)
 
 
+def test_inductor_adds_up_repeated_half_reads_in_float32(device):
+    x = torch.ones(1, 2, 4, dtype=torch.bfloat16, device=device, requires_grad=True)
+    zeros = torch.zeros(1, 1000, dtype=torch.int64, device=device)
+    torch.compile(torchops.batch_gathering, fullgraph=True)(x, zeros).sum().backward()
+    assert x.grad[0, 0].tolist() == [1000] * 4
+
+
 # Each writes a part of x over another part of it. The second argument is the tensor 1.
 OVERLAPPING = [
     lambda x, one: torchops.batch_slice_update_(x, 1, x[:, :-1]),
@@ -126,6 +137,7 @@ OVERLAPPING = [
     lambda x, one: torchops.copy_contiguous_slices(x, x[:-1], dst_offset=one),
     lambda x, one: torchops.copy_element_to_slice_(x, x[:, 0], 20),
     lambda x, one: torchops.copy_slice_to_element(x, 20, out=x[:, 39]),
+    lambda x, one: torchops.batch_scattering_(x, torch.arange(1, 40)[None], x[:, :-1]),
     lambda x, one: torchops.batch_scattering(x, torch.arange(1, 40)[None], x[:, :-1]),
 ]
 

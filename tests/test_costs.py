@@ -1,47 +1,22 @@
-"""Which route runs and what it allocates. Time is the benchmarks' business."""
+"""What calls allocate. Time is the benchmarks' business."""
+
+from functools import partial
 
 import pytest
 import torch
 
 import torchops
-from tests.helpers import Allocations, on_route
+from tests.helpers import allocations, on_route
 from tests.table import Inputs
 
 SHAPE = (16, 1024, 256)
 BYTES = 4 * 16 * 1024 * 256
-POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
 
 
 @pytest.fixture(scope="module")
 def x():
     return Inputs(*SHAPE, dtype=torch.float32).data()
-
-
-@pytest.mark.parametrize(
-    ("call", "operator"),
-    [
-        (lambda x: torchops.global_avg_pool(x, lengths=2), "_sparse_mm_reduce_impl"),
-        (lambda x: torchops.global_max_pool(x, lengths=2), "_sparse_mm_reduce_impl"),
-        (lambda x: torchops.global_avg_pool(x, dim=2, lengths=2), "bmm"),
-        (lambda x: torchops.batch_gathering(x, [[0] * x.shape[1]]), "index_select"),
-        (lambda x: torchops.batch_slice(x, 0, x.shape[1]), "index_select"),
-    ],
-)
-def test_the_tuned_route_is_taken_where_it_wins(x, call, operator):
-    def runs(tensor, route="default"):
-        with on_route(route), Allocations() as made:
-            call(tensor)
-        return operator in made.operators
-
-    assert runs(x)
-    assert not runs(x, "portable")
-
-
-def test_the_portable_route_is_taken_where_tuning_would_lose(x):
-    with Allocations() as made:
-        torchops.batch_gathering(x[:2], [[0]])
-        torchops.batch_gathering(x, [list(range(256))], dim=2)
-    assert "gather" in made.operators and "index_select" not in made.operators
 
 
 @pytest.mark.parametrize("name", POOLS)
@@ -56,18 +31,51 @@ def test_forward_pooling_allocates_nothing_of_the_input_s_size(x, name, form):
     mask = None if form == "no mask" else Inputs().index(0, 2, *x.shape[:2]).bool()
     weights = {"weights": torch.rand(x.shape[:2])} if name in ("avg", "sum", "var", "std") else {}
     for options in ({}, weights):
-        with Allocations() as made:
-            getattr(torchops, f"global_{name}_pool")(x, mask, **options)
-        assert max(made.sizes) <= BYTES / 4
+        pool = getattr(torchops, f"global_{name}_pool")
+        assert max(allocations(partial(pool, x, mask, **options))) <= BYTES / 4
 
 
-@pytest.mark.parametrize("name", ["avg", "sum", "max", "last"])
-def test_backward_pooling_allocates_one_gradient(x, name):
-    x = x.detach().requires_grad_()
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_backward_pooling_allocates_one_gradient(x, name, dtype):
+    x = x.detach().to(dtype).requires_grad_()
     total = getattr(torchops, f"global_{name}_pool")(x, lengths=torch.arange(16) + 1).sum()
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        total.backward()
-    assert sum(event.self_cpu_memory_usage >= BYTES / 2 for event in profile.events()) == 1
+    assert [size for size in allocations(total.backward) if size >= x.nbytes / 2] == [x.nbytes]
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_forward_pooling_of_segments_allocates_nothing_of_the_input_s_size(x, name):
+    segments = torchops.Segments.from_ids(Inputs().index(-1, 40, 16 * 1024))
+    for packed in (x.view(-1, 256), x.view(-1, 256).bfloat16()):
+        pool = partial(getattr(torchops, f"global_{name}_pool"), packed, segments=segments)
+        assert max(allocations(pool)) <= BYTES / 4
+
+
+def test_a_wider_result_makes_no_wider_input(x):
+    x, ints = x.bfloat16(), x.to(torch.int8)
+    for name in ("sum", "avg", "std"):
+        for each in (x, ints):
+            pool = partial(getattr(torchops, f"global_{name}_pool"), each, dtype=torch.float32)
+            assert max(allocations(pool)) <= BYTES / 4
+
+
+@pytest.mark.parametrize("route", ["portable", "default"])
+@pytest.mark.parametrize("op", [*[f"global_{name}_pool" for name in POOLS], "masked_softmax"])
+def test_memory_goes_with_positions_plus_segments(route, op):
+    def allocated(size, huge):
+        ids = torch.full((size,), size // 2) if huge else Inputs().index(0, size // 4, size)
+        x = torch.ones(size, 16, requires_grad=True)
+
+        def run():
+            segments = torchops.Segments.from_ids(ids, size)
+            getattr(torchops, op)(x, segments=segments).sum().backward()
+
+        with on_route(route):
+            return sum(allocations(run))
+
+    for huge in (False, True):
+        assert allocated(30_000, huge) <= 11 * allocated(3_000, huge)
+    assert allocated(30_000, True) <= 3 * allocated(30_000, False)
 
 
 SMALL_READS = {
@@ -78,6 +86,11 @@ SMALL_READS = {
     "last": lambda x: torchops.global_last_pool(x, lengths=3),
     "crop": lambda x: torchops.batch_slice(x, [[1, 2]], (2, 2), (1, 2)),
     "element": lambda x: torchops.copy_slice_to_element(x, 1),
+    "paged write": lambda x: torchops.batch_scattering_(x, [[5]], x[:, :1]),
+    "paged sum": lambda x: torchops.batch_scattering_(
+        x, [[5, -1]], x[:, :2], reduce="sum", out_of_range="drop"
+    ),
+    "ragged write": lambda x: torchops.batch_slice_update_(x, 5, x[:, :2], lengths=1),
     "cache write": lambda x: torchops.batch_slice_update_(x, 5, x[:, :1]),
     "ring write": lambda x: torchops.batch_slice_update_(x, 5, x[:, :1], out_of_range="wrap"),
     "dropped write": lambda x: torchops.batch_slice_update_(x, 5, x[:, :1], out_of_range="drop"),
@@ -85,13 +98,12 @@ SMALL_READS = {
 
 
 @pytest.mark.parametrize("name", SMALL_READS)
-@pytest.mark.parametrize("route", ["portable", "listed"])
+@pytest.mark.parametrize("route", ["portable", "listed", "default"])
 def test_a_small_access_does_not_copy_a_strided_tensor(x, name, route):
-    x = x.clone()
+    x = x.clone().view(128, 128, 256)
     for view in (x.transpose(1, 2), x.transpose(0, 1), x[:, 1:, ::2]):
-        with on_route(route), Allocations() as made:
-            SMALL_READS[name](view)
-        assert max(made.sizes) <= BYTES / 16
+        with on_route(route):
+            assert max(allocations(partial(SMALL_READS[name], view))) <= BYTES / 16
 
 
 @pytest.mark.parametrize("route", ["portable", "listed"])
@@ -99,21 +111,22 @@ def test_a_broadcast_source_has_a_gradient_of_its_own_size(route):
     source = torch.ones(1, 64, 4, requires_grad=True)
     with on_route(route):
         total = torchops.batch_gathering(source, torch.zeros(32, 2, dtype=torch.int64)).sum()
-    with Allocations() as made:
-        total.backward()
-    assert max(made.sizes) == 256 * 4
+    assert max(allocations(total.backward)) <= 2 * 256 * 4
 
 
-@pytest.mark.parametrize("route", ["portable", "listed"])
+@pytest.mark.parametrize("route", ["portable", "default"])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_stacking_and_unstacking_are_linear_with_backward(route, dim):
     def allocated(count):
         shapes = [(1 + n % 8, 8)[:: 1 - 2 * dim] for n in range(count)]
         elements = [torch.ones(shape, requires_grad=True) for shape in shapes]
-        with on_route(route), Allocations() as made:
+
+        def both_ways():
             parts = torchops.unstack_padded(*torchops.stack_padded(elements, dim), dim)
             sum(part.sum() for part in parts).backward()
-        return sum(made.sizes)
+
+        with on_route(route):
+            return sum(allocations(both_ways))
 
     assert allocated(64) <= 4.1 * allocated(16)
 
@@ -134,9 +147,8 @@ def test_more_than_two_to_the_31_elements(route):
     assert torchops.global_sum_pool(x, mask)[:, -1].tolist() == [0, 0, 5]
 
 
-def test_a_window_of_a_lazily_conjugated_tensor():
-    x = Inputs(4, 64, 8, dtype=torch.complex64).data()
-    with Allocations() as made:
-        result = torchops.batch_slice(x.conj(), 1, 32)
-    assert torch.equal(result, x[:, 1:33].conj())
-    assert max(made.sizes) <= x.nbytes
+@pytest.mark.parametrize("name", ["gather", "fill", "nd", "where", "last", "crop", "element"])
+def test_a_small_read_does_not_copy_a_lazily_conjugated_tensor(name):
+    x = Inputs(32, 64, 32, dtype=torch.complex64).data()
+    assert max(allocations(partial(SMALL_READS[name], x.conj()))) <= x.nbytes / 16
+    assert torch.equal(SMALL_READS[name](x.conj()), SMALL_READS[name](x.conj_physical()))

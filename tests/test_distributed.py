@@ -93,7 +93,7 @@ def keep_row_shards(rank):
 
     def covered(case):
         reads = case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
-        return reads and "segments" not in case.name and "indices" != case.name[-7:]
+        return reads and "segments" not in case.name and case.name[-7:] != "indices"
 
     for case in filter(covered, DIFFERENTIABLE):
         for rows in (4, 5, 1):  # even shards, uneven ones, and an empty one

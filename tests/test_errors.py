@@ -11,6 +11,7 @@ from tests.helpers import Allocations
 X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
 INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
 HUGE = 10**12
+SPANS = torchops.Segments.from_spans([0], [1], 2)
 
 
 def bad(error, says, op, *arguments, **options):
@@ -86,7 +87,42 @@ BAD_CALLS = [
     bad(ValueError, "is empty", "stack_padded", []),
     bad(ValueError, "needs (2, 4)", "unstack_padded", X, ROWS, 1),
     bad(ValueError, "mask[0]", "unstack_padded", X[:1], torch.eye(3, 4)[None], (0, 1)),
+    bad(ValueError, "segments=", "global_avg_pool", torch.ones(1, 6, 1), lengths=[2, 4]),
+    bad(ValueError, "shape (1,). For", "global_avg_pool", torch.ones(1, 6, 1), lengths=[2, 4]),
+    bad(
+        ValueError,
+        "(8, 4, 4), or pass mask[None]",
+        "global_avg_pool",
+        torch.zeros(8, 4, 4),
+        torch.ones(4, 4),
+        dim=(1, 2),
+    ),
+    bad(ValueError, "segments=batch", "global_max_pool", ROWS, torch.tensor([0, 1])),
+    bad(ValueError, "dim=(0, 1)", "global_avg_pool", ROWS, ROWS),
+    bad(IndexError, "pass batch_dims=2", "batch_gathering", X, [[0, 0, 3], [0, 0, 0]]),
+    bad(IndexError, "is -7", "batch_gathering", ROWS, [[-100, -7]], ignore_index=-100),
+    bad(TypeError, "ignore_index must be one integer", "gathering", X, 0, ignore_index=1.5),
+    bad(ValueError, "both segments and lengths", "global_avg_pool", X, lengths=1, segments=[0, 0]),
+    bad(ValueError, "keepdim", "global_avg_pool", X, segments=[0, 0], keepdim=True),
+    bad(ValueError, "size 3 do not fit dim 0", "global_avg_pool", X, segments=[0, 0, 1]),
+    bad(ValueError, "one dim", "global_avg_pool", X, dim=(0, 1), segments=[0, 0]),
+    bad(IndexError, "ids[1] is -2", "global_avg_pool", X, segments=[0, -2]),
+    bad(ValueError, "segment 0 keeps", "global_max_pool", ROWS, segments=[1, 1], empty="raise"),
+    bad(TypeError, "floating torch.dtype", "global_sum_pool", X, dtype=torch.int64),
+    bad(TypeError, "complex torch.dtype", "global_avg_pool", X.cfloat(), dtype=torch.float32),
+    bad(TypeError, "True or False", "global_max_pool", X, return_indices=1),
+    bad(TypeError, "must be floating", "masked_softmax", INT8),
+    bad(ValueError, "spans may overlap", "masked_softmax", ROWS, segments=SPANS),
+    bad(ValueError, "either segments or mask", "pad_packed", ROWS),
+    bad(ValueError, "Nothing is truncated", "pad_packed", ROWS, [0, 0], size=1),
+    bad(ValueError, "mask keeps 3", "pad_packed", ROWS, mask=[[1, 1, 1]]),
+    bad(ValueError, "only with segments", "pad_packed", ROWS, mask=[[1, 1]], side="left"),
+    bad(ValueError, "lengths=", "pack_padded", X, [1, 2]),
+    bad(ValueError, "one window dim", "batch_slice_update", X, [[0, 0]], X, (1, 2), lengths=1),
+    bad(ValueError, "but is 'reflect'", "batch_slice_update", X, 0, X, out_of_range="reflect"),
     # Absurd sizes.
+    bad(ValueError, "512 GiB", "global_sum_pool", X, segments=[0, HUGE]),
+    bad(ValueError, "512 GiB", "pad_packed", ROWS, [0, 0], size=HUGE),
     bad(IndexError, f"size {HUGE}", "batch_slice", ROWS, [0, 1], HUGE),
     bad(ValueError, "512 GiB", "batch_slice", ROWS, [0, 1], HUGE, out_of_range="fill"),
     bad(ValueError, "512 GiB", "batch_slice", ROWS[:0], 0, HUGE),
@@ -104,3 +140,12 @@ def test_bad_calls(error, says, op, arguments, options):
     with Allocations() as made, pytest.raises(error, match=f"^{op}: .*{re.escape(says)}"):
         getattr(torchops, op)(*arguments, **options)
     assert max(made.sizes) < 1000
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors is in prototype")
+def test_strided_nested_tensors():
+    nested = torch.nested.nested_tensor([ROWS, ROWS[:1]])
+    with pytest.raises(TypeError, match=r"^stack_padded: .*unbind"):
+        torchops.stack_padded(nested)
+    with pytest.raises(TypeError, match=r"^global_avg_pool: .*nested"):
+        torchops.global_avg_pool(nested)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import torchops
 from tests.helpers import for_each, listed, spoiled, with_gradients
 from tests.table import BY_NAME, STATIC, Inputs
 
@@ -58,8 +59,8 @@ def to_onnx(extra):
     runtime = extra("onnxruntime")
     extra("onnxscript")
 
-    def convert(case):
-        program, tensors = export(case, dtype=torch.float32)
+    def convert(case, dtype=torch.float32):
+        program, tensors = export(case, dtype=dtype)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")  # inside the exporter
             model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
@@ -72,6 +73,7 @@ def to_onnx(extra):
     return convert
 
 
+@pytest.mark.thorough
 @for_each(ONNX)
 def test_onnx(case, to_onnx):
     run, tensors = to_onnx(case)
@@ -102,3 +104,22 @@ def test_gathering_where_exports_with_a_size_that_depends_on_values(to_onnx):
     case = BY_NAME["gathering_where"]
     run, tensors = to_onnx(case)
     assert_close(torch.from_numpy(run(*tensors)[0]), case(*tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16], ids=str)
+@for_each([BY_NAME[n] for n in ("batch_gathering-fill", "global_max_pool", "global_last_pool")])
+def test_onnx_with_dtypes_that_its_runtime_cannot_select(case, dtype, to_onnx):
+    run, tensors = to_onnx(case, dtype)
+    assert_close(torch.from_numpy(run(*tensors)[0]), case(*tensors))
+
+
+def test_a_stack_of_sizes_that_depend_on_values_exports():
+    class Split(torch.nn.Module):
+        def forward(self, packed, lengths):
+            return torchops.stack_padded(packed.split(lengths.tolist()), size=4)
+
+    x = torch.arange(6.0)
+    module = torch.export.export(Split(), (x, torch.tensor([2, 4])), strict=False).module()
+    assert_close(module(x, torch.tensor([3, 3])), Split()(x, torch.tensor([3, 3])))
+    with pytest.raises(RuntimeError):
+        module(x, torch.tensor([5, 1]))

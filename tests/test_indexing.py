@@ -5,7 +5,13 @@ import pytest
 import torch
 
 from tests.table import Inputs
-from torchops import batch_gathering, batch_gathering_nd, batch_scattering, gathering
+from torchops import (
+    batch_gathering,
+    batch_gathering_nd,
+    batch_scattering,
+    batch_scattering_,
+    gathering,
+)
 
 
 def test_one_row_of_indices_serves_the_whole_batch(target):
@@ -121,3 +127,34 @@ def test_gather_and_scatter_sum_are_adjoint(target, rows, read, write):
         torch.zeros_like(x), indices, y, 2, reduce="sum", out_of_range=write
     )
     torch.testing.assert_close((gathered * y).sum(), (x * scattered).sum())
+
+
+@pytest.mark.parametrize("reduce", [None, "sum", "amax", "amin"])
+@pytest.mark.parametrize("scatter", [batch_scattering, batch_scattering_])
+def test_a_dropped_nan_gets_no_gradient(target, reduce, scatter):
+    value = -1.0 if reduce == "amin" else 1.0
+    updates = torch.tensor([[value, torch.nan]], requires_grad=True)
+    result = scatter(torch.zeros(1, 3), [[0, -1]], updates, reduce=reduce, out_of_range="drop")
+    result.sum().backward()
+    assert (result.tolist(), updates.grad.tolist()) == ([[value, 0, 0]], [[1, 0]])
+
+
+def test_a_scatter_in_place_may_read_its_own_input(target):
+    x = torch.tensor([[1, 2, 0]])
+    assert batch_scattering_(x, x, x).tolist() == [[0, 1, 2]]
+
+
+def test_ignore_index_is_one_value_only(target):
+    x = torch.tensor([10, 20])
+    options = {"ignore_index": -100, "fill_value": 7}
+    assert gathering(x, [1, -100, -1], out_of_range="wrap", **options).tolist() == [20, 7, 20]
+    assert gathering(x[:0], [-100], **options).tolist() == [7]
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric"])
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_mirrored_reads_match_numpy_at_any_distance(target, mode, size):
+    x = torch.arange(size)
+    assert gathering(x, range(-23, size + 23), out_of_range=mode).tolist() == (
+        np.pad(np.arange(size), 23, mode).tolist()
+    )

@@ -233,3 +233,52 @@ def test_unlike_jax_a_window_is_never_moved(jax, start):
         torchops.batch_slice(x, start, 2)
     with pytest.raises(IndexError):
         torchops.batch_slice_update(x, start, x[:, :2])
+
+
+SEGMENT_POOLS = {"sum": "sum", "mean": "avg", "max": "max", "min": "min"}
+
+
+def packed(seed):
+    """Values, and unordered ids that leave none of five segments empty."""
+    random = np.random.default_rng(seed)
+    return normal(random, 25, 3), random.permutation([*range(5), *random.integers(0, 5, 20)])
+
+
+@pytest.mark.parametrize("name", SEGMENT_POOLS)
+@pytest.mark.parametrize("seed", range(3))
+def test_segment_pools(tf, jax, load, name, seed):
+    x, ids = packed(seed)
+
+    def ours(x):
+        return getattr(torchops, f"global_{SEGMENT_POOLS[name]}_pool")(x, segments=ids)
+
+    against_tf(tf, ours, lambda x: getattr(tf.math, f"unsorted_segment_{name}")(x, ids, 5), x)
+    if name != "mean":
+        against_jax(jax, ours, lambda x: getattr(jax.ops, f"segment_{name}")(x, ids, 5), x)
+    scatter, slope = load("torch_geometric.utils").scatter, x[:5]
+    theirs = pull_torch(lambda x: scatter(x, torch.tensor(ids), reduce=name), [x], slope)
+    assert_same(pull_torch(ours, [x], slope), theirs)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_segment_softmax_and_padding(load, seed):
+    (x, ids), utils = packed(seed), load("torch_geometric.utils")
+    theirs = pull_torch(lambda x: utils.softmax(x, torch.tensor(ids)), [x], x)
+    assert_same(pull_torch(lambda x: torchops.masked_softmax(x, segments=ids), [x], x), theirs)
+    x, ids = torch.tensor(x), torch.tensor(np.sort(ids))
+    torch.testing.assert_close(torchops.pad_packed(x, ids), utils.to_dense_batch(x, ids))
+
+
+def test_unlike_tensorflow_and_jax_an_empty_segment_is_zero(tf, jax):
+    x, ids = np.array([-4, -2, -7], np.float32), np.array([0, 0, 2])
+    assert tf.math.unsorted_segment_max(x, ids, 3)[1] == np.finfo(np.float32).min
+    assert jax.ops.segment_max(x, ids, 3)[1] == -np.inf
+    assert torchops.global_max_pool(torch.tensor(x), segments=ids).tolist() == [-2, 0, -7]
+
+
+def test_unlike_pyg_a_maximum_of_zero_keeps_its_gradient(load):
+    x, ids, slope = np.array([0, -1], np.float32), torch.tensor([0, 0]), np.ones(1, np.float32)
+    scatter = load("torch_geometric.utils").scatter
+    assert pull_torch(lambda x: scatter(x, ids, reduce="max"), [x], slope)[1].tolist() == [0.5, 0]
+    ours = pull_torch(lambda x: torchops.global_max_pool(x, segments=ids), [x], slope)
+    assert ours[1].tolist() == [1, 0]

@@ -203,3 +203,68 @@ def test_an_infinite_gradient_stays_out_of_padding(name, target):
     x = torch.ones(1, 2, 4, requires_grad=True)
     pool_named(name)(x, [[0, 1]]).backward(torch.full((1, 4), INF))
     assert x.grad.tolist() == [[[0] * 4, [INF] * 4]]
+
+
+@every_pool
+@pytest.mark.parametrize("byte", [2, 128, 255])
+def test_any_true_byte_is_true(name, byte, target):
+    """Pillow hands over a 1-bit image with 255 for true."""
+    x = torch.randn(2, 16, 96, 96, generator=torch.Generator(target).manual_seed(0))
+    mask = x[:, 0] > -1
+    odd = (mask * byte).to(torch.uint8).view(torch.bool)
+    for data, dim in ((x, (2, 3)), (x.permute(0, 2, 3, 1).contiguous(), (1, 2))):
+        pool = pool_named(name)
+        torch.testing.assert_close(pool(data, odd, dim=dim), pool(data, mask, dim=dim))
+
+
+def test_an_outlier_costs_the_variance_s_gradient_nothing(route, device):
+    x = torch.randn(1, 10**6, generator=torch.Generator().manual_seed(0)).to(device)
+    x[0, 0] = 1e6
+    x, exact = x.requires_grad_(), x.detach().double().requires_grad_()
+    torchops.global_var_pool(x, dim=1).backward()
+    exact.var(1, correction=0).backward()
+    assert (x.grad - exact.grad)[0, 1:].abs().max() < 1e-5 * exact.grad[0, 1:].abs().max()
+
+
+def test_the_variance_of_huge_equal_values(route):
+    assert torchops.global_var_pool(torch.full((1, 2), 2e38), dim=1) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_normalised_weights_leave_nothing_to_correct_by(target, dtype):
+    for length in range(2, 40):
+        x, weights = torch.arange(length, dtype=dtype)[None], torch.zeros(1, length, dtype=dtype)
+        std = torchops.global_std_pool(x, dim=1, weights=weights.softmax(1), correction=1, empty=-1)
+        assert std == -1
+
+
+def test_unsigned_sums(target):
+    x = torch.tensor([[60_000, 60_000, 7]]).to(torch.uint16)
+    assert torchops.global_sum_pool(x, [[1, 1, 0]], dim=1).tolist() == [120_000]
+
+
+def test_a_wider_dtype_keeps_a_margin(target):
+    x = torch.tensor([[-1000, -1000, 0], [-1000, -1000, -3]], dtype=torch.bfloat16)
+    assert torchops.global_sum_pool(x, dim=1).tolist() == [-2000, -2000]
+    assert torchops.global_sum_pool(x, dim=1, dtype=torch.float32).tolist() == [-2000, -2003]
+    stamps = torch.tensor([[10**15, 10**15 + 2]])
+    assert torchops.global_std_pool(stamps, dim=1, dtype=torch.float32).tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_means_are_within_half_a_unit_at_any_length(target, dtype):
+    lengths = torch.arange(1, 2400, 37)
+    x = torch.rand(1, 2400, 16, generator=torch.Generator(target).manual_seed(0))
+    for scale in (1, 60_000):
+        data = (x * scale).to(dtype)
+        for some in (lengths[:50], lengths):
+            exact = data[0].double().cumsum(0)[some - 1] / some[:, None]
+            result = torchops.global_avg_pool(data.repeat(len(some), 1, 1), lengths=some)
+            unit = torch.finfo(dtype).eps * 2 ** exact.log2().floor()
+            assert ((result - exact).abs() <= 0.51 * unit).all()
+
+
+def test_log_sum_exp_of_infinities(pool_line):
+    assert pool_line("logsumexp", [-INF, -INF, NAN], [1, 1, 0]) == (-INF, [0, 0, 0])
+    assert pool_line("logsumexp", [1000, -INF, NAN], [1, 1, 0]) == (1000, [1, 0, 0])
+    assert pool_line("logsumexp", [1, INF])[0] == INF

@@ -149,3 +149,20 @@ def test_stack_padded_collates_in_workers():
     )
     sums = [torchops.global_sum_pool(batch, mask)[:, 0].tolist() for batch, mask in loader]
     assert sums == [[1, 9], [4, 16]]
+
+
+def test_a_ragged_write_checks_only_what_it_writes(target):
+    cache, new = torch.zeros(3, 3, dtype=torch.int64), torch.arange(1, 13).view(3, 4)
+    written = batch_slice_update(cache, [2, 99, 0], new, lengths=[1, 0, 3])
+    assert written.tolist() == [[0, 0, 1], [0, 0, 0], [9, 10, 11]]
+    ring = batch_slice_update(cache, 2, new, out_of_range="wrap", lengths=[2, 0, 3])
+    assert ring.tolist() == [[2, 0, 1], [0, 0, 0], [10, 11, 9]]
+
+
+def test_lists_and_arrays_are_stacked():
+    batch, mask = stack_padded([[], [1, 2], np.array([3])])
+    assert (batch.tolist(), batch.dtype) == ([[0, 0], [1, 2], [3, 0]], torch.int64)
+    assert torch.equal(mask, batch != 0)
+    assert stack_padded([[0.5], []])[0].dtype == torch.get_default_dtype()
+    assert stack_padded([[[1, 2]], []])[0].tolist() == [[[1, 2]], [[0, 0]]]
+    assert stack_padded([[], []])[0].shape == (2, 0)

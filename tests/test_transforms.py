@@ -21,7 +21,10 @@ def tuned():
         yield
 
 
-@pytest.fixture(params=[torch.func, functorch], ids=["torch.func", "functorch"])
+@pytest.fixture(
+    params=[torch.func, pytest.param(functorch, marks=pytest.mark.thorough)],
+    ids=["torch.func", "functorch"],
+)
 def func(request):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "We've integrated functorch into PyTorch")

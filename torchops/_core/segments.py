@@ -250,7 +250,8 @@ def _steps(like: Tensor) -> Tensor:
 def _histogram(slots: Tensor, count: int) -> Tensor:
     """How often each of ``0..count - 1`` is in ``slots``, which may also hold ``count``."""
     zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
-    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).contiguous()
+    # Not a view, on whose base a compiled graph would come to depend.
+    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).clone()
 
 
 def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segments:
@@ -276,6 +277,11 @@ def _without_none(ids: Any) -> Any:
 
 def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments:
     given = _checked(op, "ids", _without_none(ids) if isinstance(ids, (list, tuple)) else ids)
+    if runtime.route(given) == "cpu" and given.ndim == 1 and given.numel():
+        least, most = map(int, torch.aminmax(given))
+        total = _size(op, "count", max(most + 1, 0) if count is None else count, given)
+        if least >= 0 and most < total:  # the usual case, in a third of the time
+            return made({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
     if count is None:
         count = largest(given.clamp_max(2**62) + 1)
     total = _size(op, "count", count, given)
@@ -356,15 +362,18 @@ def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
     """For CPU kernels: all rows' members in order of segment, and each segment's bounds there."""
 
     def derive() -> tuple[np.ndarray, np.ndarray]:
-        slots, count = layout.array(segments._slots), segments.count
-        members = np.flatnonzero(slots < count)
-        if slots.size > slots.shape[-1]:
-            slots = slots + count * np.arange(slots[..., 0].size).reshape(*slots.shape[:-1], 1)
-        keys = slots.ravel() if len(members) == slots.size else slots.ravel()[members]
-        if (keys[1:] < keys[:-1]).any():
-            # PyTorch's radix sort is several times faster than NumPy's, and more so on int32.
-            narrow = keys.astype(np.int32) if segments._lengths.numel() < 2**31 else keys
-            members = members[torch.from_numpy(narrow).argsort(stable=True).numpy()]
-        return members, np.append(0, layout.array(segments._lengths).cumsum())
+        lengths, count = layout.array(segments._lengths), segments.count
+        keys = segments._slots
+        if keys.ndim > 1:
+            firsts = count * torch.arange(lengths[..., 0].size, device="cpu").view(
+                *keys.shape[:-1], 1
+            )
+            keys = torch.where(keys < count, keys + firsts, lengths.size)
+        # PyTorch's radix sort is several times faster than NumPy's, and more so on int32.
+        keys = keys.flatten().to(torch.int32 if lengths.size < 2**31 else torch.int64, copy=True)
+        listed, bounds = keys.numpy(), np.append(0, lengths.cumsum())
+        if (listed[1:] < listed[:-1]).any():
+            return keys.argsort(stable=True).numpy()[: bounds[-1]], bounds
+        return np.arange(bounds[-1]), bounds
 
     return _kept(segments, "listing", derive)

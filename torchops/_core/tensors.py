@@ -128,7 +128,7 @@ def _take_strided(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Ten
 
 def savable(tensor: Tensor) -> Tensor:
     """``tensor``, or a copy that autograd may save if it was made in ``inference_mode``."""
-    if not torch.compiler.is_compiling() and tensor.is_inference() and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and tensor.is_inference():
         return tensor.clone()
     return tensor
 

@@ -44,6 +44,12 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Te
     return tensors.restored(rows, input.dtype)
 
 
+def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """One index for all rows."""
+    result = tensors.indexable(input).index_select(plan.dim, coordinates[0].flatten())
+    return tensors.restored(result, input.dtype).view(plan.result)
+
+
 def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
     """``torch.gather`` is several times faster along its last dim, whatever the strides."""
     dim = plan.dim

@@ -64,6 +64,20 @@ def _repeats_half_gradient(plan: Plan) -> bool:
 READ: Table[Plan, Read] = Table(
     "gather",
     Kernel(
+        "columns",
+        cpu.gather_columns,
+        can=lambda plan: (
+            _moves_something(plan)
+            and plan.depth == 1
+            and not plan.grad
+            and math.prod(plan.index[: plan.batch_dims]) == 1
+        ),
+        # index_select has a loop of its own for this case.
+        pays=lambda plan: (
+            plan.dtype == torch.float32 and plan.dim == 1 and plan.strides == (plan.shape[1], 1)
+        ),
+    ),
+    Kernel(
         "lines",
         cpu.gather_lines,
         can=lambda plan: _moves_something(plan) and plan.depth == 1 and not plan.grad,

@@ -48,7 +48,7 @@ def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
         values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
     else:
         values = gathers.read(batch, [rows, steps], 0, 0)
-    return values, segments.made({"_slots": rows.contiguous(), "_lengths": lengths}, ordered=True)
+    return values, segments.made({"_slots": rows.clone(), "_lengths": lengths}, ordered=True)
 
 
 def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:

@@ -1,13 +1,14 @@
 """Pooling as a list of table rows for each result, so that padding is never read.
 
-``embedding_bag`` adds such lists up, and the sparse matrix product takes their extremes.
+``embedding_bag`` or a sparse matrix product adds such lists up, and the product takes extremes.
 """
 
 import functools
 import math
 import threading
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,12 +18,15 @@ from torchops._core import layout, runtime
 from torchops._pool.groups import Groups
 from torchops._pool.plan import Plan, Rows
 
-# embedding_bag adds in sequence, so n float32 terms may be n * 6e-8 off. This many stay in 1e-5,
+# Both add in sequence, so n float32 terms may be n * 6e-8 off. This many stay in 1e-5,
 # with room for the few levels of short runs that then add up the runs.
 MAX_SEQUENTIAL_TERMS = 128
 _UPPER_RUN = 16
 
 _first_use = threading.Lock()
+
+# (table, rows, bounds, weights) -> each bag's sum
+Add: TypeAlias = Callable[[Tensor, np.ndarray, np.ndarray, Tensor | None], Tensor]
 
 
 class Bags(NamedTuple):
@@ -85,31 +89,40 @@ def _shaped(result: Tensor, plan: Plan) -> Tensor:
     return result.view(*shape[:channel], *shape[channel + 1 :], -1).movedim(-1, channel)
 
 
-def _add(table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None) -> Tensor:
+def add_by_embedding_bag(
+    table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None
+) -> Tensor:
     indices, offsets = torch.from_numpy(rows), torch.from_numpy(bounds)
     return torch.embedding_bag(table, indices, offsets, False, 0, False, weights, True)[0]
 
 
+def add_by_sparse_mm(
+    table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None
+) -> Tensor:
+    with runtime.without_autocast(table):
+        return torch.sparse.mm(_selection(table, rows, bounds, weights), table, "sum")
+
+
 def _add_in_runs(
-    table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None, run: int
+    add: Add, table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None, run: int
 ) -> Tensor:
     runs = (bounds[1:] - bounds[:-1] + run - 1) // run
     if runs.max() <= 1:
-        return _add(table, rows, bounds, weights)
+        return add(table, rows, bounds, weights)
     ends = np.append(0, runs.cumsum())
     numbers = np.arange(ends[-1])
     cuts = numbers * run + np.repeat(bounds[:-1] - ends[:-1] * run, runs)
-    partial = _add(table, rows, np.append(cuts, bounds[-1]), weights)
-    return _add_in_runs(partial, numbers, ends, None, _UPPER_RUN)
+    partial = add(table, rows, np.append(cuts, bounds[-1]), weights)
+    return _add_in_runs(add_by_embedding_bag, partial, numbers, ends, None, _UPPER_RUN)
 
 
-def total(bags: Bags, mean: bool) -> Tensor:
+def total(bags: Bags, mean: bool, add: Add) -> Tensor:
     """For float32 and float64."""
     plan, table, rows, bounds, weights = bags
     if plan.length <= MAX_SEQUENTIAL_TERMS:
-        result = _add(table, rows, bounds, weights)
+        result = add(table, rows, bounds, weights)
     else:
-        result = _add_in_runs(table, rows, bounds, weights, MAX_SEQUENTIAL_TERMS)
+        result = _add_in_runs(add, table, rows, bounds, weights, MAX_SEQUENTIAL_TERMS)
     if mean:
         counts = np.maximum(bounds[1:] - bounds[:-1], 1)[:, None]
         result.div_(torch.from_numpy(counts.astype(f"f{table.itemsize}")))
@@ -137,12 +150,12 @@ def half_total(bags: Bags, mean: bool, longest: int) -> Tensor | None:
     if most > longest:
         return None
     if not mean:
-        return _shaped(_add(table, rows, bounds, None), plan)
+        return _shaped(add_by_embedding_bag(table, rows, bounds, None), plan)
     # Without this power of two, the low part would underflow in float16.
     scale = 2 ** max(most.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
     parts = _parts(table.dtype, scale, longest)[counts].repeat(counts)
     weights = torch.from_numpy(parts.view(np.int16)).view(table.dtype)
-    result = _add(table, rows.repeat(2), bounds * 2, weights)
+    result = add_by_embedding_bag(table, rows.repeat(2), bounds * 2, weights)
     if not math.isfinite(result.sum(dtype=torch.float32)):  # the scale overflowed, or inf - inf
         return None
     return _shaped(result if scale == 1 else result.mul_(1 / scale), plan)
@@ -160,24 +173,27 @@ def _silence_first_notices() -> None:
         torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
-def _selection(bags: Bags) -> Tensor:
+def _selection(
+    table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None
+) -> Tensor:
     _silence_first_notices()
-    bounds, rows, table = torch.from_numpy(bags.bounds), torch.from_numpy(bags.rows), bags.table
-    shape = (len(bags.bounds) - 1, table.shape[0])
-    return runtime.unchecked_csr(bounds, rows, table.new_ones(len(bags.rows)), shape)
+    values = table.new_ones(len(rows)) if weights is None else weights
+    shape = (len(bounds) - 1, table.shape[0])
+    return runtime.unchecked_csr(torch.from_numpy(bounds), torch.from_numpy(rows), values, shape)
 
 
 def extreme(bags: Bags, largest: bool) -> Tensor:
     with runtime.without_autocast(bags.table):
-        result = torch.sparse.mm(_selection(bags), bags.table, "amax" if largest else "amin")
+        result = torch.sparse.mm(_selection(*bags[1:]), bags.table, "amax" if largest else "amin")
     return _shaped(result, bags.plan)
 
 
-def arg_extreme(bags: Bags, largest: bool) -> Tensor | None:
-    """For segments. None unless all extremes are finite: among NaNs the product picks the last."""
+def arg_extreme(bags: Bags, largest: bool) -> tuple[Tensor, Tensor] | None:
+    """Segments' extremes and positions, if all are finite: among NaNs it picks the last."""
     how, size = "amax" if largest else "amin", bags.plan.length
-    values, winners = runtime.sparse_mm_winners(_selection(bags), bags.table, how)
-    if not math.isfinite(values.sum(dtype=bags.plan.wide)):
+    values, winners = runtime.sparse_mm_winners(_selection(*bags[1:]), bags.table, how)
+    if not len(bags.rows) or not math.isfinite(values.sum(dtype=bags.plan.wide)):
         return None
     positions = torch.from_numpy(np.append(bags.rows % size, 0))  # the last is for an empty bag
-    return _shaped(positions.index_select(0, winners.view(-1)), bags.plan)
+    positions = positions.index_select(0, winners.view(-1))
+    return _shaped(values, bags.plan), _shaped(positions, bags.plan)

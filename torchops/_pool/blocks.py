@@ -12,7 +12,7 @@ from torchops._core import dtypes, layout, runtime, tensors
 from torchops._core.shapes import Dims
 from torchops._pool import portable
 from torchops._pool.fill import fill_padding
-from torchops._pool.groups import Groups, Terms
+from torchops._pool.groups import Groups, Terms, squared
 from torchops._pool.plan import batch_dim
 
 # Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
@@ -95,7 +95,7 @@ def _side_by_side(results: list[Partial], dim: int) -> Partial:
 def _in_blocks(reduction: _Reduction, operands: Operands, position: int) -> Partial:
     input, dims = operands[0], reduction.dims
     shape, total = input.shape, input.numel()
-    if total <= BLOCK_NUMEL or (operands[1] is None and not reduction.copies):
+    if total < 2 * BLOCK_NUMEL or (operands[1] is None and not reduction.copies):
         return reduction.block(*operands, position)
 
     # Cutting only the outermost pooled dim keeps the blocks in row-major order.
@@ -152,6 +152,9 @@ def centered_sums(groups: Groups, center: Tensor, terms: Terms) -> list[Tensor]:
     """Each block's terms overwrite one another in the cache, and the sum's kernels add them up."""
 
     def block(input: Tensor, mask: Any, weights: Any, center: Tensor, _: int) -> Partial:
+        if terms is squared and input.dtype == center.dtype:  # which this does in one pass
+            both = torch.nn.functional.mse_loss(input, center.expand_as(input), reduction="none")
+            return [groups.part(both, mask, weights).sum()]
         deviations = (
             input - center if input.dtype == center.dtype else input.to(center.dtype).sub_(center)
         )

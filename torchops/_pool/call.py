@@ -40,13 +40,41 @@ def pool(request: Pool, input: Tensor, dim: Any, selection: Selection) -> list[T
         arguments.flag(op, "keepdim", keepdim)
     if type(empty) is not int or empty != 0:
         request = request._replace(empty=_checked_empty(op, empty, request.dtype))
-    if type(input) is not Tensor and input.is_nested:
+    elif keepdim is False and (result := _directly(request, input, dim, selection)) is not None:
+        return [result]
+    if input.is_nested:
         return _pool_jagged(request, input, dim, selection)
     if keepdim and selection.segments is not None:
         raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
     if sharded.is_sharded(input):
         return _pool_shards(request, input, dim, selection)
     return _finish(request, grouping.of(op, input, dim, selection, request.wide, request.dtype))
+
+
+def _directly(request: Pool, input: Tensor, dim: Any, selection: Selection) -> Tensor | None:
+    """The result of one of ``kernels.DIRECT``, if the call is plain enough for that."""
+    mask, lengths, weights, given = selection
+    table = None if torch.compiler.is_compiling() else kernels.DIRECT.get(request.statistic)
+    if table is None or type(mask) is not Tensor or type(input) is not Tensor or not input.is_cpu:
+        return None
+    if lengths is not None or weights is not None or given is not None or request.needs_position:
+        return None
+    if request.dtype != input.dtype or (input.requires_grad and torch.is_grad_enabled()):
+        return None
+    if (
+        mask.ndim != 2
+        or mask.is_nested
+        or mask.layout != torch.strided
+        or not (dim is None or type(dim) is int)
+    ):
+        return None
+    plan = plans.of(request.op, input, dim, request.wide, may_round=True, mask=mask)
+    kernel = table.choose(plan)
+    if kernel is None:
+        return None
+    if mask.dtype != torch.bool:
+        mask = masks.boolean(request.op, mask, plan.device)
+    return kernel(input, mask, plan)
 
 
 def _checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:

@@ -8,15 +8,16 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, tensors
 
 # The CPU's `where` is not vectorised. From this many elements on, integer arithmetic beats it.
-_MIN_BITWISE_NUMEL = 2**12
-# A value other than 0 takes two passes, which need more elements and this much contiguous memory.
-_MIN_TWO_PASS_NUMEL = 2**14
+_MIN_BITWISE_NUMEL = 2**13
+# A value other than 0 takes two passes, and a gradient an autograd.Function. Those need more
+# elements, and this much contiguous memory.
+_MIN_TWO_PASS_NUMEL = 2**15
 _MIN_VECTOR = 16
 
 
 def _bitwise_pays(input: Tensor, mask: Tensor, value: float) -> bool:
     numel = max(input.numel(), mask.numel())
-    if value == 0:
+    if value == 0 and not runtime.records_grad(input):
         return numel >= _MIN_BITWISE_NUMEL
     dims = [dim for dim, size in enumerate(input.shape) if size > 1]
     return numel >= _MIN_TWO_PASS_NUMEL and input.shape[min(dims, key=input.stride)] >= _MIN_VECTOR
@@ -51,7 +52,7 @@ def fill_padding(input: Tensor, mask: Tensor | None, value: float = 0) -> Tensor
     if mask is None:
         return input
     on_cpu = runtime.route(input, mask) == "cpu" and not input.is_complex()
-    if not (on_cpu and input.numel() > 1 and _bitwise_pays(input, mask, value)):
+    if not (on_cpu and max(input.shape, default=0) > 1 and _bitwise_pays(input, mask, value)):
         return tensors.where(mask, input, value)
     if runtime.records_grad(input):
         return _Bitwise.apply(input, mask, value)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchops._core import runtime, tensors
 from torchops._pool import blocks, bmm, fill, lean, scatter
-from torchops._pool.groups import Groups
+from torchops._pool.groups import Groups, Terms
 from torchops._pool.plan import Plan
 
 
@@ -114,8 +114,9 @@ class Squares(torch.autograd.Function):
         groups: Groups,
         center: Tensor,
         mass: Tensor,
+        terms: Terms,
     ) -> tuple[Tensor, Tensor]:
-        squares, shift = groups.squares(center, mass)
+        squares, shift = groups.squares(center, mass, terms)
         ctx.save_for_backward(input, weights, groups.mask(), groups.slots(), center, mass, shift)
         ctx.plan = groups.plan
         ctx.set_materialize_grads(False)
@@ -164,7 +165,7 @@ class Squares(torch.autograd.Function):
             )
             rate = deviations * (slope / 2) + (0 if level is None else groups.spread(level))
             grad_weights = groups.for_weights(rate * deviations, weights)
-        return grad_input, grad_weights, None, None, None
+        return grad_input, grad_weights, None, None, None, None
 
 
 class ExpSum(torch.autograd.Function):
@@ -183,3 +184,30 @@ class ExpSum(torch.autograd.Function):
             return (input - center if groups.raw else groups.keep(input - center)).exp() * slope
 
         return groups.for_input(formula, input, *map(groups.spread, (center, grad))), None, None
+
+
+class Picked(torch.autograd.Function):
+    """Ties ``values``, which were read from ``input`` at ``position``, to it."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, values: Tensor, position: Tensor, plan: Plan) -> Tensor:
+        ctx.save_for_backward(position)
+        ctx.plan = plan
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, (position,) = ctx.plan, ctx.saved_tensors
+        dims, dim = plan.dims, plan.dims[0]
+        others = [size for d, size in enumerate(plan.shape) if d not in dims]
+        zeros = grad.new_zeros([*others[:dim], plan.length, *others[dim:]])
+        slope = grad.squeeze(dims[1:])
+        index = position.squeeze(dims[1:]).expand(slope.shape)
+        if not runtime.is_raw_gradient(grad):
+            zeros = zeros.scatter_add(dim, index, slope)
+        elif plan.segments is None:
+            tensors.raw(zeros).scatter_(dim, index, tensors.raw(slope))
+        else:  # where an empty segment shares its position with another
+            zeros.scatter_add_(dim, index, slope)
+        whole = zeros.view(*others[:dim], *[plan.shape[d] for d in dims], *others[dim:])
+        return whole.movedim(tuple(range(dim, dim + len(dims))), dims), None, None, None

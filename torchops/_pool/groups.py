@@ -21,6 +21,10 @@ def powers(deviations: Tensor, in_place: bool) -> Iterable[Tensor]:
     yield deviations.mul_(deviations) if in_place else deviations * deviations
 
 
+def squared(deviations: Tensor, in_place: bool) -> Iterable[Tensor]:
+    yield deviations.mul_(deviations) if in_place else deviations * deviations
+
+
 def exponentials(deviations: Tensor, in_place: bool) -> Iterable[Tensor]:
     yield deviations.exp_() if in_place else deviations.exp()
 
@@ -37,6 +41,7 @@ class Groups:
     input: Tensor
     weights: Tensor | None
     zero: Tensor | None = None  # a 0 on the device, if a kernel made one that backward can use
+    found: tuple[Tensor, Tensor] | None = None  # values and positions, if a kernel read both
 
     def mask(self) -> Tensor | None:
         """Which positions are in a group, or None if all are."""
@@ -125,8 +130,14 @@ class Groups:
         deviations = self.keep(self.input - self.spread(tensors.to(center, self.plan.wide)))
         return [self.over(each, self.weights).sum() for each in terms(deviations, False)]
 
-    def squares(self, center: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
-        """``sum(w * (x - mean) ** 2)`` and ``mean - center``, for a ``center`` near the mean."""
+    def squares(self, center: Tensor, mass: Tensor, terms: Terms = powers) -> tuple[Tensor, Tensor]:
+        """``sum(w * (x - mean) ** 2)`` and ``mean - center``, for a ``center`` near the mean.
+
+        With ``squared`` for ``terms``, the center is taken for the mean, which saves two passes.
+        """
+        if terms is squared and not self.records_grad():
+            (total,) = self.centered_sums(center, squared)
+            return total, torch.zeros_like(total)
         first, second = self.centered_sums(center, powers)
         shift = first / mass
         return torch.addcmul(second, first, shift, value=-1), shift

@@ -15,18 +15,21 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes
 from torchops._core.kernels import Kernel, Table
 from torchops._core.shapes import Dims
-from torchops._pool import bags, blocks, bmm, lean, listed, portable, scatter, statistics
+from torchops._pool import bags, blocks, bmm, direct, lean, listed, portable, scatter, statistics
 from torchops._pool.groups import Groups, Terms
 from torchops._pool.plan import Plan
 
 # Up to this many elements, the way with the fewest operator calls is the fastest.
-SMALL_INPUT_NUMEL = 2**12
+SMALL_INPUT_NUMEL = 2**15
 # With fewer channels, listing the kept rows costs more than reading the padding does.
 MIN_LISTED_CHANNELS = 16
 # From this many elements on, listing pays against bmm for a sum, and against blocks for the others.
 MIN_BAG_NUMEL = 2**18
 MIN_HALF_BAG_NUMEL = 2**16
 MIN_SPARSE_NUMEL = 2**16
+# The sparse product sets up more slowly than embedding_bag, and reads wide rows faster.
+MIN_SPARSE_SUM_NUMEL = 2**22
+MIN_SPARSE_SUM_WIDTH = 2**8
 # Sorting unordered ids pays from this many elements on.
 MIN_LISTED_SEGMENTS_NUMEL = 2**12
 # With fewer channels, or more runs, blocks beat bmm.
@@ -54,6 +57,27 @@ def _is_native(plan: Plan) -> bool:
 
 def _is_rounded_half(plan: Plan) -> bool:
     return plan.dtype in dtypes.HALVES and plan.may_round and plan.weights is None
+
+
+def _sparse_sum_pays(plan: Plan) -> bool:
+    assert plan.rows is not None
+    if plan.dtype == torch.float64:  # in which embedding_bag runs on one thread
+        return plan.numel >= MIN_BAG_NUMEL
+    return plan.numel >= MIN_SPARSE_SUM_NUMEL and plan.rows.width >= MIN_SPARSE_SUM_WIDTH
+
+
+def _can_list_native_sum(plan: Plan) -> bool:
+    return _is_native(plan) and plan.rows is not None
+
+
+def _can_list_sum(plan: Plan) -> bool:
+    return (_is_native(plan) or _is_rounded_half(plan)) and plan.rows is not None
+
+
+def _masked_listing_pays(plan: Plan) -> bool:
+    if plan.dtype in dtypes.HALVES:
+        return plan.length <= listed.MAX_HALF_TERMS and _listing_pays(plan, MIN_HALF_BAG_NUMEL)
+    return _is_selective(plan) and _listing_pays(plan, MIN_BAG_NUMEL)
 
 
 def _is_large(plan: Plan) -> bool:
@@ -96,23 +120,63 @@ def _is_compiled_cpu_sum(plan: Plan) -> bool:
     return plain and plan.dtype == plan.wide == torch.float32 and runtime.may_call_operator()
 
 
+def _is_usual_batch(plan: Plan) -> bool:
+    """Whether the input is a contiguous ``(B, T, C)`` with a ``(B, T)`` mask, pooled over ``T``."""
+    if plan.dims != (1,) or len(plan.shape) != 3 or 0 in plan.shape:
+        return False
+    rows, length, channels = plan.shape
+    return plan.mask == [rows, length, 1] and plan.strides == (length * channels, channels, 1)
+
+
+def _direct_mean_can(plan: Plan) -> bool:
+    return _is_usual_batch(plan) and _is_native(plan) and plan.shape[1] <= bags.MAX_SEQUENTIAL_TERMS
+
+
+def _direct_mean_pays(plan: Plan) -> bool:
+    rows, length, channels = plan.shape
+    numel = rows * length * channels
+    wide = channels >= MIN_BMM_CHANNELS and length * channels >= MIN_BMM_MATRIX_NUMEL
+    return numel < (MIN_BAG_NUMEL if wide else SMALL_INPUT_NUMEL)
+
+
+Direct: TypeAlias = Callable[[Tensor, Tensor, Plan], Tensor | None]
+
+
+def _direct(run: Direct, **conditions: Callable[[Plan], bool]) -> Table[Plan, Direct | None]:
+    kernel: Kernel[Plan, Direct | None] = Kernel("direct", run, ("cpu",), **conditions)
+    return Table(f"direct {run.__name__}", kernel, portable=None)
+
+
+def _direct_extreme(run: Direct) -> Table[Plan, Direct | None]:
+    return _direct(
+        run,
+        can=lambda plan: _is_usual_batch(plan) and plan.dtype.is_floating_point,
+        pays=lambda plan: math.prod(plan.shape) < MIN_SPARSE_NUMEL,
+    )
+
+
+def _direct_end(run: Direct) -> Table[Plan, Direct | None]:
+    return _direct(run, can=lambda p: _is_usual_batch(p) and p.dtype not in dtypes.STORAGE_ONLY)
+
+
+# Tried first, for a call with a mask, no gradient and no option but `dim`.
+DIRECT = {
+    statistics.mean: _direct(direct.mean, can=_direct_mean_can, pays=_direct_mean_pays),
+    statistics.maximum: _direct_extreme(direct.maximum),
+    statistics.minimum: _direct_extreme(direct.minimum),
+    statistics.first: _direct_end(direct.first),
+    statistics.last: _direct_end(direct.last),
+}
+
 SUM: Table[Plan, Sum] = Table(
     "sum",
     Kernel(
-        "embedding_bag",
-        listed.total,
-        can=lambda plan: _is_native(plan) and plan.rows is not None,
-        # In float64 it runs on one thread.
-        pays=lambda p: (
-            _is_selective(p) and p.dtype == torch.float32 and _listing_pays(p, MIN_BAG_NUMEL)
-        ),
+        "sparse_mm",
+        listed.total_by_sparse_mm,
+        can=_can_list_native_sum,
+        pays=lambda plan: _masked_listing_pays(plan) and _sparse_sum_pays(plan),
     ),
-    Kernel(
-        "embedding_bag",
-        listed.half_total,
-        can=lambda plan: _is_rounded_half(plan) and plan.rows is not None,
-        pays=lambda p: p.length <= listed.MAX_HALF_TERMS and _listing_pays(p, MIN_HALF_BAG_NUMEL),
-    ),
+    Kernel("embedding_bag", listed.total, can=_can_list_sum, pays=_masked_listing_pays),
     Kernel("bmm", bmm.total, can=_bmm_can, pays=_bmm_pays),
     Kernel(
         "widened",
@@ -128,7 +192,7 @@ SUM: Table[Plan, Sum] = Table(
         can=lambda p: (
             _is_real(p) and p.dtype.is_floating_point and p.weights is None and p.mask is not None
         ),
-        pays=lambda plan: plan.route == "cpu" or plan.device.type != "cpu",
+        pays=lambda plan: plan.device.type != "cpu",
     ),
     # Inductor needs float64 to add accurately, which makes it slower than the kernels above.
     Kernel(
@@ -146,7 +210,7 @@ COUNT: Table[Plan, Callable[[Tensor, Dims, torch.dtype], Tensor]] = Table(
     Kernel(
         "blocks",
         blocks.count,
-        pays=lambda plan: math.prod(plan.mask or ()) > 16 * SMALL_INPUT_NUMEL,
+        pays=lambda plan: math.prod(plan.mask or ()) > 2 * SMALL_INPUT_NUMEL,
     ),
     portable=portable.count,
 )
@@ -212,18 +276,8 @@ def _sorting_pays(plan: Plan) -> bool:
 
 SEGMENT_SUM: Table[Plan, Sum] = Table(
     "segment sum",
-    Kernel(
-        "embedding_bag",
-        listed.total,
-        can=lambda plan: _is_native(plan) and _has_rows(plan),
-        pays=lambda plan: plan.dtype == torch.float32 and _sorting_pays(plan),
-    ),
-    Kernel(
-        "embedding_bag",
-        listed.half_total,
-        can=lambda plan: _is_rounded_half(plan) and _has_rows(plan),
-        pays=_sorting_pays,
-    ),
+    Kernel("sparse_mm", listed.total_by_sparse_mm, can=_can_list_native_sum, pays=_sparse_sum_pays),
+    Kernel("embedding_bag", listed.total, can=_can_list_sum, pays=_sorting_pays),
     Kernel("blocks", scatter.total_in_blocks, can=_is_real, pays=_is_large),
     portable=scatter.total,
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchops._core import bounds, dtypes, runtime, tensors
 from torchops._pool import portable
 from torchops._pool.fill import fill_padding
-from torchops._pool.groups import Groups, Terms
+from torchops._pool.groups import Groups, Terms, powers
 
 
 def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,12 +27,13 @@ def total(groups: Groups, mean: bool) -> Tensor:
 
 
 def moments(groups: Groups, center: Tensor, terms: Terms) -> list[Tensor]:
-    """For ``powers``, around a center that the input's dtype holds: padding takes its value."""
+    """Powers around a center that the input's dtype holds: padding takes its value."""
     plan, input, mask = groups.plan, groups.input, groups.mask()
     if mask is not None:
         input = torch.where(mask, input, tensors.to(center, plan.dtype))
     deviations = input - tensors.to(center, plan.wide)
-    if plan.dtype in dtypes.HALVES:  # one pass for both, whose rounding does not show in the result
+    # One pass for both, whose rounding does not show in half precision.
+    if plan.dtype in dtypes.HALVES and terms is powers:
         spread, mean = torch.var_mean(deviations, plan.dims, correction=0, keepdim=True)
         return [mean * plan.length, torch.addcmul(spread, mean, mean) * plan.length]
     return [portable.accurate_sum(each, plan.dims, plan.wide) for each in terms(deviations, False)]

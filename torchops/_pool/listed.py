@@ -16,15 +16,19 @@ def _bags(groups: Groups) -> bags.Bags:
 
 
 def total(groups: Groups, mean: bool) -> Tensor:
-    return bags.total(_bags(groups), mean)
-
-
-def half_total(groups: Groups, mean: bool) -> Tensor:
+    if groups.plan.dtype == groups.plan.wide:
+        return bags.total(_bags(groups), mean, bags.add_by_embedding_bag)
     result = bags.half_total(_bags(groups), mean, MAX_HALF_TERMS)
     if result is not None:
         return result
     redo = blocks.widened_total if groups.plan.segments is None else scatter.total_in_blocks
     return redo(groups, mean)
+
+
+def total_by_sparse_mm(groups: Groups, mean: bool) -> Tensor:
+    if bags.sparse_would_warn():
+        return total(groups, mean)
+    return bags.total(_bags(groups), mean, bags.add_by_sparse_mm)
 
 
 def extreme(groups: Groups, largest: bool) -> Tensor:
@@ -35,7 +39,10 @@ def extreme(groups: Groups, largest: bool) -> Tensor:
 
 def arg_extreme(groups: Groups, largest: bool) -> Tensor:
     result = None if bags.sparse_would_warn() else bags.arg_extreme(_bags(groups), largest)
-    return scatter.arg_extreme(groups, largest) if result is None else result
+    if result is None:
+        return scatter.arg_extreme(groups, largest)
+    groups.found = result
+    return result[1]
 
 
 def total_by_operator(groups: Groups, mean: bool) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, shapes, tensors
+from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._pool import gradients, kernels, portable
 from torchops._pool import plan as plans
-from torchops._pool.groups import Groups, Terms, powers
+from torchops._pool.groups import Groups, Terms, exponentials, powers
 from torchops._pool.plan import Plan
 
 
@@ -96,13 +96,13 @@ class Masked(Groups):
         return kernel(self, mean)
 
     def centered_sums(self, center: Tensor, terms: Terms) -> list[Tensor]:
-        table = kernels.MOMENTS if terms is powers else kernels.EXP_SUM
+        table = kernels.EXP_SUM if terms is exponentials else kernels.MOMENTS
         return table.choose(self.plan)(self, center, terms)
 
-    def squares(self, center: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    def squares(self, center: Tensor, mass: Tensor, terms: Terms = powers) -> tuple[Tensor, Tensor]:
         if self.records_grad() and kernels.MOMENTS.choose(self.plan) is not Groups.centered_sums:
-            return gradients.Squares.apply(self.input, self.weights, self, center, mass)
-        return super().squares(center, mass)
+            return gradients.Squares.apply(self.input, self.weights, self, center, mass, terms)
+        return super().squares(center, mass, terms)
 
     def exp_sum(self, center: Tensor) -> Tensor:
         if self.records_grad() and kernels.EXP_SUM.choose(self.plan) is not Groups.centered_sums:
@@ -123,6 +123,11 @@ class Masked(Groups):
         return position
 
     def pick(self, position: Tensor) -> Tensor:
+        plan = self.plan
+        # The CPU's own backward would make a float32 copy of the whole gradient.
+        if plan.route == "cpu" and plan.dtype in dtypes.HALVES and self.records_grad():
+            values = portable.pick(self.input.detach(), position, plan.dims)
+            return gradients.Picked.apply(self.input, values, position, plan)
         return portable.pick(self.input, position, self.plan.dims)
 
 

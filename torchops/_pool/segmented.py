@@ -8,7 +8,7 @@ from torchops._core import bounds, segments, shapes, tensors
 from torchops._core.segments import Segments
 from torchops._pool import gradients, kernels, scatter
 from torchops._pool import plan as plans
-from torchops._pool.groups import Groups, Terms
+from torchops._pool.groups import Groups, Terms, powers
 from torchops._pool.plan import Plan, Segmenting
 
 
@@ -82,10 +82,10 @@ class Segmented(Groups):
         kernel = kernels.SEGMENT_CENTERED.choose(self.plan)
         return kernel is not Groups.centered_sums and self.records_grad()
 
-    def squares(self, center: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+    def squares(self, center: Tensor, mass: Tensor, terms: Terms = powers) -> tuple[Tensor, Tensor]:
         if self._needs_derivative():
-            return gradients.Squares.apply(self.input, self.weights, self, center, mass)
-        return super().squares(center, mass)
+            return gradients.Squares.apply(self.input, self.weights, self, center, mass, terms)
+        return super().squares(center, mass, terms)
 
     def exp_sum(self, center: Tensor) -> Tensor:
         if self._needs_derivative():
@@ -102,6 +102,8 @@ class Segmented(Groups):
         return scatter.end(self.slots(), self._dim, self._given.count, last)
 
     def pick(self, position: Tensor) -> Tensor:
+        if self.found is not None and self.found[1] is position:
+            return gradients.Picked.apply(self.input, self.found[0], position, self.plan)
         return tensors.take(self.input, (position,), self._dim)
 
     def locate(self, position: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ from torch import Tensor
 from torchops._core import bounds, dtypes, runtime, tensors
 from torchops._pool import portable
 from torchops._pool.fill import fill_padding
-from torchops._pool.groups import Groups
+from torchops._pool.groups import Groups, squared
+
+# A mean within this many standard deviations of 0 has a rounding error too small to show.
+_MAX_OFFSET = 16
 
 
 class Options(NamedTuple):
@@ -58,22 +61,33 @@ def mean(groups: Groups, options: Options) -> Answer:
     return Answer(_only(groups, valid).sum() / _or_one(mass, valid), valid)
 
 
+def _is_small(values: Tensor, limit: float, squares: Tensor, mass: Tensor) -> bool:
+    """Whether all ``values`` are within ``limit`` standard deviations of 0, on the CPU."""
+    values, squares, mass = values.detach(), squares.detach(), mass.detach()
+    margin = torch.addcmul(squares, values * values, mass, value=-1 / limit**2)
+    return (margin.numel() > 0 and margin.min().item() >= 0) or bounds.is_known_true(
+        (margin >= 0) | (squares == 0)
+    )
+
+
 def _squared_deviations(groups: Groups, mass: Tensor) -> Tensor:
     """``sum(w * (x - mean) ** 2)``: exactly 0 for a constant group, and accurate far from 0.
 
     That takes a center as close to the mean as the input's dtype allows. In half precision the
-    rounded mean is one. Otherwise a rough center is checked where that is free, and else refined.
+    rounded mean is one. Otherwise the mean as first found is tried where checking it is free.
     """
     plan, weights, half = groups.plan, groups.weights, groups.plan.dtype in dtypes.HALVES
-    fixed = groups.detached()
+    fixed = groups.detached() if plan.route != "cpu" or groups.records_grad() else groups
     if half or weights is not None or plan.route == "cpu":
         center = fixed.sum(True) if weights is None else fixed.sum() / mass.detach()
-        center = tensors.to(center, plan.dtype) if half else center
-        if half or plan.route == "cpu":
+        if half:
+            return groups.squares(tensors.to(center, plan.dtype), mass)[0]
+        if plan.route == "cpu":
+            squares = groups.squares(center, mass, squared)[0]
+            if _is_small(center, _MAX_OFFSET, squares, mass):
+                return squares
             squares, shift = groups.squares(center, mass)
-            if half or bounds.is_known_true(
-                shift.detach().square() * mass.detach() <= squares.detach()
-            ):
+            if _is_small(shift, 1, squares, mass):
                 return squares
     if weights is None:  # a value of the group's own cannot overflow, as its sum can
         center = tensors.to(fixed.pick(fixed.end(last=False)), plan.wide)

@@ -71,3 +71,17 @@ def write(
     view, offsets = _every_window(result, starts, plan)
     view.index_copy_(0, offsets, tensors.indexable(updates))
     return result
+
+
+def write_one_dim(
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+) -> Tensor:
+    """One ``index_put_`` into a view that has each row's window at every start."""
+    result, start = input if in_place else input.clone(), starts[0]
+    (dim,), rows, (step, *steps) = plan.dims, plan.shape[0], result.stride()
+    shape = (rows, plan.shape[dim] - plan.sizes[0] + 1, *plan.window[1:])
+    view = tensors.indexable(result).as_strided(shape, (step, steps[dim - 1], *steps))
+    if plan.dtype == torch.int64:
+        start = tensors.copy_if_aliased(start, result)
+    view.index_put_((torch.arange(rows, device="cpu"), start), tensors.indexable(updates))
+    return result

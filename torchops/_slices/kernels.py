@@ -65,6 +65,7 @@ WRITE: Table[Plan, Write] = Table(
         can=lambda plan: _moves_something(plan) and not plan.grad,
         pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_WRITE_NUMEL,
     ),
+    Kernel("direct", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.grad),
     Kernel(
         "lean",
         eager.write,

@@ -1,0 +1,150 @@
+"""Which kernel a call runs, and the cache of plans."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torchops
+from tests.helpers import KERNELS, on_route, with_gradients
+from tests.table import CASES, Inputs
+from torchops._core import kernels
+from torchops._gather import kernels as gather
+from torchops._padding import kernels as padding
+from torchops._pool import kernels as pool
+from torchops._slices import kernels as slices
+
+FOUND = [each for module in (gather, padding, pool, slices) for each in vars(module).values()]
+TABLES = [each for each in [*FOUND, *pool.DIRECT.values()] if isinstance(each, kernels.Table)]
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The set of (table, kernel) that have been chosen."""
+    seen, choose = set(), kernels.Table.choose
+
+    def watched(table, plan):
+        run = choose(table, plan)
+        seen.add((table.name, next((k.name for k in table.kernels if k.run is run), "portable")))
+        return run
+
+    monkeypatch.setattr(kernels.Table, "choose", watched)
+    return seen
+
+
+def test_the_table_of_cases_reaches_every_eager_kernel(ran):
+    """So each meets the oracle, in the tests that take a ``target``."""
+    for route in set(KERNELS) - {"default"}:
+        with on_route(route):
+            for case in CASES:
+                for dtype in (torch.float32, torch.bfloat16):
+                    tensors = case.make(Inputs(dtype=dtype))
+                    case(*tensors), with_gradients(case, tensors)
+    every = {(t.name, k.name) for t in TABLES for k in t.kernels if "traced" not in k.routes}
+    assert not every - ran
+
+
+@functools.cache
+def data(*shape, dtype=torch.float32, grad=False):
+    return torch.ones(shape, dtype=dtype, requires_grad=grad)
+
+
+def masked(name, *shape, dim=1, **options):
+    mask = torch.ones(shape[0], shape[dim], dtype=torch.bool)
+    return lambda: getattr(torchops, name)(data(*shape, **options), mask, dim=dim)
+
+
+def segmented(name, *shape, **options):
+    ids = torch.arange(shape[0]) % 50
+    return lambda: getattr(torchops, name)(data(*shape, **options), segments=ids)
+
+
+def gathered(shape, *index, dim=1, **options):
+    index = torch.zeros(index, dtype=torch.int64)
+    return lambda: torchops.batch_gathering(data(*shape, **options), index, dim)
+
+
+HALF = {"dtype": torch.bfloat16}
+TYPICAL = [
+    (masked("global_avg_pool", 4, 20, 96), "direct mean", "direct"),
+    (masked("global_max_pool", 4, 20, 96), "direct maximum", "direct"),
+    (masked("global_last_pool", 16, 256, 256), "direct last", "direct"),
+    (masked("global_avg_pool", 16, 256, 256), "sum", "embedding_bag"),
+    (masked("global_avg_pool", 16, 256, 256, **HALF), "sum", "embedding_bag"),
+    (masked("global_avg_pool", 16, 512, 1024), "sum", "sparse_mm"),
+    (masked("global_avg_pool", 16, 256, 256, dim=2), "sum", "bmm"),
+    (masked("global_avg_pool", 16, 256, 256, dim=2, **HALF), "sum", "widened"),
+    (masked("global_avg_pool", 256, 2000, 1), "sum", "blocks"),
+    (masked("global_max_pool", 16, 256, 256), "extreme", "sparse_mm"),
+    (masked("global_max_pool", 16, 256, 256, dim=2), "extreme", "blocks"),
+    (masked("global_max_pool", 16, 256, 256, grad=True), "arg extreme", "blocks"),
+    (masked("global_std_pool", 16, 256, 256), "moments", "blocks"),
+    (masked("masked_softmax", 16, 256, 256, dim=2), "softmax", "lean"),
+    (segmented("global_avg_pool", 4096, 64), "segment sum", "embedding_bag"),
+    (segmented("global_max_pool", 4096, 64), "segment extreme", "sparse_mm"),
+    (segmented("global_max_pool", 4096, 64, grad=True), "segment arg extreme", "sparse_mm"),
+    (gathered((4, 20, 96), 4, 5), "gather", "direct"),
+    (gathered((16, 256, 256), 16, 64), "gather", "index_select"),
+    (gathered((16, 256, 16), 16, 4096, grad=True), "gather", "embedding_bag"),
+    (gathered((256, 2000, 1), 256, 500), "gather", "lines"),
+    (gathered((256, 500), 1, 200), "gather", "columns"),
+    (lambda: torchops.batch_slice(data(16, 256, 256), 0, 64), "read windows", "index_select"),
+    (lambda: torchops.batch_slice(data(16, 256, 256), 0, 200), "read windows", "pieces"),
+    (
+        lambda: torchops.batch_slice_update(data(4, 20, 96), 0, data(4, 1, 96)),
+        "write windows",
+        "direct",
+    ),
+    (lambda: torchops.stack_padded([data(3, 4), data(5, 4)]), "stack", "pad_sequence"),
+    (lambda: torchops.stack_padded([data(3, 4, grad=True), data(5, 4)]), "stack", "lean"),
+]
+
+
+@pytest.mark.parametrize(
+    ("call", "table", "kernel"), TYPICAL, ids=[f"{t}-{k}" for _, t, k in TYPICAL]
+)
+def test_a_typical_call_reaches_its_fast_path(ran, call, table, kernel):
+    call()
+    assert (table, kernel) in ran
+
+
+def test_a_compiled_average_calls_the_eager_kernels():
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        torchops.global_avg_pool,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        dynamic=False,
+    )
+    for shape in ((16, 256, 256), (4, 20, 96)):
+        compiled(data(*shape), torch.ones(shape[:2], dtype=torch.bool))
+    assert ["_masked_sum" in graph.code for graph in graphs] == [True, False]
+
+
+def test_a_cached_plan_skips_no_check():
+    x = torch.ones(2, 3, 4)
+    for good, bad, error in [
+        ({"dim": 1}, {"dim": True}, TypeError),
+        ({"dim": (1,)}, {"dim": (1.0,)}, TypeError),
+        ({"lengths": [1, 2]}, {"lengths": [1, 9]}, ValueError),
+        ({"mask": torch.ones(2, 3)}, {"mask": torch.full((2, 3), 0.5)}, ValueError),
+    ]:
+        torchops.global_avg_pool(x, **good)
+        with pytest.raises(error):
+            torchops.global_avg_pool(x, **bad)
+
+
+def test_the_cache_is_bounded_and_shared_by_threads():
+    def run(size):
+        return torchops.global_sum_pool(torch.ones(1, size), dim=1).item()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, range(1, 3000))) == list(range(1, 3000))
+    assert max(cache.cache_info().currsize for cache in kernels._caches) < 2999
+
+
+def test_nothing_is_cached_under_a_transform():
+    with on_route("default"):
+        torch.vmap(torchops.global_avg_pool)(torch.ones(2, 2, 3, 4))
+        assert not any(cache.cache_info().currsize for cache in kernels._caches)
