@@ -14,7 +14,14 @@ PINNED_TORCH = "torch==2.13.0"
 # The oldest and the newest that we support: (interpreter on PATH, requirement).
 VERSIONS = [("python3.10", "torch==2.9.0"), ("python3.13", "torch")]
 PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
-OFFLINE_EXAMPLES = ["quickstart", "dlrm_interaction", "masked_autoencoder", "attentive_statistics"]
+OFFLINE_EXAMPLES = [
+    "quickstart",
+    "dlrm_interaction",
+    "masked_autoencoder",
+    "attentive_statistics",
+    "graph_attention",
+    "policy_loss",
+]
 
 
 def run(*command: str | Path) -> None:
@@ -70,7 +77,7 @@ def lint(arguments: list[str]) -> None:
 
 def examples(arguments: list[str]) -> None:
     """run the named examples, or all that download no model"""
-    python = environment(*([] if set(arguments) <= set(OFFLINE_EXAMPLES) else ["models"]))
+    python = environment("graphs", *([] if set(arguments) <= set(OFFLINE_EXAMPLES) else ["models"]))
     for name in arguments or OFFLINE_EXAMPLES:
         run(python, f"examples/{name}.py")
 
