@@ -92,7 +92,7 @@ KERNELS = {
     "default": (),
     "portable": ("portable",),
     "listed": ("embedding_bag", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "widened", "lines", "direct"),
+    "dense": ("bmm", "widened", "lines", "direct", "unmasked"),
     "blocks": ("blocks", "index_select", "columns", "pieces"),
     "lean": ("lean", "float32_backward"),
     "sparse": ("sparse_mm",),

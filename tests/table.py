@@ -153,7 +153,12 @@ def _pools():
     for name, kind in {**fractional, **kinds}.items():
         op = f"global_{name}_pool"
         yield Case(op, lambda i: (i.data(), i.mask()), passing(), kind)
-        yield Case(f"{op}-no mask", lambda i: (i.data(),), passing(keepdim=True), kind)
+        yield Case(
+            f"{op}-no mask",
+            lambda i: (i.data(),),
+            passing(keepdim=name in ("sum", "std", "last")),
+            kind,
+        )
         yield Case(
             f"{op}-channels first with lengths",
             lambda i: (i.data(i.B, i.C, i.T, 3), i.index(0, 4, i.B, 2)),

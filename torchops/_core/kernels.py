@@ -31,7 +31,7 @@ def _always(plan: object) -> bool:
 class Kernel(Generic[Plan, Run]):
     """A row of a table. It is correct on ``routes`` where it ``can``, and faster where it ``pays``.
 
-    On the "traced" route, neither condition may compare a size.
+    On the "traced" route, neither condition may compare a size. Neither may assume the other.
     """
 
     def __init__(
@@ -58,9 +58,10 @@ class Table(Generic[Plan, Run]):
 
     def _first(self, plan: Plan) -> Run:
         for kernel in self.kernels:
-            wanted = not _forced or kernel.name in _forced
-            able = wanted and plan.route in kernel.routes and kernel.can(plan)
-            if able and (_forced or kernel.pays(plan)):
+            if plan.route not in kernel.routes:
+                continue
+            # `pays` comes first, since for a small call it is the quicker to say no.
+            if (kernel.name in _forced if _forced else kernel.pays(plan)) and kernel.can(plan):
                 return kernel.run
         return self.portable
 

@@ -74,7 +74,7 @@ READ: Table[Plan, Read] = Table(
         ),
         # index_select has a loop of its own for this case.
         pays=lambda plan: (
-            plan.dtype == torch.float32 and plan.dim == 1 and plan.strides == (plan.shape[1], 1)
+            plan.dtype == torch.float32 and plan.dim == 1 and plan.strides == (plan.shape[-1], 1)
         ),
     ),
     Kernel(

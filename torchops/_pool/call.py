@@ -55,24 +55,23 @@ def _directly(request: Pool, input: Tensor, dim: Any, selection: Selection) -> T
     """The result of one of ``kernels.DIRECT``, if the call is plain enough for that."""
     mask, lengths, weights, given = selection
     table = None if torch.compiler.is_compiling() else kernels.DIRECT.get(request.statistic)
-    if table is None or type(mask) is not Tensor or type(input) is not Tensor or not input.is_cpu:
+    if table is None or type(input) is not Tensor or not input.is_cpu:
         return None
     if lengths is not None or weights is not None or given is not None or request.needs_position:
         return None
     if request.dtype != input.dtype or (input.requires_grad and torch.is_grad_enabled()):
         return None
-    if (
-        mask.ndim != 2
-        or mask.is_nested
-        or mask.layout != torch.strided
-        or not (dim is None or type(dim) is int)
+    if mask is not None and (
+        type(mask) is not Tensor or mask.is_nested or mask.ndim != 2 or mask.layout != torch.strided
     ):
         return None
+    if dim is not None:
+        dim = arguments.integers(request.op, "dim", dim)
     plan = plans.of(request.op, input, dim, request.wide, may_round=True, mask=mask)
     kernel = table.choose(plan)
     if kernel is None:
         return None
-    if mask.dtype != torch.bool:
+    if mask is not None and mask.dtype != torch.bool:
         mask = masks.boolean(request.op, mask, plan.device)
     return kernel(input, mask, plan)
 

@@ -1,7 +1,7 @@
-"""Whole pools of a ``(B, T, C)`` batch under a ``(B, T)`` mask, where each microsecond shows.
+"""Whole pools for the plainest calls, where each microsecond shows. They record no gradient.
 
-They record no gradient. Each returns None if a row is empty or not finite, and the call then
-takes the general way.
+Those with a mask take a ``(B, T, C)`` batch and a ``(B, T)`` mask. They return None if a row is
+empty or not finite, and the call then takes the general way.
 """
 
 import math
@@ -14,12 +14,27 @@ from torchops._core import layout, runtime
 from torchops._pool.plan import Plan
 
 
+def unmasked_mean(input: Tensor, mask: None, plan: Plan) -> Tensor:
+    return input.mean(plan.dims)
+
+
+def unmasked_maximum(input: Tensor, mask: None, plan: Plan) -> Tensor:
+    return input.amax(plan.dims)
+
+
+def unmasked_minimum(input: Tensor, mask: None, plan: Plan) -> Tensor:
+    return input.amin(plan.dims)
+
+
 def mean(input: Tensor, mask: Tensor, plan: Plan) -> Tensor | None:
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return None
-    vectors = mask.type(plan.dtype).unsqueeze_(1)
-    result = torch.bmm(vectors, input).div_(vectors.sum(2, True))
-    return result.squeeze_(1) if math.isfinite(result.sum()) else None
+    widens = plan.dtype != plan.wide
+    vectors = mask.type(plan.wide).unsqueeze_(1)
+    result = torch.bmm(vectors, input.float() if widens else input).div_(vectors.sum(2, True))
+    if not math.isfinite(result.sum()):
+        return None
+    return (result.type(plan.dtype) if widens else result).squeeze_(1)
 
 
 def maximum(input: Tensor, mask: Tensor, plan: Plan) -> Tensor | None:

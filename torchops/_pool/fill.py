@@ -52,8 +52,9 @@ def fill_padding(input: Tensor, mask: Tensor | None, value: float = 0) -> Tensor
     if mask is None:
         return input
     on_cpu = runtime.route(input, mask) == "cpu" and not input.is_complex()
-    if not (on_cpu and max(input.shape, default=0) > 1 and _bitwise_pays(input, mask, value)):
-        return tensors.where(mask, input, value)
-    if runtime.records_grad(input):
-        return _Bitwise.apply(input, mask, value)
-    return bitwise(input, mask, value)
+    if on_cpu and max(input.shape, default=0) > 1 and _bitwise_pays(input, mask, value):
+        grad = runtime.records_grad(input)
+        return _Bitwise.apply(input, mask, value) if grad else bitwise(input, mask, value)
+    if on_cpu and value != 0 and input.numel() >= _MIN_TWO_PASS_NUMEL:
+        return input.masked_fill(~mask, value)  # on short runs of memory, `where` is slower still
+    return tensors.where(mask, input, value)

@@ -7,7 +7,7 @@ the tables named ``SEGMENT_`` stand in. A kernel that has to redo its work calls
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ MIN_SPARSE_SUM_NUMEL = 2**22
 MIN_SPARSE_SUM_WIDTH = 2**8
 # Sorting unordered ids pays from this many elements on.
 MIN_LISTED_SEGMENTS_NUMEL = 2**12
+# Over narrower rows, scatter_reduce beats the sparse product.
+MIN_SPARSE_WIDTH = 4
 # With fewer channels, or more runs, blocks beat bmm.
 MIN_BMM_CHANNELS = 4
 MAX_BMM_RUNS = 32
@@ -41,6 +43,7 @@ MIN_BMM_MATRIX_NUMEL = 400
 # Under torch.compile, a smaller input is summed faster than an operator of ours is called.
 MIN_OPERATOR_NUMEL = 2**18
 
+Direct: TypeAlias = Callable[[Tensor, Any, Plan], Tensor | None]
 Sum: TypeAlias = Callable[[Groups, bool], Tensor]
 Centered: TypeAlias = Callable[[Groups, Tensor, Terms], list[Tensor]]
 Extreme: TypeAlias = Callable[[Groups, bool], Tensor]
@@ -60,10 +63,9 @@ def _is_rounded_half(plan: Plan) -> bool:
 
 
 def _sparse_sum_pays(plan: Plan) -> bool:
-    assert plan.rows is not None
     if plan.dtype == torch.float64:  # in which embedding_bag runs on one thread
         return plan.numel >= MIN_BAG_NUMEL
-    return plan.numel >= MIN_SPARSE_SUM_NUMEL and plan.rows.width >= MIN_SPARSE_SUM_WIDTH
+    return _listing_pays(plan, MIN_SPARSE_SUM_NUMEL, MIN_SPARSE_SUM_WIDTH)
 
 
 def _can_list_native_sum(plan: Plan) -> bool:
@@ -88,17 +90,18 @@ def _is_selective(plan: Plan) -> bool:
     return plan.mask is not None or plan.weights is not None
 
 
-def _listing_pays(plan: Plan, numel: int) -> bool:
-    return plan.numel >= numel and plan.rows is not None and plan.rows.width >= MIN_LISTED_CHANNELS
+def _listing_pays(plan: Plan, numel: int, width: int = MIN_LISTED_CHANNELS) -> bool:
+    return plan.numel >= numel and plan.rows is not None and plan.rows.width >= width
 
 
 def _bmm_pays(plan: Plan) -> bool:
-    assert plan.matrices is not None
+    if not _is_large(plan) or plan.matrices is None:
+        return False
     (_, length, channels), across = plan.matrices.shape, plan.matrices.strides[2]
     if length * channels < MIN_BMM_MATRIX_NUMEL and channels >= bmm.LANES and across == 1:
         return False
     short = length <= bmm.run_length(plan.matrices) * MAX_BMM_RUNS
-    return short and channels >= MIN_BMM_CHANNELS and _is_large(plan)
+    return short and channels >= MIN_BMM_CHANNELS
 
 
 def _bmm_can(plan: Plan) -> bool:
@@ -129,43 +132,73 @@ def _is_usual_batch(plan: Plan) -> bool:
 
 
 def _direct_mean_can(plan: Plan) -> bool:
-    return _is_usual_batch(plan) and _is_native(plan) and plan.shape[1] <= bags.MAX_SEQUENTIAL_TERMS
+    floating = plan.dtype.is_floating_point
+    return _is_usual_batch(plan) and floating and plan.shape[1] <= bags.MAX_SEQUENTIAL_TERMS
 
 
 def _direct_mean_pays(plan: Plan) -> bool:
-    rows, length, channels = plan.shape
-    numel = rows * length * channels
+    numel, (*_, length, channels) = math.prod(plan.shape), (1, 1, *plan.shape)
+    if plan.dtype in dtypes.HALVES:
+        return numel < MIN_HALF_BAG_NUMEL
     wide = channels >= MIN_BMM_CHANNELS and length * channels >= MIN_BMM_MATRIX_NUMEL
     return numel < (MIN_BAG_NUMEL if wide else SMALL_INPUT_NUMEL)
 
 
-Direct: TypeAlias = Callable[[Tensor, Tensor, Plan], Tensor | None]
+def _operator_pays(plan: Plan) -> bool:
+    small = runtime.is_compiled() and runtime.is_surely(
+        shapes.product(plan.shape) < MIN_OPERATOR_NUMEL
+    )
+    return not small
 
 
-def _direct(run: Direct, **conditions: Callable[[Plan], bool]) -> Table[Plan, Direct | None]:
-    kernel: Kernel[Plan, Direct | None] = Kernel("direct", run, ("cpu",), **conditions)
-    return Table(f"direct {run.__name__}", kernel, portable=None)
+def _is_unmasked(plan: Plan) -> bool:
+    return plan.mask is None and 0 not in plan.shape
 
 
-def _direct_extreme(run: Direct) -> Table[Plan, Direct | None]:
-    return _direct(
-        run,
-        can=lambda plan: _is_usual_batch(plan) and plan.dtype.is_floating_point,
-        pays=lambda plan: math.prod(plan.shape) < MIN_SPARSE_NUMEL,
+def _unmasked_mean_can(plan: Plan) -> bool:
+    accurate = shapes.are_flat(plan.shape, plan.strides, plan.dims)
+    return _is_unmasked(plan) and plan.dtype.is_floating_point and accurate
+
+
+def _direct_extreme(name: str, masked: Direct, unmasked: Direct) -> Table[Plan, Direct | None]:
+    return Table(
+        name,
+        Kernel(
+            "direct",
+            masked,
+            can=lambda plan: _is_usual_batch(plan) and plan.dtype.is_floating_point,
+            pays=lambda plan: math.prod(plan.shape) < MIN_SPARSE_NUMEL,
+        ),
+        Kernel("unmasked", unmasked, can=_is_unmasked),
+        portable=None,
     )
 
 
-def _direct_end(run: Direct) -> Table[Plan, Direct | None]:
-    return _direct(run, can=lambda p: _is_usual_batch(p) and p.dtype not in dtypes.STORAGE_ONLY)
+def _direct_end_can(plan: Plan) -> bool:
+    return _is_usual_batch(plan) and plan.dtype not in dtypes.STORAGE_ONLY
 
 
-# Tried first, for a call with a mask, no gradient and no option but `dim`.
-DIRECT = {
-    statistics.mean: _direct(direct.mean, can=_direct_mean_can, pays=_direct_mean_pays),
-    statistics.maximum: _direct_extreme(direct.maximum),
-    statistics.minimum: _direct_extreme(direct.minimum),
-    statistics.first: _direct_end(direct.first),
-    statistics.last: _direct_end(direct.last),
+# Tried first, for a CPU call with no gradient and no argument but a mask and `dim`.
+DIRECT: dict[object, Table[Plan, Direct | None]] = {
+    statistics.mean: Table(
+        "direct mean",
+        Kernel("direct", direct.mean, can=_direct_mean_can, pays=_direct_mean_pays),
+        Kernel(
+            "unmasked",
+            direct.unmasked_mean,
+            can=_unmasked_mean_can,
+            pays=lambda plan: not _would_copy(plan),
+        ),
+        portable=None,
+    ),
+    statistics.maximum: _direct_extreme("direct maximum", direct.maximum, direct.unmasked_maximum),
+    statistics.minimum: _direct_extreme("direct minimum", direct.minimum, direct.unmasked_minimum),
+    statistics.first: Table(
+        "direct first", Kernel("direct", direct.first, can=_direct_end_can), portable=None
+    ),
+    statistics.last: Table(
+        "direct last", Kernel("direct", direct.last, can=_direct_end_can), portable=None
+    ),
 }
 
 SUM: Table[Plan, Sum] = Table(
@@ -200,7 +233,7 @@ SUM: Table[Plan, Sum] = Table(
         listed.total_by_operator,
         routes=("traced",),
         can=_is_compiled_cpu_sum,
-        pays=lambda plan: not runtime.is_surely(shapes.product(plan.shape) < MIN_OPERATOR_NUMEL),
+        pays=_operator_pays,
     ),
     portable=portable.total,
 )
@@ -290,7 +323,12 @@ SEGMENT_CENTERED: Table[Plan, Centered] = Table(
 
 SEGMENT_EXTREME: Table[Plan, Extreme] = Table(
     "segment extreme",
-    Kernel("sparse_mm", listed.extreme, can=_has_rows, pays=_sorting_pays),
+    Kernel(
+        "sparse_mm",
+        listed.extreme,
+        can=_has_rows,
+        pays=lambda plan: _sorting_pays(plan) and plan.numel >= MIN_SPARSE_WIDTH * plan.length,
+    ),
     portable=scatter.extreme,
 )
 

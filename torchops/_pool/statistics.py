@@ -16,6 +16,8 @@ from torchops._pool.groups import Groups, squared
 
 # A mean within this many standard deviations of 0 has a rounding error too small to show.
 _MAX_OFFSET = 16
+# Fewer values often lie that close together by chance, which would waste the attempt.
+_MIN_STEADY_COUNT = 8
 
 
 class Options(NamedTuple):
@@ -83,9 +85,10 @@ def _squared_deviations(groups: Groups, mass: Tensor) -> Tensor:
         if half:
             return groups.squares(tensors.to(center, plan.dtype), mass)[0]
         if plan.route == "cpu":
-            squares = groups.squares(center, mass, squared)[0]
-            if _is_small(center, _MAX_OFFSET, squares, mass):
-                return squares
+            if mass.numel() and mass.min().item() >= _MIN_STEADY_COUNT:
+                squares = groups.squares(center, mass, squared)[0]
+                if _is_small(center, _MAX_OFFSET, squares, mass):
+                    return squares
             squares, shift = groups.squares(center, mass)
             if _is_small(shift, 1, squares, mass):
                 return squares
