@@ -10,11 +10,11 @@ from torchops._core import arguments, bounds, masks, runtime, segments, sharded,
 from torchops._core.arguments import Number
 from torchops._core.segments import Segments
 from torchops._core.shapes import Dims
-from torchops._pool import grouping, kernels
+from torchops._pool import grouping, kernels, operator  # noqa: F401
 from torchops._pool import plan as plans
 from torchops._pool.grouping import Selection
 from torchops._pool.groups import Groups
-from torchops._pool.sharded import Sharded
+from torchops._pool.sharded import across_ranks
 from torchops._pool.statistics import Answer, Options
 
 Empty: TypeAlias = Number | Literal["raise"]
@@ -196,43 +196,13 @@ def _pool_shards(request: Pool, input: Tensor, dim: Any, selection: Selection) -
     lengths, mask, weights = [t if t is None else split.local(t, own) for t, own in operands[1:]]
     local = Selection(mask, lengths, weights, given.segments)
     if any([each in dims for each in split.dims]):
-        groups: Groups = _across_ranks(request, x, dims, local, split, input.shape)
+        groups: Groups = across_ranks(op, request.wide, x, dims, local, split, input.shape)
     else:
         groups = grouping.of(op, x, dims, local, request.wide, request.dtype)
     stays = request.keepdim or given.segments is not None
     kept = [d for d in range(rank) if stays or d not in dims]
     own = {d: k for k, d in enumerate(kept) if d not in dims}
     return [split.whole(each, own, shape) for each in _finish(request, groups)]
-
-
-def _across_ranks(
-    request: Pool, input: Tensor, dims: Dims, local: Selection, split: sharded.Split, shape: Any
-) -> Groups:
-    op, (mask, lengths, weights, _) = request.op, local
-    if lengths is not None:
-        columns = lengths.reshape(lengths.shape[0] if lengths.ndim else 1, len(dims))
-        ends = [masks.check_lengths(op, columns, shape[d], k) for k, d in enumerate(dims)]
-        starts = [split.offset(d, shape[d]) for d in dims]
-        own = [(n - s).clamp(0, input.shape[d]) for n, s, d in zip(ends, starts, dims, strict=True)]
-        lengths = torch.stack(own, 1)
-    groups = grouping.of(
-        op, input, dims, Selection(mask, lengths, weights, None), request.wide, None
-    )
-    missing = [d for d in dims if input.shape[d] == 0]
-    if missing:  # this rank has no positions, but takes part with one that is padding
-
-        def padded(tensor: Any) -> Any:
-            return (
-                tensor
-                if tensor is None
-                else tensors.with_spare(tensor, [d for d in missing if tensor.shape[d] == 0])
-            )
-
-        nothing = torch.zeros([1] * input.ndim, dtype=torch.bool, device=input.device)
-        groups = groups.part(
-            padded(input), bounds.both(padded(groups.mask()), nothing), padded(groups.weights)
-        )
-    return Sharded(groups, split, [shape[d] for d in dims], not missing)
 
 
 def softmax(

@@ -7,7 +7,7 @@ the tables named ``SEGMENT_`` stand in. A kernel that has to redo its work calls
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -336,4 +336,18 @@ SEGMENT_ARG_EXTREME: Table[Plan, Extreme] = Table(
     "segment arg extreme",
     Kernel("sparse_mm", listed.arg_extreme, can=_has_rows, pays=_sorting_pays),
     portable=scatter.arg_extreme,
+)
+
+
+class Reductions(NamedTuple):
+    sum: Table[Plan, Sum]
+    moments: Table[Plan, Centered]
+    exp_sum: Table[Plan, Centered]
+    extreme: Table[Plan, Extreme]
+    arg_extreme: Table[Plan, Extreme]
+
+
+OVER_MASKS = Reductions(SUM, MOMENTS, EXP_SUM, EXTREME, ARG_EXTREME)
+OVER_SEGMENTS = Reductions(
+    SEGMENT_SUM, SEGMENT_CENTERED, SEGMENT_CENTERED, SEGMENT_EXTREME, SEGMENT_ARG_EXTREME
 )

@@ -46,5 +46,5 @@ def arg_extreme(groups: Groups, largest: bool) -> Tensor:
 
 
 def total_by_operator(groups: Groups, mean: bool) -> Tensor:
-    """The eager kernels as one node of a compiled graph. ``masked.py`` defines the operator."""
+    """The eager kernels as one node of a compiled graph. ``operator.py`` defines the operator."""
     return torch.ops.torchops._masked_sum(groups.input, groups.mask(), groups.plan.dims, mean)

@@ -1,19 +1,19 @@
 """Groups that are the rows of a padded batch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, runtime, shapes, tensors
+from torchops._core import bounds, dtypes, shapes, tensors
 from torchops._pool import gradients, kernels, portable
 from torchops._pool import plan as plans
-from torchops._pool.groups import Groups, Terms, exponentials, powers
+from torchops._pool.dispatch import Dispatching
 from torchops._pool.plan import Plan
 
 
-class Masked(Groups):
+class Masked(Dispatching):
     """``lengths``, for one pooled dim, stay lengths until a kernel asks for the mask."""
+
+    tables = kernels.OVER_MASKS
 
     def __init__(
         self,
@@ -68,16 +68,14 @@ class Masked(Groups):
 
     def divisor(self) -> Tensor:
         plan = self.plan
-        if self._divisor is None and (
-            self._lengths is not None
-            or plan.mask is None
-            or plan.route == "traced"
-            or plan.wide.is_complex
-        ):
-            self._divisor = super().divisor()
-        elif self._divisor is None:  # a launch less
+        if self._divisor is not None:
+            return self._divisor
+        counts = self._lengths is None and plan.mask is not None
+        if counts and plan.route != "traced" and not plan.wide.is_complex:  # in a launch less
             count = kernels.COUNT.choose(plan)(self._full_mask(), plan.dims, plan.wide)
             self._divisor = count.clamp_min(1)
+        else:
+            self._divisor = super().divisor()
         return self._divisor
 
     def nonempty(self) -> Tensor | None:
@@ -88,32 +86,6 @@ class Masked(Groups):
         return tensors.to(
             tensors.exportable(self._full_mask()).any(self.plan.dims, True), torch.bool
         )
-
-    def sum(self, mean: bool = False) -> Tensor:
-        kernel = kernels.SUM.choose(self.plan)
-        if kernel is not portable.total and self.plan.route != "traced" and self.records_grad():
-            return gradients.Sum.apply(self.input, self.weights, self, mean)
-        return kernel(self, mean)
-
-    def centered_sums(self, center: Tensor, terms: Terms) -> list[Tensor]:
-        table = kernels.EXP_SUM if terms is exponentials else kernels.MOMENTS
-        return table.choose(self.plan)(self, center, terms)
-
-    def squares(self, center: Tensor, mass: Tensor, terms: Terms = powers) -> tuple[Tensor, Tensor]:
-        if self.records_grad() and kernels.MOMENTS.choose(self.plan) is not Groups.centered_sums:
-            return gradients.Squares.apply(self.input, self.weights, self, center, mass, terms)
-        return super().squares(center, mass, terms)
-
-    def exp_sum(self, center: Tensor) -> Tensor:
-        if self.records_grad() and kernels.EXP_SUM.choose(self.plan) is not Groups.centered_sums:
-            return gradients.ExpSum.apply(self.input, self, center)
-        return super().exp_sum(center)
-
-    def extreme(self, largest: bool) -> Tensor:
-        return kernels.EXTREME.choose(self.plan)(self, largest)
-
-    def arg_extreme(self, largest: bool) -> Tensor:
-        return kernels.ARG_EXTREME.choose(self.plan)(self, largest)
 
     def end(self, last: bool) -> Tensor:
         if self._lengths is not None or self.plan.mask is None:
@@ -129,32 +101,3 @@ class Masked(Groups):
             values = portable.pick(self.input.detach(), position, plan.dims)
             return gradients.Picked.apply(self.input, values, position, plan)
         return portable.pick(self.input, position, self.plan.dims)
-
-
-def _masked_sum(input: Tensor, mask: Tensor, dims: list[int], mean: bool) -> Tensor:
-    plan = plans.of("", input, tuple(dims), input.dtype, mask=mask)
-    return Masked(plan, input.detach(), mask, None).sum(mean).contiguous()
-
-
-def _masked_sum_shape(input: Tensor, mask: Tensor, dims: list[int], mean: bool) -> Tensor:
-    return input.new_empty(shapes.resized(input.shape, tuple(dims), [1] * len(dims)))
-
-
-def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    input, mask, ctx.dims, ctx.mean = inputs
-    ctx.shape = input.shape
-    ctx.save_for_backward(mask)
-
-
-def _masked_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    mask = portable.over_all_positions(ctx.saved_tensors[0], ctx.shape, ctx.dims)
-    slope = grad / mask.sum(ctx.dims, True).clamp_min(1) if ctx.mean else grad
-    return torch.where(mask, slope, 0).expand(ctx.shape), None, None, None
-
-
-runtime.library.define("_masked_sum(Tensor input, Tensor mask, int[] dims, bool mean) -> Tensor")
-runtime.library.impl("_masked_sum", _masked_sum, "CPU")
-runtime.library.impl("_masked_sum", _masked_sum_shape, "Meta")
-torch.library.register_autograd(
-    "torchops::_masked_sum", _masked_sum_backward, setup_context=_save, lib=runtime.library
-)

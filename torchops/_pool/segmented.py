@@ -8,12 +8,14 @@ from torchops._core import bounds, segments, shapes, tensors
 from torchops._core.segments import Segments
 from torchops._pool import gradients, kernels, scatter
 from torchops._pool import plan as plans
-from torchops._pool.groups import Groups, Terms, powers
+from torchops._pool.dispatch import Dispatching
 from torchops._pool.plan import Plan, Segmenting
 
 
-class Segmented(Groups):
+class Segmented(Dispatching):
     """For spans, the input holds each span's members end to end, and ``members`` says whence."""
+
+    tables = kernels.OVER_SEGMENTS
 
     def __init__(
         self,
@@ -68,35 +70,6 @@ class Segmented(Groups):
             ones = torch.ones_like(slots)
             self._count = scatter.reduce(ones, slots, self._dim, self._given.count, "sum", 0)
         return self._count
-
-    def sum(self, mean: bool = False) -> Tensor:
-        kernel = kernels.SEGMENT_SUM.choose(self.plan)
-        if kernel is not scatter.total and self.records_grad():
-            return gradients.Sum.apply(self.input, self.weights, self, mean)
-        return kernel(self, mean)
-
-    def centered_sums(self, center: Tensor, terms: Terms) -> list[Tensor]:
-        return kernels.SEGMENT_CENTERED.choose(self.plan)(self, center, terms)
-
-    def _needs_derivative(self) -> bool:
-        kernel = kernels.SEGMENT_CENTERED.choose(self.plan)
-        return kernel is not Groups.centered_sums and self.records_grad()
-
-    def squares(self, center: Tensor, mass: Tensor, terms: Terms = powers) -> tuple[Tensor, Tensor]:
-        if self._needs_derivative():
-            return gradients.Squares.apply(self.input, self.weights, self, center, mass, terms)
-        return super().squares(center, mass, terms)
-
-    def exp_sum(self, center: Tensor) -> Tensor:
-        if self._needs_derivative():
-            return gradients.ExpSum.apply(self.input, self, center)
-        return super().exp_sum(center)
-
-    def extreme(self, largest: bool) -> Tensor:
-        return kernels.SEGMENT_EXTREME.choose(self.plan)(self, largest)
-
-    def arg_extreme(self, largest: bool) -> Tensor:
-        return kernels.SEGMENT_ARG_EXTREME.choose(self.plan)(self, largest)
 
     def end(self, last: bool) -> Tensor:
         return scatter.end(self.slots(), self._dim, self._given.count, last)

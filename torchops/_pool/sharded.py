@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchops._core import dtypes, shapes, tensors
-from torchops._core.shapes import Shape
+from torchops._core import bounds, dtypes, masks, shapes, tensors
+from torchops._core.shapes import Dims, Shape
 from torchops._core.sharded import Split
-from torchops._pool import portable
+from torchops._pool import grouping, portable
+from torchops._pool.grouping import Selection
 from torchops._pool.groups import Groups, Terms
 
 
@@ -134,3 +135,38 @@ class Sharded(Groups):
             owned = owned & (place >= start) & (place < start + size)
             local = local * size + (place - start).clamp(0, size - 1)
         return _FromOwner.apply(tensors.where(owned, self._local.pick(local), 0), self._ranks)
+
+
+def across_ranks(
+    op: str,
+    wide: torch.dtype,
+    input: Tensor,
+    dims: Dims,
+    local: Selection,
+    split: Split,
+    shape: Any,
+) -> Groups:
+    """The groups of an input of shape ``shape``, from this rank's part of each argument."""
+    mask, lengths, weights, _ = local
+    if lengths is not None:
+        columns = lengths.reshape(lengths.shape[0] if lengths.ndim else 1, len(dims))
+        ends = [masks.check_lengths(op, columns, shape[d], k) for k, d in enumerate(dims)]
+        starts = [split.offset(d, shape[d]) for d in dims]
+        own = [(n - s).clamp(0, input.shape[d]) for n, s, d in zip(ends, starts, dims, strict=True)]
+        lengths = torch.stack(own, 1)
+    groups = grouping.of(op, input, dims, Selection(mask, lengths, weights, None), wide, None)
+    missing = [d for d in dims if input.shape[d] == 0]
+    if missing:  # this rank has no positions, but takes part with one that is padding
+
+        def padded(tensor: Any) -> Any:
+            return (
+                tensor
+                if tensor is None
+                else tensors.with_spare(tensor, [d for d in missing if tensor.shape[d] == 0])
+            )
+
+        nothing = torch.zeros([1] * input.ndim, dtype=torch.bool, device=input.device)
+        groups = groups.part(
+            padded(input), bounds.both(padded(groups.mask()), nothing), padded(groups.weights)
+        )
+    return Sharded(groups, split, [shape[d] for d in dims], not missing)
