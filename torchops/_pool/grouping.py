@@ -69,10 +69,9 @@ def of(
             arguments.check_same_device(op, "weights", weights, "input", input.device)
         wide = torch.promote_types(wide, weights.dtype)
     if given is not None:
-        dim = plans.segment_dim(op, input.shape, dim, given._slots.shape[:-1], given.size)
-        batch = [
-            b if a == 1 else a for a, b in zip(input.shape, given._slots.shape[:-1], strict=False)
-        ]
+        theirs = given._slots.shape[:-1]
+        dim = plans.segment_dim(op, input.shape, dim, theirs, given.size)
+        batch = [size if input.shape[d] == 1 else input.shape[d] for d, size in enumerate(theirs)]
         input = input.expand(*batch, *input.shape[len(batch) :]) if batch else input
     may_round = result == input.dtype
     plan = plans.of(

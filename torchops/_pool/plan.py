@@ -232,7 +232,7 @@ def segment_dim(op: str, shape: Shape, given: int | Dims | None, batch: Shape, s
     if len(dims) > 1:
         raise ValueError(f"{op}: segments divide one dim, but dim is {given}. Flatten them first.")
     fits = len(batch) <= dim < len(shape) and all(
-        [a == 1 or b == 1 or a == b for a, b in zip(batch, shape, strict=False)]
+        [a == 1 or b == 1 or a == b for a, b in zip(batch, shape[: len(batch)], strict=True)]
     )
     if not fits or not runtime.holds(shape[dim] == size):
         raise ValueError(
