@@ -31,6 +31,11 @@ def boolean(op: str, given: Tensor, device: torch.device) -> Tensor:
     return arguments.on_device(op, "mask", given.bool(), device)
 
 
+def as_bytes(mask: Tensor) -> Tensor:
+    """A CPU mask as bytes of 0 and 1, which convert several times faster than bools."""
+    return mask.view(torch.uint8).clamp_max(1)
+
+
 def check_lengths(op: str, lengths: Tensor, size: int, column: int | None = None) -> Tensor:
     """Check that ``lengths``, or one column of it, is within ``0..size``, and return that."""
     values = lengths if column is None else lengths.select(1, column)

@@ -280,7 +280,7 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
     if runtime.route(given) == "cpu" and given.ndim == 1 and given.numel():
         least, most = map(int, torch.aminmax(given))
         total = _size(op, "count", max(most + 1, 0) if count is None else count, given)
-        if least >= 0 and most < total:  # the usual case, in a third of the time
+        if least >= 0 and most < total:  # the usual case, in fewer passes
             return made({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
     if count is None:
         count = largest(given.clamp_max(2**62) + 1)
@@ -350,12 +350,6 @@ def order(segments: Segments) -> Tensor:
     # The keys are distinct, since ONNX has no stable sort.
     sort = _kept(segments, "order", lambda: (slots * slots.shape[-1] + _steps(slots)).argsort(-1))
     return tensors.savable(sort)
-
-
-def sorted_positions(segments: Segments) -> Tensor:
-    """The same order, as positions of the input."""
-    members = segments._members
-    return order(segments) if members is None else members  # which are always in order
 
 
 def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:

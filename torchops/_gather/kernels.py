@@ -1,4 +1,4 @@
-"""Which kernel a gather or a scatter runs, and why. Thresholds come from the sweep."""
+"""Which kernel a gather or a scatter runs, and why. The sweep checks the thresholds."""
 
 import math
 from collections.abc import Callable, Sequence

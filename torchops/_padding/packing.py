@@ -100,7 +100,9 @@ def pad_by_segments(
     rank = rank - (width - lengths) if left else rank
     mask = (rank >= 0) & (rank < lengths)
     source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
-    lookup = moved._members if moved._ordered else segments.sorted_positions(moved)
+    lookup = moved._members  # which are always in order
+    if lookup is None and not moved._ordered:
+        lookup = segments.order(moved)
     if lookup is not None:
         source = tensors.with_spare(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
     return _read_or_fill(values, source, mask, dim, fill), mask

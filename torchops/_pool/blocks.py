@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, layout, runtime, tensors
+from torchops._core import dtypes, layout, masks, runtime, tensors
 from torchops._core.shapes import Dims
 from torchops._pool import portable
 from torchops._pool.fill import fill_padding
@@ -168,7 +168,7 @@ def count(mask: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     """A sum first converts all of its input, so a block's is taken in a narrow dtype."""
 
     def block(mask: Tensor, *_: Any) -> Partial:
-        return [mask.view(torch.uint8).clamp_max(1).sum(dims, True, dtype=torch.int32)]
+        return [masks.as_bytes(mask).sum(dims, True, dtype=torch.int32)]
 
     return _run(_Reduction(dims, block, _join_sums, copies=True), mask, None)[0].to(dtype)
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, tensors
+from torchops._core import masks, runtime, tensors
 from torchops._pool import bags, blocks
 from torchops._pool.groups import Groups
 from torchops._pool.plan import Matrices, Plan
@@ -37,7 +37,7 @@ def _vectors(groups: Groups, rows: int) -> Tensor:
         sizes = [size if d == 0 or d in plan.dims else 1 for d, size in enumerate(plan.shape)]
         factors = factors.expand(*sizes)
     if factors.dtype == torch.bool and factors.numel() >= _MANY_BOOLS:
-        factors = factors.view(torch.uint8).clamp_max(1)
+        factors = masks.as_bytes(factors)
     return factors.type(plan.dtype).reshape(rows, 1, plan.length)
 
 

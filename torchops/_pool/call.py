@@ -94,8 +94,7 @@ def _finish(request: Pool, groups: Groups) -> list[Tensor]:
         values, valid, position = statistic(
             groups, Options(not is_zero, correction, needs_position)
         )
-    if values.dtype != dtype:
-        values = values.to(dtype)
+    values = tensors.to(values, dtype)
     if 0 in plan.reduced:
         valid = None
     if valid is not None and isinstance(empty, str):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, tensors
+from torchops._core import dtypes, masks, runtime, tensors
 
 # The CPU's `where` is not vectorised. From this many elements on, integer arithmetic beats it.
 _MIN_BITWISE_NUMEL = 2**13
@@ -26,8 +26,7 @@ def _bitwise_pays(input: Tensor, mask: Tensor, value: float) -> bool:
 def bitwise(input: Tensor, mask: Tensor, value: float = 0, out: Tensor | None = None) -> Tensor:
     """``where(mask, input, value)`` on the bits of a CPU tensor. It has no derivative."""
     dtype = dtypes.BITS[input.element_size()]
-    # A true byte may be any but 0. This is several times faster than converting the bools.
-    keep = mask.view(torch.uint8).clamp_max(1).to(dtype)
+    keep = masks.as_bytes(mask).to(dtype)
     bits = torch.mul(input.view(dtype), keep, out=None if out is None else out.view(dtype))
     if value != 0:  # keep - 1 has all bits set in padding, and none elsewhere
         bits |= keep.sub_(1).bitwise_and_(input.new_full((), value).view(dtype))

@@ -1,4 +1,4 @@
-"""Which kernel each reduction of a pool runs, and why. Thresholds come from the sweep.
+"""Which kernel each reduction of a pool runs, and why. The sweep checks the thresholds.
 
 An average is ``SUM``. A variance adds ``MOMENTS``. A log-sum-exp is ``EXTREME`` and ``EXP_SUM``.
 A maximum is ``EXTREME``, or ``ARG_EXTREME`` if it needs a gradient or its position. Over segments,
@@ -80,6 +80,10 @@ def _masked_listing_pays(plan: Plan) -> bool:
     if plan.dtype in dtypes.HALVES:
         return plan.length <= listed.MAX_HALF_TERMS and _listing_pays(plan, MIN_HALF_BAG_NUMEL)
     return _is_selective(plan) and _listing_pays(plan, MIN_BAG_NUMEL)
+
+
+def _has_rows(plan: Plan) -> bool:
+    return plan.dtype.is_floating_point and plan.rows is not None
 
 
 def _is_large(plan: Plan) -> bool:
@@ -256,7 +260,7 @@ MOMENTS: Table[Plan, Centered] = Table(
         lean.moments,
         routes=("cpu", "eager"),
         can=lambda p: p.weights is None and (p.dtype in dtypes.HALVES or _is_native(p)),
-        pays=lambda plan: plan.device.type != "cpu",  # whose norm adds in sequence
+        pays=lambda plan: plan.device.type != "cpu",
     ),
     portable=Groups.centered_sums,
 )
@@ -272,7 +276,7 @@ EXTREME: Table[Plan, Extreme] = Table(
     Kernel(
         "sparse_mm",
         listed.extreme,
-        can=lambda plan: plan.dtype.is_floating_point and plan.rows is not None,
+        can=_has_rows,
         pays=lambda plan: plan.mask is not None and _listing_pays(plan, MIN_SPARSE_NUMEL),
     ),
     Kernel(
@@ -297,10 +301,6 @@ SOFTMAX: Table[Plan, Callable[[Groups, bool, float, torch.dtype], Tensor]] = Tab
     ),
     portable=statistics.softmax,
 )
-
-
-def _has_rows(plan: Plan) -> bool:
-    return plan.dtype.is_floating_point and plan.rows is not None
 
 
 def _sorting_pays(plan: Plan) -> bool:
