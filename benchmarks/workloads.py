@@ -60,6 +60,7 @@ WORKLOADS = [
     Workload("max, tiny", padded.pool("max"), TINY),
     Workload("gather, tiny", indexed.tokens, TINY),
     Workload("windows, tiny", indexed.windows, TINY),
+    Workload("segment average, tiny", packed.pool("avg", "ordered"), TINY),
     Workload("average, one sentence", padded.pool("avg"), (1, 24, 384), False),
     Workload("average, new shapes", padded.new_shapes, TINY, False),
     Workload("compiled average, large", padded.compiled("avg"), LARGE),

@@ -92,10 +92,10 @@ KERNELS = {
     "default": (),
     "portable": ("portable",),
     "listed": ("embedding_bag", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "widened", "lines", "direct", "unmasked"),
+    "dense": ("bmm", "widened", "lines", "direct", "unmasked", "additive"),
     "blocks": ("blocks", "index_select", "columns", "pieces"),
     "lean": ("lean", "float32_backward"),
-    "sparse": ("sparse_mm",),
+    "sparse": ("sparse_mm", "widened"),
 }
 
 

@@ -268,3 +268,40 @@ def test_log_sum_exp_of_infinities(pool_line):
     assert pool_line("logsumexp", [-INF, -INF, NAN], [1, 1, 0]) == (-INF, [0, 0, 0])
     assert pool_line("logsumexp", [1000, -INF, NAN], [1, 1, 0]) == (1000, [1, 0, 0])
     assert pool_line("logsumexp", [1, INF])[0] == INF
+
+
+@pytest.mark.parametrize("padding", [7.0, NAN, INF, -INF])
+@pytest.mark.parametrize("slope", [7.0, 1e308, NAN, INF])
+@pytest.mark.parametrize("shared", [False, True])
+def test_softmax_ignores_padding_in_scores_and_in_gradients(target, padding, slope, shared):
+    mask = torch.tensor([[True, False, True]] * (1 if shared else 2))
+    x = torch.tensor([[0, padding, math.log(3)]] * 2, dtype=torch.float64, requires_grad=True)
+    result = torchops.masked_softmax(x, mask, dim=1)
+    torch.testing.assert_close(result, x.new_tensor([[0.25, 0, 0.75]] * 2))
+    result.mul_(2).backward(x.new_tensor([[8, slope, 0]] * 2))
+    torch.testing.assert_close(x.grad, x.new_tensor([[3, 0, -3]] * 2))
+    assert not result[:, 1].any() and not x.grad[:, 1].any()
+
+
+def test_softmax_derivatives_with_finite_padding(target):
+    """With no NaN and no empty row, no kernel hands the work on."""
+    x = torch.randn(2, 4, 3, dtype=torch.float64, generator=torch.Generator(target).manual_seed(0))
+    mask = torch.tensor([[1, 1, 0, 0], [0, 1, 0, 1]])
+
+    def softmax(x):
+        return torchops.masked_softmax(x, mask, dim=1)
+
+    assert torch.autograd.gradcheck(softmax, x.requires_grad_(), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(softmax, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padding", [9.0, NAN])
+def test_half_precision_means_of_long_channels_first_rows(device, dtype, padding):
+    """Large enough that each row is cropped, and converted a block at a time."""
+    x = torch.rand(4, 300, 3000, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    mask = torch.zeros(4, 3000, dtype=torch.bool, device=device)
+    mask[0, :2500] = mask[1, 700:] = mask[2, 100:2900:3] = True
+    exact = (x.double() * mask[:, None]).sum(2) / mask.sum(1, True).clamp_min(1)
+    result = torchops.global_avg_pool(x.masked_fill(~mask[:, None], padding), mask, dim=2)
+    assert ((result - exact).abs() <= 0.51 * torch.finfo(dtype).eps * exact).all()

@@ -219,6 +219,11 @@ def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Te
     return values.detach(), winners
 
 
+def softmax_backward(grad: Tensor, result: Tensor, dim: int) -> Tensor:
+    """The fused gradient of a softmax, which has derivatives of its own."""
+    return torch._softmax_backward_data(grad, result, dim, result.dtype)
+
+
 def ragged_dim(jagged: Any) -> int:
     return jagged._ragged_idx
 

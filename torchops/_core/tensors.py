@@ -1,5 +1,6 @@
 """Small tensor helpers that work for every dtype and on every route."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from torchops._core.shapes import Dims
 
 # ONNX Runtime has no Where, and not every reduction, for these.
 _NARROW = (torch.bool, torch.int8, torch.int16)
+# torch.equal starts sooner than a sum, but is not vectorised.
+_MAX_COMPARED_NUMEL = 2**12
 
 
 def indexable(tensor: Tensor) -> Tensor:
@@ -55,6 +58,13 @@ def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
     if dtype in _NARROW:
         return to(torch.where(keep, exportable(input), exportable(other)), dtype)
     return torch.where(keep, input, other)
+
+
+def may_hold_nan(tensor: Tensor) -> bool:
+    """For a readable tensor. It may also say yes to one that adds up to ``inf - inf``."""
+    if tensor.numel() <= _MAX_COMPARED_NUMEL:
+        return not torch.equal(tensor, tensor)
+    return math.isnan(tensor.sum())
 
 
 def steps(rank: int, dim: int, size: int, device: torch.device) -> Tensor:

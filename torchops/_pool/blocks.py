@@ -56,14 +56,15 @@ def _run(reduction: _Reduction, *operands: Any) -> Partial:
         return _in_blocks(reduction, operands, 0)
 
     dim, inner = dims[0], math.prod([input.shape[d] for d in dims[1:]])
-    rows, results = split(operands, batch, 1), []
+    rows, jobs = split(operands, batch, 1), []
     for row, (start, length, solid) in zip(rows, _spans(input, mask, batch, dim), strict=True):
         pieces = [row[0], None if solid else row[1], *row[2:]]
         cropped = [
             t if t is None or t.shape[dim] == 1 else t.narrow(dim, start, length) for t in pieces
         ]
-        results.append(_in_blocks(reduction, cropped, start * inner))
-    return _side_by_side(results, batch)
+        jobs.append((cropped, start * inner))
+    # The views come first, since Python is several times slower once a block has filled the cache.
+    return _side_by_side([_in_blocks(reduction, *job) for job in jobs], batch)
 
 
 def _worth_cropping(input: Tensor, mask: Tensor, batch: int, dim: int) -> bool:
@@ -117,6 +118,11 @@ def _join_sums(parts: Partial, dim: int) -> Partial:
     return [part.sum(dim, True) for part in parts]
 
 
+def add_up(dims: Dims, block: Callable[..., Partial], *operands: Any) -> Partial:
+    """The totals of ``block``, which makes a temporary, over an input, a mask and more operands."""
+    return _run(_Reduction(dims, block, _join_sums, copies=True), *operands)
+
+
 def _summed(groups: Groups, block: Callable[..., Partial], center: Tensor | None = None) -> Partial:
     plan = groups.plan
     copies = plan.dtype != plan.wide or groups.weights is not None or center is not None
@@ -138,11 +144,18 @@ def total(groups: Groups, mean: bool) -> Tensor:
     return result.div_(groups.divisor()) if mean else result
 
 
+def _block_sum(groups: Groups, terms: Tensor, mask: Any, weights: Any) -> Tensor:
+    """By the sum's own table, unless there is nothing to choose."""
+    if mask is None and weights is None:
+        return portable.accurate_sum(terms, groups.plan.dims, terms.dtype)
+    return groups.part(terms, mask, weights).sum()
+
+
 def widened_total(groups: Groups, mean: bool) -> Tensor:
     """Convert each block, and leave it to the kernels for that dtype."""
 
     def block(input: Tensor, mask: Tensor | None, weights: Tensor | None, *_: Any) -> Partial:
-        return [groups.part(input.to(groups.plan.wide), mask, weights).sum()]
+        return [_block_sum(groups, input.to(groups.plan.wide), mask, weights)]
 
     (result,) = _summed(groups, block)
     return result.div_(groups.divisor()) if mean else result
@@ -154,12 +167,11 @@ def centered_sums(groups: Groups, center: Tensor, terms: Terms) -> list[Tensor]:
     def block(input: Tensor, mask: Any, weights: Any, center: Tensor, _: int) -> Partial:
         if terms is squared and input.dtype == center.dtype:  # which this does in one pass
             both = torch.nn.functional.mse_loss(input, center.expand_as(input), reduction="none")
-            return [groups.part(both, mask, weights).sum()]
+            return [_block_sum(groups, both, mask, weights)]
         deviations = (
             input - center if input.dtype == center.dtype else input.to(center.dtype).sub_(center)
         )
-        part = groups.part(deviations, mask, weights)
-        return [part.sum() for _ in terms(deviations, True)]
+        return [_block_sum(groups, each, mask, weights) for each in terms(deviations, True)]
 
     return list(_summed(groups, block, center.to(groups.plan.wide)))
 
@@ -170,7 +182,7 @@ def count(mask: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     def block(mask: Tensor, *_: Any) -> Partial:
         return [masks.as_bytes(mask).sum(dims, True, dtype=torch.int32)]
 
-    return _run(_Reduction(dims, block, _join_sums, copies=True), mask, None)[0].to(dtype)
+    return add_up(dims, block, mask, None)[0].to(dtype)
 
 
 def extreme(groups: Groups, largest: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Whole pools for the plainest calls, where each microsecond shows. They record no gradient.
 
 Those with a mask take a ``(B, T, C)`` batch and a ``(B, T)`` mask. They return None if a row is
-empty or not finite, and the call then takes the general way.
+empty or meets a NaN, and the call then takes the general way.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import layout, runtime
+from torchops._core import layout, runtime, tensors
 from torchops._pool.plan import Plan
 
 
@@ -32,7 +32,7 @@ def mean(input: Tensor, mask: Tensor, plan: Plan) -> Tensor | None:
     widens = plan.dtype != plan.wide
     vectors = mask.type(plan.wide).unsqueeze_(1)
     result = torch.bmm(vectors, input.float() if widens else input).div_(vectors.sum(2, True))
-    if not math.isfinite(result.sum()):
+    if tensors.may_hold_nan(result):
         return None
     return (result.type(plan.dtype) if widens else result).squeeze_(1)
 

@@ -15,7 +15,18 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes
 from torchops._core.kernels import Kernel, Table
 from torchops._core.shapes import Dims
-from torchops._pool import bags, blocks, bmm, direct, lean, listed, portable, scatter, statistics
+from torchops._pool import (
+    additive,
+    bags,
+    blocks,
+    bmm,
+    direct,
+    lean,
+    listed,
+    portable,
+    scatter,
+    statistics,
+)
 from torchops._pool.groups import Groups, Terms
 from torchops._pool.plan import Plan
 
@@ -104,12 +115,16 @@ def _bmm_pays(plan: Plan) -> bool:
     (_, length, channels), across = plan.matrices.shape, plan.matrices.strides[2]
     if length * channels < MIN_BMM_MATRIX_NUMEL and channels >= bmm.LANES and across == 1:
         return False
+    if plan.dtype != plan.wide and across == 1:  # "widened" then finds embedding_bag
+        return False
     short = length <= bmm.run_length(plan.matrices) * MAX_BMM_RUNS
     return short and channels >= MIN_BMM_CHANNELS
 
 
 def _bmm_can(plan: Plan) -> bool:
-    if not (_is_native(plan) and _is_selective(plan)) or plan.matrices is None:
+    if not (_is_native(plan) or plan.dtype in dtypes.HALVES) or plan.wide.is_complex:
+        return False
+    if not _is_selective(plan) or plan.matrices is None:
         return False
     # The runs' results are added in sequence too.
     return plan.length <= bmm.run_length(plan.matrices) * bags.MAX_SEQUENTIAL_TERMS // 2
@@ -120,6 +135,10 @@ def _would_copy(plan: Plan) -> bool:
     if _is_selective(plan):
         return _is_large(plan)
     return plan.dtype != plan.wide and plan.numel > blocks.BLOCK_NUMEL
+
+
+def _is_one_masked_dim(plan: Plan) -> bool:
+    return plan.segments is None and len(plan.dims) == 1
 
 
 def _is_compiled_cpu_sum(plan: Plan) -> bool:
@@ -293,12 +312,8 @@ ARG_EXTREME: Table[Plan, Extreme] = Table(
 
 SOFTMAX: Table[Plan, Callable[[Groups, bool, float, torch.dtype], Tensor]] = Table(
     "softmax",
-    Kernel(
-        "lean",
-        lean.softmax,
-        routes=("cpu", "eager"),
-        can=lambda plan: plan.segments is None and len(plan.dims) == 1,
-    ),
+    Kernel("additive", additive.softmax, can=_is_one_masked_dim, pays=_is_large),
+    Kernel("lean", lean.softmax, routes=("cpu", "eager"), can=_is_one_masked_dim),
     portable=statistics.softmax,
 )
 
