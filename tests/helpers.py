@@ -95,7 +95,7 @@ KERNELS = {
     "dense": ("bmm", "widened", "lines", "direct", "unmasked", "additive"),
     "blocks": ("blocks", "index_select", "columns", "pieces"),
     "lean": ("lean", "float32_backward"),
-    "sparse": ("sparse_mm", "widened"),
+    "sparse": ("sparse_mm",),
 }
 
 

@@ -118,11 +118,6 @@ def _join_sums(parts: Partial, dim: int) -> Partial:
     return [part.sum(dim, True) for part in parts]
 
 
-def add_up(dims: Dims, block: Callable[..., Partial], *operands: Any) -> Partial:
-    """The totals of ``block``, which makes a temporary, over an input, a mask and more operands."""
-    return _run(_Reduction(dims, block, _join_sums, copies=True), *operands)
-
-
 def _summed(groups: Groups, block: Callable[..., Partial], center: Tensor | None = None) -> Partial:
     plan = groups.plan
     copies = plan.dtype != plan.wide or groups.weights is not None or center is not None
@@ -182,7 +177,7 @@ def count(mask: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     def block(mask: Tensor, *_: Any) -> Partial:
         return [masks.as_bytes(mask).sum(dims, True, dtype=torch.int32)]
 
-    return add_up(dims, block, mask, None)[0].to(dtype)
+    return _run(_Reduction(dims, block, _join_sums, copies=True), mask, None)[0].to(dtype)
 
 
 def extreme(groups: Groups, largest: bool) -> Tensor:

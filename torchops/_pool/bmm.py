@@ -1,7 +1,6 @@
-"""Masked sums as a batched matrix product, which reads the input once."""
+"""Masked sums as a batched matrix product, which reads the input once and copies nothing."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,40 +26,18 @@ def _as_matrices(input: Tensor, plan: Plan) -> Tensor:
     return input if plan.dims == (1,) and input.ndim == 3 else input.as_strided(*plan.matrices)
 
 
-def _per_position(tensor: Tensor, plan: Plan) -> Tensor:
-    """A mask or weights as ``(rows, 1, length)``."""
-    rows = plan.shape[0]
-    if tensor.numel() != rows * plan.length:
-        sizes = [size if d == 0 or d in plan.dims else 1 for d, size in enumerate(plan.shape)]
-        tensor = tensor.expand(*sizes)
-    return tensor.reshape(rows, 1, plan.length)
-
-
-def _vectors(groups: Groups) -> Tensor:
-    """The mask or the kept weights, in the dtype of sums."""
-    factors = groups.mask() if groups.weights is None else groups.keep(groups.weights.detach())
+def _vectors(groups: Groups, rows: int) -> Tensor:
+    """The mask or the kept weights, as ``(rows, 1, length)``."""
+    plan, factors = groups.plan, groups.mask()
+    if groups.weights is not None:
+        factors = groups.keep(groups.weights.detach())
     assert factors is not None
-    factors = _per_position(factors, groups.plan)
+    if factors.numel() != rows * plan.length:
+        sizes = [size if d == 0 or d in plan.dims else 1 for d, size in enumerate(plan.shape)]
+        factors = factors.expand(*sizes)
     if factors.dtype == torch.bool and factors.numel() >= _MANY_BOOLS:
         factors = masks.as_bytes(factors)
-    return factors.type(groups.plan.wide)
-
-
-def _product(vectors: Tensor, matrices: Tensor, run: int) -> Tensor:
-    runs = -(-matrices.shape[1] // run)
-    if runs == 1:
-        return torch.bmm(vectors, matrices)
-    parts = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
-    return functools.reduce(Tensor.add_, parts)
-
-
-def _widened_product(vectors: Tensor, matrices: Tensor, run: int, mask: Tensor | None) -> Tensor:
-    """Convert a block at a time, so that the copy stays in the cache."""
-
-    def block(matrices: Tensor, _mask: Any, factors: Tensor, _start: int) -> list[Tensor]:
-        return [_product(factors.mT, matrices.to(factors.dtype), run)]
-
-    return blocks.add_up((1,), block, matrices, mask, vectors.mT)[0]
+    return factors.type(plan.dtype).reshape(rows, 1, plan.length)
 
 
 def total(groups: Groups, mean: bool) -> Tensor:
@@ -69,14 +46,14 @@ def total(groups: Groups, mean: bool) -> Tensor:
     assert plan.matrices is not None
     if not runtime.has_exact_matmul():
         return blocks.total(groups, mean)
-    matrices, run = _as_matrices(groups.input, plan), run_length(plan.matrices)
-    vectors, mask = _vectors(groups), groups.mask()
+    matrices, runs = _as_matrices(groups.input, plan), -(-plan.length // run_length(plan.matrices))
+    vectors = _vectors(groups, plan.shape[0])
     with runtime.without_autocast(matrices):
-        if plan.dtype == plan.wide:
-            result = _product(vectors, matrices, run)
+        if runs == 1:
+            result = torch.bmm(vectors, matrices)
         else:
-            kept = None if mask is None else _per_position(mask, plan).mT
-            result = _widened_product(vectors, matrices, run, kept)
+            parts = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
+            result = functools.reduce(Tensor.add_, parts)
     if tensors.may_hold_nan(result):
         return blocks.total(groups, mean)
     if mean:

@@ -115,16 +115,12 @@ def _bmm_pays(plan: Plan) -> bool:
     (_, length, channels), across = plan.matrices.shape, plan.matrices.strides[2]
     if length * channels < MIN_BMM_MATRIX_NUMEL and channels >= bmm.LANES and across == 1:
         return False
-    if plan.dtype != plan.wide and across == 1:  # "widened" then finds embedding_bag
-        return False
     short = length <= bmm.run_length(plan.matrices) * MAX_BMM_RUNS
     return short and channels >= MIN_BMM_CHANNELS
 
 
 def _bmm_can(plan: Plan) -> bool:
-    if not (_is_native(plan) or plan.dtype in dtypes.HALVES) or plan.wide.is_complex:
-        return False
-    if not _is_selective(plan) or plan.matrices is None:
+    if not (_is_native(plan) and _is_selective(plan)) or plan.matrices is None:
         return False
     # The runs' results are added in sequence too.
     return plan.length <= bmm.run_length(plan.matrices) * bags.MAX_SEQUENTIAL_TERMS // 2
