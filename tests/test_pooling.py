@@ -283,14 +283,16 @@ def test_softmax_ignores_padding_in_scores_and_in_gradients(target, padding, slo
     assert not result[:, 1].any() and not x.grad[:, 1].any()
 
 
-def test_softmax_derivatives_with_finite_padding(target):
-    """With no NaN and no empty row, no kernel hands the work on."""
+@pytest.mark.parametrize("row", [[0, 1, 0, 1], [0, 0, 0, 0]])
+def test_softmax_derivatives_with_finite_padding(target, row):
+    """With no NaN, no kernel hands the work on."""
     x = torch.randn(2, 4, 3, dtype=torch.float64, generator=torch.Generator(target).manual_seed(0))
-    mask = torch.tensor([[1, 1, 0, 0], [0, 1, 0, 1]])
+    mask = torch.tensor([[1, 1, 0, 0], row])
 
     def softmax(x):
         return torchops.masked_softmax(x, mask, dim=1)
 
+    assert not softmax(x)[mask == 0].any()
     assert torch.autograd.gradcheck(softmax, x.requires_grad_(), check_batched_grad=True)
     assert torch.autograd.gradgradcheck(softmax, x)
 

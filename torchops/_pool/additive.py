@@ -44,7 +44,9 @@ def softmax(groups: Groups, log: bool, fill: float, dtype: torch.dtype) -> Tenso
     with runtime.without_autocast(scores):
         result = scores.softmax(dim)
     if tensors.may_hold_nan(result.select(dim, 0)):  # a row that is not sound is NaN throughout
-        return lean.softmax(groups, log, fill, dtype)
+        result = fill_padding(result, mask)  # which is all that an empty row needs
+        if tensors.may_hold_nan(result):
+            return lean.softmax(groups, log, fill, dtype)
     if not groups.records_grad():
         return result
     # Backward needs the result as it is now, and the caller is free to edit it.

@@ -51,7 +51,7 @@ def softmax(groups: Groups, log: bool, fill: float, dtype: torch.dtype) -> Tenso
             result = fused(scores, dim, dtype=inner)
             # A row that is not sound is NaN throughout. The others already have the usual fill.
             usual = fill == (-torch.inf if log else 0)
-            if usual and not result.select(dim, 0).isnan().any():
+            if usual and not tensors.may_hold_nan(result.select(dim, 0)):
                 return tensors.to(result, dtype)
         live = scores.detach().amax(dim, True) != dtypes.reduction_identity(plan.dtype, True)
         if not bounds.is_known_true(live):
