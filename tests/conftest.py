@@ -40,7 +40,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests that use the accelerator",
     )
-    parser.addoption("--quick", action="store_true", help="run a fixed sample, in about a minute")
+    parser.addoption("--quick", action="store_true", help="run a fixed sample, in a minute or two")
     parser.addoption("--differential", type=int, default=360, metavar="N", help="seeds to run")
 
 
