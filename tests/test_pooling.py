@@ -307,3 +307,15 @@ def test_half_precision_means_of_long_channels_first_rows(device, dtype, padding
     exact = (x.double() * mask[:, None]).sum(2) / mask.sum(1, True).clamp_min(1)
     result = torchops.global_avg_pool(x.masked_fill(~mask[:, None], padding), mask, dim=2)
     assert ((result - exact).abs() <= 0.51 * torch.finfo(dtype).eps * exact).all()
+
+
+@pytest.mark.parametrize("name", [*NAMES, "logsumexp"])
+@pytest.mark.parametrize("mask_shape", [(8, 4, 32), (8, 1, 32)], ids=str)
+def test_pooled_dims_on_both_sides_of_a_kept_one(name, mask_shape):
+    random = {"generator": torch.Generator().manual_seed(0)}
+    x, mask = torch.randn(8, 4, 32, 256, **random), torch.rand(mask_shape, **random) < 0.5
+    full = mask.expand(8, 4, 32)
+    rows = [x[:, n][full[:, n]].double()[None] for n in range(4)]
+    exact = torch.cat([pool_named(name)(row) for row in rows])
+    result = pool_named(name)(x.masked_fill(~full[..., None], NAN), mask, dim=(0, 2))
+    torch.testing.assert_close(result, exact.float(), rtol=1e-5, atol=2e-5)

@@ -44,7 +44,7 @@ def _layout(plan: Plan) -> Rows:
 
 def _per_position(tensor: Tensor, rows: Rows) -> np.ndarray:
     array = layout.array(tensor)
-    if rows.channel != len(rows.order) or rows.order[-1] != rows.channel - 1:
+    if rows.order != tuple(range(len(rows.order))):
         array = array.transpose(*rows.order, rows.channel)
     if array.size != math.prod(rows.sizes):
         array = np.broadcast_to(array.reshape(array.shape[: len(rows.order)]), rows.sizes)
