@@ -11,6 +11,7 @@ from tests.helpers import Allocations
 X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
 INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
 HUGE = 10**12
+BAGS = torchops.Segments.from_offsets([0, 2, 4])
 SPANS = torchops.Segments.from_spans([0], [1], 2)
 
 
@@ -120,6 +121,13 @@ BAD_CALLS = [
     bad(ValueError, "lengths=", "pack_padded", X, [1, 2]),
     bad(ValueError, "one window dim", "batch_slice_update", X, [[0, 0]], X, (1, 2), lengths=1),
     bad(ValueError, "but is 'reflect'", "batch_slice_update", X, 0, X, out_of_range="reflect"),
+    bad(ValueError, "mask[..., None]", "masked_softmax", X, ROWS),
+    bad(TypeError, "Pass it as segments=", "global_avg_pool", X, SPANS),
+    bad(TypeError, "Number the strings", "global_avg_pool", X, segments=["a", "b"]),
+    bad(IndexError, "ignore_index=-100", "batch_gathering", ROWS, [0, -100]),
+    bad(ValueError, "append the total", "global_sum_pool", torch.ones(6), segments=BAGS),
+    bad(ValueError, "append the total", "pad_packed", torch.ones(6), BAGS),
+    bad(ValueError, "size=1", "global_avg_pool", X[:, :0], ROWS[:, :0]),
     # Absurd sizes.
     bad(ValueError, "512 GiB", "global_sum_pool", X, segments=[0, HUGE]),
     bad(ValueError, "512 GiB", "pad_packed", ROWS, [0, 0], size=HUGE),
@@ -149,3 +157,9 @@ def test_strided_nested_tensors():
         torchops.stack_padded(nested)
     with pytest.raises(TypeError, match=r"^global_avg_pool: .*nested"):
         torchops.global_avg_pool(nested)
+
+
+@pytest.mark.parametrize("name", ["avg", "max", "first", "var"])
+def test_too_many_wide_segments_are_refused(name):
+    with pytest.raises(ValueError, match="512 GiB"):
+        getattr(torchops, f"global_{name}_pool")(torch.ones(2, 10**6), segments=[0, 10**6])

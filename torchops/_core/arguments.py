@@ -27,9 +27,25 @@ def check_dense(op: str, name: str, value: Tensor) -> None:
             "Convert it with torch.as_tensor."
         )
     if value.layout != torch.strided or value.is_nested:
+        if value.layout == torch.jagged:
+            raise TypeError(
+                f"{op}: {name} is a jagged nested tensor, which this op does not take. Use its "
+                "values(), with Segments.from_offsets of its offsets()."
+            )
         raise TypeError(f"{op}: {name} is sparse or nested. Convert it to a dense tensor.")
-    if value.requires_grad and value.dtype in dtypes.STORAGE_ONLY:
-        raise TypeError(f"{op}: there are no gradients in {value.dtype}. Detach or convert {name}.")
+    if value.dtype not in dtypes.ARITHMETIC:
+        check_dtype(op, name, value)
+
+
+def check_dtype(op: str, name: str, value: Tensor) -> None:
+    dtype = value.dtype
+    if dtype not in dtypes.SUPPORTED:
+        raise TypeError(
+            f"{op}: {name} is {dtype}, which PyTorch can neither index nor compute with. "
+            "Convert it to a wider dtype."
+        )
+    if value.requires_grad and dtype in dtypes.STORAGE_ONLY:
+        raise TypeError(f"{op}: there are no gradients in {dtype}. Detach or convert {name}.")
 
 
 def check_like(op: str, name: str, value: Tensor, other_name: str, other: Tensor) -> None:
@@ -74,11 +90,11 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
         check_dense(op, name, value)
         return tensors.savable(value)
     is_array = isinstance(value, np.ndarray)
-    if isinstance(value, (list, tuple)) and runtime.is_jit_tracing() and _holds_tensor(value):
+    if isinstance(value, (list, tuple)) and runtime.is_jit_tracing() and _has(value, Tensor):
         public.refuse_jit_trace(op, f"the tensors or sizes in the list {name}")
     if torch.compiler.is_dynamo_compiling():
         result = torch.as_tensor(value) if is_array else torch.tensor(value)
-    elif torch.compiler.is_compiling() and not is_array:
+    elif runtime.is_compiling() and not is_array:
         result = torch.tensor(value)  # may hold symbolic sizes, which NumPy would not take
     else:
         try:
@@ -90,17 +106,27 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
         except (TypeError, RuntimeError):
             raise TypeError(
                 f"{op}: {name} must be a tensor, an array, a number or nested lists of numbers "
-                f"of at most 64 bits, but is {value!r:.60}. Join tensors with torch.stack."
+                f"of at most 64 bits, but is {value!r:.60}. {_conversion_advice(value)}"
             ) from None
     return result if is_array or result.numel() else result.to(empty)
 
 
-def _holds_tensor(value: Any) -> bool:
+def _has(value: Any, kind: type) -> bool:
     nested = isinstance(value, (list, tuple))
-    return any(map(_holds_tensor, value)) if nested else isinstance(value, Tensor)
+    return any([_has(each, kind) for each in value]) if nested else isinstance(value, kind)
 
 
-def on_device(op: str, name: str, value: Tensor, device: torch.device) -> Tensor:
+def _conversion_advice(value: Any) -> str:
+    if type(value).__name__ == "Segments":
+        return "Pass it as segments=."
+    if _has(value.tolist() if isinstance(value, np.ndarray) else value, str):
+        return "Number the strings first, as numpy.unique(..., return_inverse=True) does."
+    return "Join tensors with torch.stack."
+
+
+def on_device(
+    op: str, name: str, value: Tensor, device: torch.device, immutable: bool = False
+) -> Tensor:
     """Bring ``value`` to ``device`` from the host."""
     if value.device == device:
         return value
@@ -112,9 +138,14 @@ def on_device(op: str, name: str, value: Tensor, device: torch.device) -> Tensor
         return torch.full(value.shape, value.item(), dtype=value.dtype, device=device)
     if device.type != "cuda":  # MPS may read the source after it is freed: pytorch#139550
         return value.to(device)
+    if value.numel() and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"{op}: {name} is on the host, and a CUDA graph would replay its copy from memory "
+            f"that is gone by then. Put it on {device} before the capture."
+        )
     # CUDA has read pageable memory when the call returns. It reads pinned memory later, when the
     # caller may have changed it, and a clone is not pinned.
-    return value.clone().to(device, non_blocking=True)
+    return (value if immutable else value.clone()).to(device, non_blocking=True)
 
 
 def positions(op: str, name: str, value: TensorLike) -> Tensor:
@@ -250,8 +281,18 @@ def number(op: str, name: str, value: Any, dtype: torch.dtype) -> Any:
     )
 
 
+def real(op: str, name: str, value: Any) -> float:
+    """``value`` as a float that is not NaN."""
+    result = number(op, name, value, torch.float64)
+    if result != result:
+        raise ValueError(f"{op}: {name} is nan. Pass a number.")
+    return result
+
+
 def _holds(dtype: torch.dtype, value: Any) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
+        if dtype == torch.float8_e8m0fnu and value < 0:
+            return False
         if abs(value) > torch.finfo(dtype).max:
             finite_only = dtype in dtypes.STORAGE_ONLY and dtype != torch.float8_e5m2
             return abs(value) == torch.inf and not finite_only
@@ -264,7 +305,7 @@ def _holds(dtype: torch.dtype, value: Any) -> bool:
 def check_writable(op: str, name: str, target: Tensor) -> None:
     """Check that ``target`` may be written, and that each element has memory of its own."""
     # PyTorch refuses this too, but only after it has written.
-    inference = not torch.compiler.is_compiling() and target.is_inference()
+    inference = not runtime.is_compiling() and target.is_inference()
     if inference and not torch.is_inference_mode_enabled():
         raise ValueError(
             f"{op}: {name} was made in inference_mode, so it cannot change outside that mode. "

@@ -4,9 +4,7 @@ import torch
 
 HALVES = (torch.float16, torch.bfloat16)
 # Floating and complex dtypes that PyTorch can compute with.
-ARITHMETIC = frozenset(
-    {*HALVES, torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128}
-)
+ARITHMETIC = frozenset({*HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128})
 INTEGERS = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
@@ -17,9 +15,10 @@ BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # PyTorch stores these but cannot index or compare them, so we move their bit patterns.
 STORAGE_ONLY = frozenset(
-    {torch.uint16, torch.uint32, torch.uint64}
+    {torch.uint16, torch.uint32, torch.uint64, torch.float8_e8m0fnu}
     | {torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz}
 )
+SUPPORTED = ARITHMETIC | INTEGERS | STORAGE_ONLY | {torch.bool}
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -18,14 +18,14 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     in_place = function.__name__.endswith("_")
 
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling():
+        if runtime.is_compiling():
             return function(*args, **kwargs)
         if runtime.is_fx_tracing() and (proxy := _first_proxy((args, kwargs))) is not None:
             return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
         result = function(*args, **kwargs)
         if torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
             return result
-        return result if runtime.is_transformed() or runtime.is_traced() else _detached(result)
+        return result if runtime.is_traced() else _detached(result)
 
     # Dynamo counts recompilations by code object, so each function needs one of its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
@@ -50,7 +50,7 @@ def _first_proxy(arguments: Any) -> Any:
 def _detached(result: Any) -> Any:
     """A view made under ``no_grad`` refuses a later edit that needs a gradient."""
     if isinstance(result, Tensor):
-        return result.detach()
+        return result if runtime.is_transformed(result) else result.detach()
     if isinstance(result, (tuple, list)):
         return type(result)(map(_detached, result))
     return result

@@ -4,6 +4,7 @@ Every private PyTorch name that the package uses is in this file.
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias
@@ -12,7 +13,8 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.compiler import is_dynamo_compiling
+from torch.fx import _symbolic_trace
 
 from torchops._core import dtypes
 
@@ -28,12 +30,23 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _REORDERS_WRITES = torch.__version__ < "2.12"
 _MODES = torch._C._TorchDispatchModeKey
 
-is_fx_tracing = is_fx_symbolic_tracing
+
+def is_compiling() -> bool:
+    """Whether this thread is under ``torch.compile`` or ``torch.export``."""
+    # PyTorch's flag is for the whole process. The thread that set it also has fake tensors on.
+    return is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+    )
+
+
+def is_fx_tracing() -> bool:
+    """Whether ``torch.fx.symbolic_trace`` is running, in any thread."""
+    return _symbolic_trace._is_fx_tracing_flag
 
 
 def route(*tensors: Tensor | None) -> Route:
     """The route of a call whose data is ``tensors``."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
+    if is_dynamo_compiling() or torch._C._is_tracing() or is_transformed(*tensors):
         return "traced"
     result: Route = "cpu"
     if torch._C._len_torch_dispatch_stack():
@@ -53,12 +66,12 @@ def route(*tensors: Tensor | None) -> Route:
 
 def is_jit_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+    return not is_dynamo_compiling() and torch._C._is_tracing()
 
 
 def is_traced() -> bool:
     """Whether a graph is being recorded, so that values and strides may differ when it runs."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if is_dynamo_compiling() or torch._C._is_tracing():
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and any(
         torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY)
@@ -67,6 +80,8 @@ def is_traced() -> bool:
 
 def is_exporting() -> bool:
     """Whether the graph being recorded is for ``torch.export``."""
+    if not is_compiling():
+        return False
     # In torch 2.9 the public function says yes under torch.compile too. By 2.16 the flag is gone.
     if _HAS_EXPORT_FLAG:
         return torch.compiler._is_exporting_flag
@@ -75,7 +90,7 @@ def is_exporting() -> bool:
 
 def is_compiled() -> bool:
     """Whether the graph being recorded is for ``torch.compile``."""
-    return torch.compiler.is_dynamo_compiling() and not is_exporting()
+    return is_dynamo_compiling() and not is_exporting()
 
 
 def may_call_operator() -> bool:
@@ -83,9 +98,15 @@ def may_call_operator() -> bool:
     return is_compiled() and not is_transformed()
 
 
-def is_transformed() -> bool:
-    """Whether ``torch.func`` or forward-mode autograd is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether ``torch.func`` is active, or one of ``tensors`` has a forward-mode tangent."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    # The level is for the whole process, so it may be another thread's.
+    return forward_ad._current_level >= 0 and (
+        is_dynamo_compiling()
+        or any([t is not None and torch._unpack_dual(t, 0).tangent is not None for t in tensors])
+    )
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -123,7 +144,7 @@ def records_grad(tensor: Tensor | None) -> bool:
 
 def may_need_grad(tensor: Tensor) -> bool:
     """Whether anyone could ask for a derivative with respect to ``tensor``."""
-    if records_grad(tensor) or is_transformed():
+    if records_grad(tensor) or is_transformed(tensor):
         return True
     # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
     return is_traced() and not is_compiled()
@@ -132,7 +153,7 @@ def may_need_grad(tensor: Tensor) -> bool:
 def _compares_sizes_freely() -> bool:
     """Whether ``max`` and ``min`` leave a graph free for sizes in any order."""
     # Dynamo makes them symbolic itself, and in torch 2.9 it refuses sym_max on plain ints.
-    return torch.compiler.is_dynamo_compiling() or not is_traced()
+    return is_dynamo_compiling() or not is_traced()
 
 
 def longest(sizes: Sequence[int]) -> int:
@@ -151,7 +172,7 @@ def shortest(sizes: Sequence[int]) -> int:
 
 def holds(condition: bool) -> bool:
     """``condition`` on sizes. If a graph's values decide it, it is checked when the graph runs."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
 
@@ -176,8 +197,8 @@ def has_exact_matmul() -> bool:
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """Autocast lowers ``bmm``'s precision, and refuses the other half dtype in some operators."""
-    device = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if device not in ("meta", "lazy") and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return nullcontext()
 
@@ -213,15 +234,21 @@ def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequen
 
 def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
     """``torch.sparse.mm``'s extremes, and which entry of ``selection`` gave each."""
-    with torch.enable_grad():  # the operator finds winners only for a backward pass
-        table = table.detach().requires_grad_()
-        values, winners = torch.ops.aten._sparse_mm_reduce_impl(selection, table, reduce)
-    return values.detach(), winners
+    # The operator finds winners only for a backward pass. Below autograd nothing is saved for
+    # one, so no saved-tensor hook is handed a sparse tensor.
+    selection.requires_grad_()
+    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.aten._sparse_mm_reduce_impl(selection, table, reduce)
 
 
 def softmax_backward(grad: Tensor, result: Tensor, dim: int) -> Tensor:
     """The fused gradient of a softmax, which has derivatives of its own."""
     return torch._softmax_backward_data(grad, result, dim, result.dtype)
+
+
+def is_loading_legacy_file() -> bool:
+    """Whether ``torch.load`` is reading its old format, whose tensors get their values last."""
+    return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 
 def ragged_dim(jagged: Any) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, layout, runtime, shapes, tensors
+from torchops._core import arguments, bounds, layout, runtime, shapes, stored, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public, refuse_jit_trace
 
@@ -15,6 +15,8 @@ Derived = TypeVar("Derived")
 
 # Lengths are added up before their total is checked. Below this, the sum cannot overflow.
 _MAX_LENGTH = 2**36
+# Advice for segments that end before the input does.
+SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, append the total. "
 
 
 class Segments:
@@ -42,6 +44,7 @@ class Segments:
     _members: Tensor | None = None  # (*batch, M): for spans, each member's position. Else M = size
     _extent: Tensor | None = None  # (*batch, size, 0), for spans
     _ordered = False  # whether `_slots` is known never to fall
+    _unchecked = False  # whether it was loaded before its tensors had their values
     _derived: dict[str, Any]
 
     def __init__(self) -> None:
@@ -121,7 +124,7 @@ class Segments:
                 "shape. Give each span both."
             )
         arguments.check_same_device(op, "ends", last, "starts", first.device)
-        rule = f"a span needs 0 <= start <= end <= {extent}, the size"
+        rule = "a span needs 0 <= start <= end <= size"
         _require(op, "starts", first, first >= 0, rule)
         _require(op, "ends", last, (first <= last) & (last <= extent), rule)
         totals = (last - first).cumsum(-1)
@@ -129,7 +132,7 @@ class Segments:
         shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
         members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
         room = first.new_empty((*first.shape[:-1], extent, 0))
-        return made({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
+        return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
 
     @property
     def count(self) -> int:
@@ -167,27 +170,26 @@ class Segments:
         rank = rank - self.offsets.gather(-1, self._slots)
         return torch.where(self._slots < self.count, rank, -1)
 
-    def to(self, device: torch.device | str | int) -> "Segments":
-        """The same segments on ``device``."""
-        target = torch.device(device)
-        if self._slots.is_cpu:
-            return self._mapped(lambda leaf: arguments.on_device("", "", leaf, target))
-        return self._mapped(lambda leaf: leaf.to(target))
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
+        """The same segments on ``device``, moved as by ``Tensor.to``."""
+        return self._mapped(lambda leaf: leaf.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> "Segments":
         """The same segments in pinned memory. A ``DataLoader`` calls this."""
         return self._mapped(Tensor.pin_memory)
 
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Segments":
-        old = _leaves(self)
-        new = {name: move(leaf) for name, leaf in old.items()}
-        return self if new["_slots"] is old["_slots"] else made(new, self._ordered)
+        moved = {name: move(leaf) for name, leaf in _leaves(_verified(self)).items()}
+        return self if moved["_slots"] is self._slots else new(moved, self._ordered)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**_leaves(self), "_ordered": self._ordered}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _derived={})
+        vars(self).update(vars(new(stored.leaves(state), state.get("_ordered", False))))
+        self._unchecked = True
+        if not runtime.is_loading_legacy_file():
+            _verified(self)
 
     def __repr__(self) -> str:
         batch = tuple(self._lengths.shape[:-1])
@@ -201,7 +203,28 @@ def _leaves(segments: Segments) -> dict[str, Tensor]:
     return leaves
 
 
-def made(leaves: dict[str, Any], ordered: bool = False) -> Segments:
+def _verified(segments: Segments) -> Segments:
+    if segments._unchecked and not runtime.is_traced():
+        stored.check_values(_leaves(segments), segments._ordered)
+        segments._unchecked = False
+    return segments
+
+
+def new(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
+    """Segments that autograd may save, even if they are made in ``inference_mode``."""
+    if not runtime.is_compiling() and any([leaf.is_inference() for leaf in leaves.values()]):
+        with torch.inference_mode(False):
+            leaves = {name: _normal_copy(leaf) for name, leaf in leaves.items()}
+    return _from_leaves(leaves, ordered)
+
+
+def _normal_copy(leaf: Tensor) -> Tensor:
+    if not leaf.is_inference():
+        return leaf
+    return leaf.clone().pin_memory() if leaf.is_cpu and leaf.is_pinned() else leaf.clone()
+
+
+def _from_leaves(leaves: dict[str, Any], ordered: bool = False) -> Segments:
     segments = object.__new__(Segments)
     segments._slots, segments._lengths = leaves["_slots"], leaves["_lengths"]
     segments._members, segments._extent = leaves.get("_members"), leaves.get("_extent")
@@ -209,7 +232,8 @@ def made(leaves: dict[str, Any], ordered: bool = False) -> Segments:
     return segments
 
 
-runtime.register_pytree(Segments, _leaves, made)
+runtime.register_pytree(Segments, _leaves, _from_leaves)
+torch.serialization.add_safe_globals([Segments])
 
 
 def _checked(op: str, name: str, value: TensorLike) -> Tensor:
@@ -266,7 +290,7 @@ def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segme
     )
     # A position's segment is the number of segments that end at or before it.
     slots = _histogram(ends.clamp(0, total), total).cumsum(-1)
-    return made({"_slots": slots, "_lengths": lengths}, ordered=True)
+    return new({"_slots": slots, "_lengths": lengths}, ordered=True)
 
 
 def _without_none(ids: Any) -> Any:
@@ -281,7 +305,7 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
         least, most = map(int, torch.aminmax(given))
         total = _size(op, "count", max(most + 1, 0) if count is None else count, given)
         if least >= 0 and most < total:  # the usual case, in fewer passes
-            return made({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
+            return new({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
     if count is None:
         count = largest(given.clamp_max(2**62) + 1)
     total = _size(op, "count", count, given)
@@ -297,22 +321,20 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
     )
     # A compiled graph may run ahead of the check, and must not write out of bounds.
     slots = torch.where(given < 0, total, given.clamp_max(total))
-    return made({"_slots": slots, "_lengths": _histogram(slots, total)})
+    return new({"_slots": slots, "_lengths": _histogram(slots, total)})
 
 
 def checked(op: str, given: "Segments | TensorLike") -> Segments:
     """An op's ``segments`` argument."""
     refuse_jit_trace(op, "the segments")
-    return given if isinstance(given, Segments) else from_ids(op, given)
+    return _verified(given) if isinstance(given, Segments) else from_ids(op, given)
 
 
 def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
     """Bring ``segments`` to ``device`` from the host."""
     if segments._slots.device == device:
         return segments
-    if not segments._slots.is_cpu:
-        arguments.check_same_device(op, "segments", segments._slots, "input", device)
-    return segments.to(device)
+    return segments._mapped(lambda leaf: arguments.on_device(op, "segments", leaf, device, True))
 
 
 def with_spare(segments: Segments) -> Segments:
@@ -323,7 +345,7 @@ def with_spare(segments: Segments) -> Segments:
     }
     if segments._members is not None:
         leaves["_members"] = tensors.with_spare(segments._members, (-1,))
-    return made(leaves, segments._ordered)
+    return new(leaves, segments._ordered)
 
 
 def refuse_spans(op: str, segments: Segments) -> None:

@@ -138,14 +138,14 @@ def _take_strided(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Ten
 
 def savable(tensor: Tensor) -> Tensor:
     """``tensor``, or a copy that autograd may save if it was made in ``inference_mode``."""
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and tensor.is_inference():
+    if torch.is_grad_enabled() and not runtime.is_compiling() and tensor.is_inference():
         return tensor.clone()
     return tensor
 
 
 def copy_if_aliased(source: Tensor, target: Tensor) -> Tensor:
     """``source``, or a copy of it if a write to ``target`` could change it."""
-    if torch.compiler.is_compiling():
+    if runtime.is_compiling():
         return runtime.copy_in_graph(source)
     # Lazy and XLA tensors have no address to compare.
     if (target.is_cpu or target.is_cuda) and runtime.route(source, target) != "traced":

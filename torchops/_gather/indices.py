@@ -19,6 +19,8 @@ def check(op: str, index: Tensor, plan: Plan, fix: str, column: int | None = Non
         one_each = column is None and plan.batch_dims == dim < rank < len(input)
         if one_each and index.shape == input[:rank] and 0 <= value < input[rank]:
             hint = f"If each index is a position in dim {rank}, pass batch_dims={rank}."
+        if value == -100 and column is None and fix == "fill":
+            hint = "If it marks a label to skip, pass ignore_index=-100."
         name = bounds.subscript("indices", at if column is None else [*at, column])
         return IndexError(
             f"{op}: {name} is {value}, but dim {dim} of input {tuple(input)} has size "

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime
+from torchops._core import dtypes
 from torchops._core.kernels import Kernel, Table
 from torchops._gather import cpu, eager, portable
 from torchops._gather.plan import Plan
@@ -98,12 +98,7 @@ READ: Table[Plan, Read] = Table(
         can=_repeats_half_gradient,
         pays=lambda plan: plan.device.type != "cpu",
     ),
-    Kernel(
-        "widened",
-        portable.gather_widened,
-        routes=("traced",),
-        can=lambda plan: runtime.is_compiled() and _repeats_half_gradient(plan),
-    ),
+    Kernel("widened", portable.gather_widened, routes=("traced",), can=_repeats_half_gradient),
     Kernel(
         "direct",
         eager.gather,

@@ -47,6 +47,8 @@ def of(
     route = runtime.route(input, index, updates)
     strides = () if route == "traced" else input.stride()
     grad = input.requires_grad or (updates is not None and updates.requires_grad)
+    if route == "traced" and runtime.is_transformed():  # vmap hides requires_grad
+        grad = True
     return _plan(
         route,
         op,

@@ -33,7 +33,7 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
 
 
 def gather_widened(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """The compiler fuses the conversions away, and adds up the gradient in float32."""
+    """Adds up the gradient in float32. A compiler fuses the conversions away."""
     return gather(input.float(), coordinates, plan).to(input.dtype)
 
 

@@ -48,7 +48,7 @@ def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
         values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
     else:
         values = gathers.read(batch, [rows, steps], 0, 0)
-    return values, segments.made({"_slots": rows.clone(), "_lengths": lengths}, ordered=True)
+    return values, segments.new({"_slots": rows.clone(), "_lengths": lengths}, ordered=True)
 
 
 def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:
@@ -80,7 +80,8 @@ def pad_by_segments(
     if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], given.size):
         raise ValueError(
             f"{op}: values has shape {tuple(values.shape)}, but for {given} it must start with "
-            f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first."
+            f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first. "
+            + segments.SHORT_OFFSETS.strip()
         )
     width = segments.largest(lengths) if size is None else size
     if not runtime.is_traced():

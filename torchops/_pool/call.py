@@ -54,7 +54,7 @@ def pool(request: Pool, input: Tensor, dim: Any, selection: Selection) -> list[T
 def _directly(request: Pool, input: Tensor, dim: Any, selection: Selection) -> Tensor | None:
     """The result of one of ``kernels.DIRECT``, if the call is plain enough for that."""
     mask, lengths, weights, given = selection
-    table = None if torch.compiler.is_compiling() else kernels.DIRECT.get(request.statistic)
+    table = None if runtime.is_compiling() else kernels.DIRECT.get(request.statistic)
     if table is None or type(input) is not Tensor or not input.is_cpu:
         return None
     if lengths is not None or weights is not None or given is not None or request.needs_position:
@@ -135,6 +135,11 @@ def _refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
     bounds.require(valid, f"{op}: a {noun} {rule}", complaint)
 
 
+def _rows(jagged: Any) -> tuple[Tensor, Tensor]:
+    offsets, lengths = jagged.offsets(), jagged.lengths()
+    return offsets[:-1], offsets.diff() if lengths is None else lengths
+
+
 def _pool_jagged(request: Pool, input: Any, dim: Any, selection: Selection) -> list[Tensor]:
     """A jagged tensor is a packed batch with its offsets."""
     op, ragged = request.op, runtime.ragged_dim(input)
@@ -148,8 +153,13 @@ def _pool_jagged(request: Pool, input: Any, dim: Any, selection: Selection) -> l
     def packed(name: str, value: Any) -> Any:
         if value is None:
             return None
-        if not getattr(value, "is_nested", False) or value.offsets() is not input.offsets():
-            raise ValueError(f"{op}: {name} must be jagged, and share the input's offsets.")
+        message = f"{op}: {name} must be jagged, with the input's offsets and lengths."
+        if getattr(value, "layout", None) != torch.jagged:
+            raise ValueError(message)
+        for ours, theirs in zip(_rows(input), _rows(value), strict=True):
+            if ours.shape != theirs.shape or ours.device != theirs.device:
+                raise ValueError(message)
+            bounds.require(ours == theirs, message, lambda at: ValueError(message))
         return value.values()
 
     values, offsets, lengths = input.values(), input.offsets(), input.lengths()

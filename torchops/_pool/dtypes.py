@@ -11,6 +11,8 @@ from torchops._core import arguments, dtypes
 def _checked(op: str, input: Tensor) -> torch.dtype:
     if type(input) is Tensor or not isinstance(input, Tensor) or input.layout != torch.jagged:
         arguments.check_dense(op, "input", input)
+    else:
+        arguments.check_dtype(op, "input", input)
     return input.dtype
 
 

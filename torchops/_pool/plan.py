@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchops._core import arguments, kernels, layout, runtime, shapes
 from torchops._core.runtime import Route
+from torchops._core.segments import SHORT_OFFSETS
 from torchops._core.shapes import Dims, Shape
 
 
@@ -194,6 +195,8 @@ def _plan(
         kept = _lengths_mask(op, lengths, shape, dims)
     scale = None if weights is None else align(op, "weights", weights, shape, dims)
     reduced = shapes.resized(shape, dims, sizes)
+    if segments is not None and route != "traced" and 0 not in reduced:
+        shapes.check_affordable(op, reduced, dtype.itemsize, "the largest id, or the count")
     return Plan(
         route, device, dtype, wide, may_round, shape, strides, dims, kept, scale, slots, reduced
     )
@@ -221,7 +224,8 @@ def check_has_positions(op: str, plan: Plan) -> None:
     if zeros and all([dim in plan.dims for dim in zeros]):
         raise ValueError(
             f"{op}: dim {zeros[0]} of input {tuple(plan.shape)} is pooled but has size 0. "
-            "Pad it to at least one position and mask that out, or check dim."
+            "Check dim, or give it one position of padding: pass size=1 to pad_packed or "
+            "stack_padded."
         )
 
 
@@ -235,10 +239,12 @@ def segment_dim(op: str, shape: Shape, given: int | Dims | None, batch: Shape, s
         [a == 1 or b == 1 or a == b for a, b in zip(batch, shape[: len(batch)], strict=True)]
     )
     if not fits or not runtime.holds(shape[dim] == size):
+        short = fits and size < shape[dim]
         raise ValueError(
             f"{op}: segments of batch shape {tuple(batch)} and size {size} do not fit dim {dim} of "
             f"input {tuple(shape)}. Their batch dims are the input's leading dims, and dim must "
-            "come after those and have that size. Pass dim, or make the segments with size."
+            f"come after those and have that size. {SHORT_OFFSETS * short}Pass dim, or make the "
+            "segments with size to leave the rest out."
         )
     return dim
 
@@ -301,11 +307,14 @@ def align(op: str, name: str, mask: Shape, input: Shape, pooled: Dims) -> list[i
     if batch == 0 and _aligned((1, *mask), input, pooled) is not None:
         fixes.append(f"pass {name}[None] to use it for all rows")
     width = max(len(mask) - 1, 1)
-    for start in range(rank - width, -1, -1):
-        dims = tuple(range(start, start + width))
-        if len(mask) > 1 and _aligned(mask, input, dims) is not None:
-            fixes.append(f"pass dim={dims if width > 1 else start}")
-            break
+    if 1 < len(mask) <= pooled[0] and tuple(mask) == tuple(input[: len(mask)]):
+        fixes.append(f"pass {name}[...{', None' * (rank - len(mask))}] to use it for whole rows")
+    else:
+        for start in range(rank - width, -1, -1):
+            dims = tuple(range(start, start + width))
+            if len(mask) > 1 and _aligned(mask, input, dims) is not None:
+                fixes.append(f"pass dim={dims if width > 1 else start}")
+                break
     if name == "mask" and tuple(mask) in ((rows,), (rows, len(pooled))):
         fixes.append("pass it as lengths= if it holds lengths, or as segments= if it holds ids")
     raise ValueError(

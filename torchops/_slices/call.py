@@ -41,7 +41,7 @@ def write(
     starts = _starts(op, given, plan, "drop" if policy == "raise" and lengths is None else None)
     if lengths is not None:
         lengths = _checked_lengths(op, given, lengths, plan, policy)
-    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
+    if in_place or runtime.is_compiling():  # a compiler may choose to write in place
         updates = tensors.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):

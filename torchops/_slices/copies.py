@@ -61,10 +61,10 @@ def _rows(batch: Tensor, offset: Any, count: int) -> Tensor:
 
 def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     """Write ``rows`` into the leading corner of ``dst[offset:]``."""
-    if in_place or torch.compiler.is_compiling():  # a compiler may choose to write in place
+    if in_place or runtime.is_compiling():  # a compiler may choose to write in place
         rows = tensors.copy_if_aliased(rows, dst)
     # Under vmap, a clone of an unbatched dst could not take batched rows.
-    if not isinstance(offset, Tensor) and (in_place or not runtime.is_transformed()):
+    if not isinstance(offset, Tensor) and (in_place or not runtime.is_transformed(dst, rows)):
         result = dst if in_place else dst.clone()
         corner = result.narrow(0, offset, rows.shape[0])
         for dim in range(1, dst.ndim):

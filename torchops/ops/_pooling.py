@@ -265,7 +265,7 @@ def global_var_pool(
     """
     op = "global_var_pool"
     result, wide = dtypes.of_spread(op, input, dtype)
-    lost = arguments.number(op, "correction", correction, torch.float64)
+    lost = arguments.real(op, "correction", correction)
     request = Pool(op, statistics.variance, result, wide, keepdim, empty, lost)
     return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
@@ -295,7 +295,7 @@ def global_std_pool(
     """
     op = "global_std_pool"
     result, wide = dtypes.of_spread(op, input, dtype)
-    lost = arguments.number(op, "correction", correction, torch.float64)
+    lost = arguments.real(op, "correction", correction)
     request = Pool(op, statistics.deviation, result, wide, keepdim, empty, lost)
     return pool(request, input, dim, Selection(mask, lengths, weights, segments))[0]
 
