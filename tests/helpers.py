@@ -105,6 +105,27 @@ def on_route(name):
 
 
 @contextmanager
+def producers():
+    """Yields a set that gets (table, kernel) for each kernel that gives a result."""
+    seen = set()
+
+    def watched(table, kernel, run):
+        def watcher(*arguments):
+            result = run(*arguments)
+            if result is not NotImplemented:
+                seen.add((table.name, kernel.name))
+            return result
+
+        return watcher
+
+    with pytest.MonkeyPatch.context() as patch:
+        for table in kernels.TABLES:
+            for kernel in (*table.kernels, table.portable):
+                patch.setattr(kernel, "run", watched(table, kernel, kernel.run))
+        yield seen
+
+
+@contextmanager
 def profiled():
     """Yields a list that gets each operator's event. A dispatch mode would change the route."""
     events = []

@@ -7,30 +7,15 @@ import pytest
 import torch
 
 import torchops
-from tests.helpers import KERNELS, on_route, with_gradients
+from tests.helpers import KERNELS, on_route, producers, with_gradients
 from tests.table import CASES, Inputs
 from torchops._core import kernels
-from torchops._gather import kernels as gather
-from torchops._padding import kernels as padding
-from torchops._pool import kernels as pool
-from torchops._slices import kernels as slices
-
-FOUND = [each for module in (gather, padding, pool, slices) for each in vars(module).values()]
-TABLES = [each for each in [*FOUND, *pool.DIRECT.values()] if isinstance(each, kernels.Table)]
 
 
 @pytest.fixture
-def ran(monkeypatch):
-    """The set of (table, kernel) that have been chosen."""
-    seen, choose = set(), kernels.Table.choose
-
-    def watched(table, plan):
-        run = choose(table, plan)
-        seen.add((table.name, next((k.name for k in table.kernels if k.run is run), "portable")))
-        return run
-
-    monkeypatch.setattr(kernels.Table, "choose", watched)
-    return seen
+def ran():
+    with producers() as seen:
+        yield seen
 
 
 def test_the_table_of_cases_reaches_every_eager_kernel(ran):
@@ -41,7 +26,9 @@ def test_the_table_of_cases_reaches_every_eager_kernel(ran):
                 for dtype in (torch.float32, torch.bfloat16):
                     tensors = case.make(Inputs(dtype=dtype))
                     case(*tensors), with_gradients(case, tensors)
-    every = {(t.name, k.name) for t in TABLES for k in t.kernels if "traced" not in k.routes}
+    every = {
+        (t.name, k.name) for t in kernels.TABLES for k in t.kernels if "traced" not in k.routes
+    }
     assert not every - ran
 
 
@@ -121,6 +108,11 @@ def test_a_compiled_average_calls_the_eager_kernels():
     for shape in ((16, 256, 256), (4, 20, 96)):
         compiled(data(*shape), torch.ones(shape[:2], dtype=torch.bool))
     assert ["_masked_sum" in graph.code for graph in graphs] == [True, False]
+
+
+def test_forcing_a_kernel_that_does_not_exist_fails():
+    with pytest.raises(ValueError, match="embeding_bag"), kernels.forced("embeding_bag"):
+        pass
 
 
 def test_a_cached_plan_skips_no_check():

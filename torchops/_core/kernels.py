@@ -1,87 +1,121 @@
 """Tables of kernels, and the cache that keeps each plan with the kernels chosen for it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
+import torch
+from torch import Tensor
+
+from torchops._core import runtime
 from torchops._core.runtime import Route
+from torchops._core.shapes import Shape
 
 # Plans that each planner keeps. Padded lengths vary, so a model may show a few hundred shapes.
 _CACHED_PLANS = 2048
 
+TABLES: list["Table"] = []
 _caches: list[Any] = []
 _forced: list[str] = []
 
+# The first fields of a Plan, in their order.
+Described: TypeAlias = tuple[Route, torch.device, torch.dtype, bool, Shape, Shape]
 
-class Planned(Protocol):
+
+@dataclass
+class Plan:
+    """What every family knows of a call. Under a trace there are no strides."""
+
     route: Route
-    chosen: dict[str, Any]  # for each table's name, the kernel that it chose
+    device: torch.device
+    dtype: torch.dtype
+    grad: bool  # whether autograd may be recording
+    shape: Shape
+    strides: Shape
+    chosen: dict[Any, Any] = field(default_factory=dict, kw_only=True)
 
 
-Plan = TypeVar("Plan", bound=Planned)
-Run = TypeVar("Run")
-Arguments = ParamSpec("Arguments")
+def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> Described:
+    """For a call on ``input``, a second differentiable tensor, and those that hold positions."""
+    route = runtime.route(input, data, *positions)
+    grad = input.requires_grad or (data is not None and data.requires_grad)
+    if route == "traced":
+        grad = grad or runtime.is_transformed()  # vmap hides requires_grad
+    strides = () if route == "traced" else input.stride()
+    return route, input.device, input.dtype, grad and torch.is_grad_enabled(), input.shape, strides
+
+
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
+Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 
 def _always(plan: object) -> bool:
     return True
 
 
-class Kernel(Generic[Plan, Run]):
+@dataclass
+class Kernel(Generic[AnyPlan]):
     """A row of a table. It is correct on ``routes`` where it ``can``, and faster where it ``pays``.
 
     On the "traced" route, neither condition may compare a size. Neither may assume the other.
     """
 
-    def __init__(
-        self,
-        name: str,
-        run: Run,
-        routes: tuple[Route, ...] = ("cpu",),
-        can: Callable[[Plan], bool] = _always,
-        pays: Callable[[Plan], bool] = _always,
-    ) -> None:
-        self.name, self.run, self.routes, self.can, self.pays = name, run, routes, can, pays
+    name: str
+    run: Callable[..., Any]
+    routes: tuple[Route, ...] = ("cpu",)
+    can: Callable[[AnyPlan], bool] = _always
+    pays: Callable[[AnyPlan], bool] = _always
 
 
-class Table(Generic[Plan, Run]):
-    """Kernels for one job. The first that can and pays runs, and ``portable`` if none does."""
+class Table(Generic[AnyPlan]):
+    """The first kernel that can and pays runs, and ``portable`` if none does.
 
-    def __init__(self, name: str, *kernels: Kernel[Plan, Run], portable: Run) -> None:
-        self.name, self.kernels, self.portable = name, kernels, portable
+    An eager kernel that meets values which it cannot handle returns ``NotImplemented``, and the
+    search goes on below it.
+    """
 
-    def choose(self, plan: Plan) -> Run:
+    def __init__(self, name: str, *kernels: Kernel[AnyPlan], portable: Callable[..., Any]) -> None:
+        self.name, self.kernels = name, kernels
+        self.portable: Kernel[AnyPlan] = Kernel("portable", portable)
+        TABLES.append(self)
+
+    def choose(self, plan: AnyPlan) -> Kernel[AnyPlan]:
         if self.name not in plan.chosen:
-            plan.chosen[self.name] = self._first(plan)
+            plan.chosen[self.name] = self._first(plan, self.kernels)
         return plan.chosen[self.name]
 
-    def _first(self, plan: Plan) -> Run:
-        for kernel in self.kernels:
+    def run(self, plan: AnyPlan, *arguments: Any) -> Any:
+        kernel = plan.chosen.get(self.name) or self.choose(plan)
+        result = kernel.run(*arguments)
+        while plan.route != "traced" and result is NotImplemented:
+            kernel = self._first(plan, self.kernels[self.kernels.index(kernel) + 1 :])
+            result = kernel.run(*arguments)
+        return result
+
+    def _first(self, plan: AnyPlan, kernels: Sequence[Kernel[AnyPlan]]) -> Kernel[AnyPlan]:
+        for kernel in kernels:
             if plan.route not in kernel.routes:
                 continue
             # `pays` comes first, since for a small call it is the quicker to say no.
             if (kernel.name in _forced if _forced else kernel.pays(plan)) and kernel.can(plan):
-                return kernel.run
+                return kernel
         return self.portable
 
 
-def planner(
-    make: Callable[Concatenate[Route, Arguments], Plan],
-) -> Callable[Concatenate[Route, Arguments], Plan]:
-    """Cache ``make``, a pure function of hashables, except under a trace.
+def planner(make: Planner) -> Planner:
+    """Cache ``make``, a pure function of ``describe``'s result and hashables, unless traced.
 
     Pass it no tensor, which the cache would keep alive, and no bool for an int, since True == 1.
     """
-    cached: Any = functools.lru_cache(_CACHED_PLANS)(make)
+    cached = functools.lru_cache(_CACHED_PLANS)(make)
     _caches.append(cached)
 
-    def plan(route: Route, *arguments: Any) -> Plan:
-        return (
-            cast(Any, make)(route, *arguments) if route == "traced" else cached(route, *arguments)
-        )
+    def plan(call: Described, *arguments: Any) -> Plan:
+        return make(call, *arguments) if call[0] == "traced" else cached(call, *arguments)
 
-    return cast(Any, plan)
+    return cast(Planner, plan)
 
 
 @contextmanager
@@ -90,6 +124,9 @@ def forced(*names: str) -> Iterator[None]:
 
     It acts on all threads. With no names, the tables choose as usual.
     """
+    known = {"portable", *[kernel.name for table in TABLES for kernel in table.kernels]}
+    if not known.issuperset(names):
+        raise ValueError(f"No table has a kernel named {sorted(set(names) - known)}.")
 
     def switch(to: list[str]) -> None:
         _forced[:] = to

@@ -123,7 +123,7 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager(tensor)
 
 
-def is_final_gradient(grad: Tensor) -> bool:
+def is_first_order_backward(grad: Tensor) -> bool:
     """Whether a backward pass is an ordinary one: no graph, and no batched gradients."""
     return (
         not torch.is_grad_enabled()
@@ -132,9 +132,9 @@ def is_final_gradient(grad: Tensor) -> bool:
     )
 
 
-def is_raw_gradient(grad: Tensor) -> bool:
+def is_plain_cpu_backward(grad: Tensor) -> bool:
     """Whether a backward pass may also treat ``grad`` as CPU memory."""
-    return is_final_gradient(grad) and route(grad) == "cpu"
+    return is_first_order_backward(grad) and route(grad) == "cpu"
 
 
 def records_grad(tensor: Tensor | None) -> bool:

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, runtime, tensors
 from torchops._gather import indices, kernels, portable
-from torchops._gather import plan as plans
-from torchops._gather.plan import Plan
+from torchops._gather.plan import Plan, make_plan
 
 
 def read(input: Tensor, coordinates: Sequence[Tensor], dim: int, batch_dims: int) -> Tensor:
     """Read at coordinates that are known to be in range."""
-    plan = plans.of("", input, coordinates[0], dim, batch_dims, len(coordinates))
-    return kernels.READ.choose(plan)(input, coordinates, plan)
+    plan = make_plan("", input, coordinates[0], dim, batch_dims, len(coordinates))
+    return kernels.READ.run(plan, input, coordinates, plan)
 
 
 def gather(
@@ -27,7 +26,7 @@ def gather(
     if policy != "raise" or not _kernel_checks(index, plan):
         return gather_nd(op, input, (index,), plan, policy, fill)
     try:
-        return kernels.READ.choose(plan)(input, (index,), plan)
+        return kernels.READ.run(plan, input, (index,), plan)
     except (IndexError, RuntimeError):
         if runtime.is_readable(index):
             indices.check(op, index, plan, "fill")
@@ -69,7 +68,7 @@ def gather_nd(
     if inside is not None and any([plan.shape[dim] == 0 for dim in indexed]):
         result = read(tensors.with_spare(input, indexed), usable, plan.dim, plan.batch_dims)
     else:
-        result = kernels.READ.choose(plan)(input, usable, plan)
+        result = kernels.READ.run(plan, input, usable, plan)
     return result if inside is None else _filled(result, inside, plan, fill)
 
 
@@ -92,13 +91,16 @@ def scatter(
     (index,), live = indices.resolve(op, (index,), plan, policy, "drop")
     if not in_place:
         table = kernels.OVERWRITE if reduce is None and live is None else kernels.COMBINE
-        return table.choose(plan)(input, portable.fold(index, live, updates, plan, reduce))
+        return table.run(plan, input, portable.fold(index, live, updates, plan, reduce))
     if 0 in plan.shape or 0 in plan.result:  # nothing changes, but the updates join the graph
         tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(
             tensors.indexable(updates).flatten()[:0].sum()
         )
         return input
     index, updates = tensors.copy_if_aliased(index, input), tensors.copy_if_aliased(updates, input)
-    write = portable.scatter_ if reduce else kernels.OVERWRITE_IN_PLACE.choose(plan)
-    write(input, portable.fold(index, live, updates, plan, reduce))
+    writes = portable.fold(index, live, updates, plan, reduce)
+    if reduce is None:
+        kernels.OVERWRITE_IN_PLACE.run(plan, input, writes)
+    else:
+        portable.scatter_(input, writes)
     return input

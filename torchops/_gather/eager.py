@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from torchops._core import runtime, shapes, tensors
-from torchops._gather import plan as plans
 from torchops._gather import portable
-from torchops._gather.plan import Plan
+from torchops._gather.plan import Plan, make_plan
 from torchops._gather.portable import Writes
 
 
@@ -41,9 +40,9 @@ class _Float32Backward(torch.autograd.Function):
             index = index * size + each
         flat = (*plan.shape[:dim], shapes.product(plan.shape[dim:end]), *plan.shape[end:])
         total = grad.new_zeros(flat, dtype=torch.float32)
-        reads = plans.of("", total, index, dim, plan.batch_dims)
+        reads = make_plan("", total, index, dim, plan.batch_dims)
         writes = portable.fold(index, None, grad.float(), reads, "sum")
-        add = total.scatter_add_ if runtime.is_final_gradient(grad) else total.scatter_add
+        add = total.scatter_add_ if runtime.is_first_order_backward(grad) else total.scatter_add
         total = add(dim, writes.index.expand(writes.updates.shape), writes.updates)
         return total.to(grad.dtype).view(plan.shape), None, *[None] * plan.depth
 

@@ -1,17 +1,13 @@
 """Which kernel a gather or a scatter runs, and why. The sweep checks the thresholds."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import torch
-from torch import Tensor
 
 from torchops._core import dtypes
 from torchops._core.kernels import Kernel, Table
 from torchops._gather import cpu, eager, portable
 from torchops._gather.plan import Plan
-from torchops._gather.portable import Writes
 
 # Elements of the result. Below this, working out offsets takes longer than torch.gather.
 MIN_GATHER_NUMEL = 2**15
@@ -25,8 +21,6 @@ MIN_LINE_READS = 8
 MAX_STRIDED_OUTPUT = 2**15
 # Reads in all. With fewer, sorting them for the backward pass costs more than it saves.
 MIN_SORTED_READS = 2**16
-
-Read: TypeAlias = Callable[[Tensor, Sequence[Tensor], Plan], Tensor]
 
 
 def _moves_something(plan: Plan) -> bool:
@@ -61,7 +55,7 @@ def _repeats_half_gradient(plan: Plan) -> bool:
 
 
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
-READ: Table[Plan, Read] = Table(
+READ: Table[Plan] = Table(
     "gather",
     Kernel(
         "columns",
@@ -110,19 +104,19 @@ READ: Table[Plan, Read] = Table(
 )
 
 # One table for writes that overwrite and skip nothing, and one for the rest.
-OVERWRITE: Table[Plan, Callable[[Tensor, Writes], Tensor]] = Table(
+OVERWRITE: Table[Plan] = Table(
     "overwrite",
     Kernel("direct", cpu.scatter, can=_moves_something),
     Kernel("lean", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
     portable=portable.scatter,
 )
-COMBINE: Table[Plan, Callable[[Tensor, Writes], Tensor]] = Table(
+COMBINE: Table[Plan] = Table(
     "combine",
     Kernel("direct", cpu.scatter, can=_moves_something),
     portable=portable.scatter,
 )
 # In place with a `reduce`, the portable kernel runs.
-OVERWRITE_IN_PLACE: Table[Plan, Callable[[Tensor, Writes], None]] = Table(
+OVERWRITE_IN_PLACE: Table[Plan] = Table(
     "overwrite in place",
     Kernel("direct", cpu.scatter_, can=lambda plan: not plan.grad),
     portable=portable.scatter_,

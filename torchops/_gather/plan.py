@@ -1,26 +1,18 @@
 """The shape rule of every gather and scatter: integers in, integers out."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, kernels, runtime, shapes
-from torchops._core.runtime import Route
+from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class Plan:
+class Plan(kernels.Plan):
     """The input splits into batch dims, outer dims, ``depth`` indexed dims and inner dims."""
 
-    route: Route
-    device: torch.device
-    dtype: torch.dtype
-    grad: bool  # whether autograd is recording
-    shape: Shape
-    strides: Shape
     index: Shape  # the shape of each coordinate
     dim: int  # the first indexed dim
     batch_dims: int
@@ -31,10 +23,9 @@ class Plan:
     reads: int  # by each row of the index
     width: int  # elements in each read
     lined_up: list[int]  # a coordinate's shape with the reads at `dim`, as torch.gather takes it
-    chosen: dict[str, Any] = field(default_factory=dict)
 
 
-def of(
+def make_plan(
     op: str,
     input: Tensor,
     index: Tensor,
@@ -44,24 +35,7 @@ def of(
     updates: Tensor | None = None,
 ) -> Plan:
     """The plan for ``depth`` coordinates like ``index``. Dims may be as the user gave them."""
-    route = runtime.route(input, index, updates)
-    strides = () if route == "traced" else input.stride()
-    grad = input.requires_grad or (updates is not None and updates.requires_grad)
-    if route == "traced" and runtime.is_transformed():  # vmap hides requires_grad
-        grad = True
-    return _plan(
-        route,
-        op,
-        input.device,
-        input.dtype,
-        grad and torch.is_grad_enabled(),
-        input.shape,
-        strides,
-        index.shape,
-        dim,
-        batch_dims,
-        depth,
-    )
+    return _plan(kernels.describe(input, updates, index), op, index.shape, dim, batch_dims, depth)
 
 
 def count_batch_dims(op: str, given: int, indices: Shape, most: int) -> int:
@@ -119,30 +93,16 @@ def _broadcast_batch(op: str, input: Shape, indices: Shape, batch_dims: int) -> 
 
 @kernels.planner
 def _plan(
-    route: Route,
-    op: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    grad: bool,
-    shape: Shape,
-    strides: Shape,
-    index: Shape,
-    given_dim: int | None,
-    given_batch_dims: int,
-    depth: int,
+    call: Described, op: str, index: Shape, given_dim: int | None, given_batch_dims: int, depth: int
 ) -> Plan:
+    shape = call[4]
     count = count_batch_dims(op, given_batch_dims, index, len(index))
     dim = _indexed_dim(op, shape, given_dim, count)
     batch = _broadcast_batch(op, shape, index, count)
     picks, inner = index[count:], shape[dim + depth :]
     reads = shapes.product(picks)
     return Plan(
-        route=route,
-        device=device,
-        dtype=dtype,
-        grad=grad,
-        shape=shape,
-        strides=strides,
+        *call,
         index=index,
         dim=dim,
         batch_dims=count,

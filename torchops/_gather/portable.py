@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.shapes import Dims
-from torchops._gather import plan as plans
-from torchops._gather.plan import Plan
+from torchops._gather.plan import Plan, make_plan
 
 
 def _ending_at(end: int, count: int) -> Dims:
@@ -24,7 +23,7 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
         count = len(shared)
         moved = [c.movedim(shared, _ending_at(batch_dims, count)) for c in coordinates]
         input = input.squeeze(shared)
-        inner = plans.of("", input, moved[0], dim - count, batch_dims - count, plan.depth)
+        inner = make_plan("", input, moved[0], dim - count, batch_dims - count, plan.depth)
         return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
     if batch_dims and runtime.is_jit_tracing():
         input = input.expand(*plan.batch, *input.shape[batch_dims:])

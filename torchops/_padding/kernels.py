@@ -1,9 +1,5 @@
 """Which kernel stacks a padded batch, and why. Packing and unpacking use the gathers' kernels."""
 
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
-
 from torchops._core.kernels import Kernel, Table
 from torchops._padding import eager, portable
 from torchops._padding.plan import Plan
@@ -15,7 +11,7 @@ def _pad_sequence_can(plan: Plan) -> bool:
     return exact and plan.dims == (0,) and plan.sizes[0] == max(plan.lengths[0])
 
 
-STACK: Table[Plan, Callable[[Sequence[Tensor], Tensor, Plan], Tensor]] = Table(
+STACK: Table[Plan] = Table(
     "stack",
     # Its loop is in C++, but its backward is quadratic.
     Kernel("pad_sequence", eager.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad),

@@ -1,30 +1,26 @@
 """The shape rule of a padded stack. It is not cached: the key would be as long as the work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, runtime, shapes
+from torchops._core import arguments, kernels, runtime, shapes
 from torchops._core.arguments import Integer, Integers
-from torchops._core.runtime import Route
 from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class Plan:
-    route: Route
-    grad: bool  # whether any element requires a gradient
+class Plan(kernels.Plan):
     dims: Dims  # the elements' padded dims, ascending
     sizes: list[int]  # the padded size of each of `dims`
     lengths: list[list[int]]  # for each of `dims`, every element's own size
     left: bool
     fill: Any
-    chosen: dict[str, Any] = field(default_factory=dict)
 
 
-def of(
+def make_plan(
     op: str,
     elements: Sequence[Tensor],
     dim: Integers,
@@ -48,8 +44,8 @@ def of(
         shapes.check_affordable(op, (len(every), *shape), first.itemsize, "size and multiple_of")
     dims = tuple(sorted(given))
     # The elements share a device, and what surrounds the call is the same for all of them.
-    route, grad = runtime.route(first), any([element.requires_grad for element in elements])
-    return Plan(route, grad, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
+    call = kernels.describe(first, next((each for each in elements if each.requires_grad), None))
+    return Plan(*call, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
 
 
 def _check_shapes(op: str, every: Sequence[Shape], dims: Dims) -> None:

@@ -24,7 +24,7 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         result, mask = ctx.saved_tensors
-        if runtime.is_raw_gradient(grad):
+        if runtime.is_plain_cpu_backward(grad):
             slope = runtime.softmax_backward(grad, result, ctx.dim)
             if not tensors.may_hold_nan(slope):  # so the weights of 0 have cleared the padding
                 return slope, None, None, None

@@ -68,8 +68,8 @@ def _directly(request: Pool, input: Tensor, dim: Any, selection: Selection) -> T
     if dim is not None:
         dim = arguments.integers(request.op, "dim", dim)
     plan = plans.of(request.op, input, dim, request.wide, may_round=True, mask=mask)
-    kernel = table.choose(plan)
-    if kernel is None:
+    kernel = table.choose(plan).run
+    if kernel is table.portable.run:
         return None
     if mask is not None and mask.dtype != torch.bool:
         mask = masks.boolean(request.op, mask, plan.device)
@@ -236,4 +236,4 @@ def softmax(
             0 if n == 0 else size for n, size in zip(input.shape, groups.plan.shape, strict=True)
         ]
         return input.expand(shape).to(dtype, copy=True)
-    return kernels.SOFTMAX.choose(groups.plan)(groups, log, fill, dtype)
+    return kernels.SOFTMAX.choose(groups.plan).run(groups, log, fill, dtype)

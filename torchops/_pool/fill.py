@@ -42,7 +42,7 @@ class _Bitwise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (mask,) = ctx.saved_tensors
-        raw = runtime.is_raw_gradient(grad)
+        raw = runtime.is_plain_cpu_backward(grad)
         return bitwise(grad, mask) if raw else torch.where(mask, grad, 0), None, None
 
 

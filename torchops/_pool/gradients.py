@@ -22,7 +22,7 @@ class _Backward:
 
     def __init__(self, plan: Plan, grad: Tensor, mask: Tensor | None, slots: Tensor | None) -> None:
         self.plan, self.mask, self.slots = plan, mask, slots
-        self.raw = plan.route == "cpu" and runtime.is_raw_gradient(grad)
+        self.raw = plan.route == "cpu" and runtime.is_plain_cpu_backward(grad)
 
     def spread(self, values: Any) -> Any:
         return (
@@ -74,7 +74,7 @@ class Sum(torch.autograd.Function):
         if weights is not None:
             return *_weighted(groups, grad, input, weights, ctx.needs_input_grad[0]), None, None
         if divisor is not None:
-            final = runtime.is_final_gradient(grad)
+            final = runtime.is_first_order_backward(grad)
             grad = lean.divide(grad, divisor, plan.dtype) if final else grad / divisor
         slope = groups.spread(tensors.to(grad, plan.dtype))
         kept = groups.keep(slope) if ctx.zero is None else torch.where(mask, slope, ctx.zero)
@@ -129,7 +129,7 @@ class Squares(torch.autograd.Function):
         input, weights, mask, slots, center, mass, shift = ctx.saved_tensors
         grad = torch.zeros_like(shift) if grad is None else grad
         groups = _Backward(ctx.plan, grad, mask, slots)
-        plain = grad_shift is not None or not runtime.is_final_gradient(grad)
+        plain = grad_shift is not None or not runtime.is_first_order_backward(grad)
         groups.raw = groups.raw and not plain
         slope, factors = 2 * grad, None if weights is None else groups.keep(weights)
         # Only a second derivative reaches the shift.
@@ -203,7 +203,7 @@ class Picked(torch.autograd.Function):
         zeros = grad.new_zeros([*others[:dim], plan.length, *others[dim:]])
         slope = grad.squeeze(dims[1:])
         index = position.squeeze(dims[1:]).expand(slope.shape)
-        if not runtime.is_raw_gradient(grad):
+        if not runtime.is_plain_cpu_backward(grad):
             zeros = zeros.scatter_add(dim, index, slope)
         elif plan.segments is None:
             tensors.raw(zeros).scatter_(dim, index, tensors.raw(slope))

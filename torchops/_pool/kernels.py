@@ -14,7 +14,6 @@ from torch import Tensor
 
 from torchops._core import dtypes, runtime, shapes
 from torchops._core.kernels import Kernel, Table
-from torchops._core.shapes import Dims
 from torchops._pool import (
     additive,
     bags,
@@ -179,7 +178,7 @@ def _unmasked_mean_can(plan: Plan) -> bool:
     return _is_unmasked(plan) and plan.dtype.is_floating_point and accurate
 
 
-def _direct_extreme(name: str, masked: Direct, unmasked: Direct) -> Table[Plan, Direct | None]:
+def _direct_extreme(name: str, masked: Direct, unmasked: Direct) -> Table[Plan]:
     return Table(
         name,
         Kernel(
@@ -189,7 +188,7 @@ def _direct_extreme(name: str, masked: Direct, unmasked: Direct) -> Table[Plan, 
             pays=lambda plan: math.prod(plan.shape) < MIN_SPARSE_NUMEL,
         ),
         Kernel("unmasked", unmasked, can=_is_unmasked),
-        portable=None,
+        portable=lambda *_: None,
     )
 
 
@@ -198,7 +197,7 @@ def _direct_end_can(plan: Plan) -> bool:
 
 
 # Tried first, for a CPU call with no gradient and no argument but a mask and `dim`.
-DIRECT: dict[object, Table[Plan, Direct | None]] = {
+DIRECT: dict[object, Table[Plan]] = {
     statistics.mean: Table(
         "direct mean",
         Kernel("direct", direct.mean, can=_direct_mean_can, pays=_direct_mean_pays),
@@ -208,19 +207,21 @@ DIRECT: dict[object, Table[Plan, Direct | None]] = {
             can=_unmasked_mean_can,
             pays=lambda plan: not _would_copy(plan),
         ),
-        portable=None,
+        portable=lambda *_: None,
     ),
     statistics.maximum: _direct_extreme("direct maximum", direct.maximum, direct.unmasked_maximum),
     statistics.minimum: _direct_extreme("direct minimum", direct.minimum, direct.unmasked_minimum),
     statistics.first: Table(
-        "direct first", Kernel("direct", direct.first, can=_direct_end_can), portable=None
+        "direct first",
+        Kernel("direct", direct.first, can=_direct_end_can),
+        portable=lambda *_: None,
     ),
     statistics.last: Table(
-        "direct last", Kernel("direct", direct.last, can=_direct_end_can), portable=None
+        "direct last", Kernel("direct", direct.last, can=_direct_end_can), portable=lambda *_: None
     ),
 }
 
-SUM: Table[Plan, Sum] = Table(
+SUM: Table[Plan] = Table(
     "sum",
     Kernel(
         "sparse_mm",
@@ -257,7 +258,7 @@ SUM: Table[Plan, Sum] = Table(
     portable=portable.total,
 )
 
-COUNT: Table[Plan, Callable[[Tensor, Dims, torch.dtype], Tensor]] = Table(
+COUNT: Table[Plan] = Table(
     "count",
     Kernel(
         "blocks",
@@ -267,7 +268,7 @@ COUNT: Table[Plan, Callable[[Tensor, Dims, torch.dtype], Tensor]] = Table(
     portable=portable.count,
 )
 
-MOMENTS: Table[Plan, Centered] = Table(
+MOMENTS: Table[Plan] = Table(
     "moments",
     Kernel("blocks", blocks.centered_sums, can=_is_real, pays=_is_large),
     Kernel(
@@ -280,13 +281,13 @@ MOMENTS: Table[Plan, Centered] = Table(
     portable=Groups.centered_sums,
 )
 
-EXP_SUM: Table[Plan, Centered] = Table(
+EXP_SUM: Table[Plan] = Table(
     "exp sum",
     Kernel("blocks", blocks.centered_sums, can=_is_real, pays=_is_large),
     portable=Groups.centered_sums,
 )
 
-EXTREME: Table[Plan, Extreme] = Table(
+EXTREME: Table[Plan] = Table(
     "extreme",
     Kernel(
         "sparse_mm",
@@ -300,13 +301,13 @@ EXTREME: Table[Plan, Extreme] = Table(
     portable=portable.extreme,
 )
 
-ARG_EXTREME: Table[Plan, Extreme] = Table(
+ARG_EXTREME: Table[Plan] = Table(
     "arg extreme",
     Kernel("blocks", blocks.arg_extreme, pays=_is_large),
     portable=portable.arg_extreme,
 )
 
-SOFTMAX: Table[Plan, Callable[[Groups, bool, float, torch.dtype], Tensor]] = Table(
+SOFTMAX: Table[Plan] = Table(
     "softmax",
     Kernel("additive", additive.softmax, can=_is_one_masked_dim, pays=_is_large),
     Kernel("lean", lean.softmax, routes=("cpu", "eager"), can=_is_one_masked_dim),
@@ -318,7 +319,7 @@ def _sorting_pays(plan: Plan) -> bool:
     return plan.numel >= MIN_LISTED_SEGMENTS_NUMEL
 
 
-SEGMENT_SUM: Table[Plan, Sum] = Table(
+SEGMENT_SUM: Table[Plan] = Table(
     "segment sum",
     Kernel("sparse_mm", listed.total_by_sparse_mm, can=_can_list_native_sum, pays=_sparse_sum_pays),
     Kernel("embedding_bag", listed.total, can=_can_list_sum, pays=_sorting_pays),
@@ -326,13 +327,13 @@ SEGMENT_SUM: Table[Plan, Sum] = Table(
     portable=scatter.total,
 )
 
-SEGMENT_CENTERED: Table[Plan, Centered] = Table(
+SEGMENT_CENTERED: Table[Plan] = Table(
     "segment moments and exp sum",
     Kernel("blocks", scatter.centered_sums_in_blocks, can=_is_real, pays=_is_large),
     portable=Groups.centered_sums,
 )
 
-SEGMENT_EXTREME: Table[Plan, Extreme] = Table(
+SEGMENT_EXTREME: Table[Plan] = Table(
     "segment extreme",
     Kernel(
         "sparse_mm",
@@ -343,7 +344,7 @@ SEGMENT_EXTREME: Table[Plan, Extreme] = Table(
     portable=scatter.extreme,
 )
 
-SEGMENT_ARG_EXTREME: Table[Plan, Extreme] = Table(
+SEGMENT_ARG_EXTREME: Table[Plan] = Table(
     "segment arg extreme",
     Kernel("sparse_mm", listed.arg_extreme, can=_has_rows, pays=_sorting_pays),
     portable=scatter.arg_extreme,
@@ -351,11 +352,11 @@ SEGMENT_ARG_EXTREME: Table[Plan, Extreme] = Table(
 
 
 class Reductions(NamedTuple):
-    sum: Table[Plan, Sum]
-    moments: Table[Plan, Centered]
-    exp_sum: Table[Plan, Centered]
-    extreme: Table[Plan, Extreme]
-    arg_extreme: Table[Plan, Extreme]
+    sum: Table[Plan]
+    moments: Table[Plan]
+    exp_sum: Table[Plan]
+    extreme: Table[Plan]
+    arg_extreme: Table[Plan]
 
 
 OVER_MASKS = Reductions(SUM, MOMENTS, EXP_SUM, EXTREME, ARG_EXTREME)

@@ -64,7 +64,7 @@ class Masked(Dispatching):
         if plan.mask is None:
             length = shapes.product([plan.shape[dim] for dim in plan.dims])
             return torch.full([1] * len(plan.shape), length, device=plan.device)
-        return kernels.COUNT.choose(plan)(self._full_mask(), plan.dims, torch.int64)
+        return kernels.COUNT.choose(plan).run(self._full_mask(), plan.dims, torch.int64)
 
     def divisor(self) -> Tensor:
         plan = self.plan
@@ -72,7 +72,7 @@ class Masked(Dispatching):
             return self._divisor
         counts = self._lengths is None and plan.mask is not None
         if counts and plan.route != "traced" and not plan.wide.is_complex:  # in a launch less
-            count = kernels.COUNT.choose(plan)(self._full_mask(), plan.dims, plan.wide)
+            count = kernels.COUNT.choose(plan).run(self._full_mask(), plan.dims, plan.wide)
             self._divisor = count.clamp_min(1)
         else:
             self._divisor = super().divisor()

@@ -1,9 +1,9 @@
 """The shape rules of every pool, and what its kernels need to know about memory."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,22 +34,16 @@ class Matrices(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Plan(kernels.Plan):
     """``mask``, ``weights`` and ``segments`` are shapes of the input's rank, or None."""
 
-    route: Route
-    device: torch.device
-    dtype: torch.dtype
     wide: torch.dtype  # in which values are added up
     may_round: bool  # whether a plain sum or mean goes to the user in the input's dtype
-    shape: Shape
-    strides: Shape
     dims: Dims  # ascending
     mask: list[int] | None
     weights: list[int] | None
     segments: list[int] | None
     reduced: list[int]  # the result's shape, with the pooled dims kept
-    chosen: dict[str, Any] = field(default_factory=dict)
 
     # What follows is for eager kernels alone.
 
@@ -150,7 +144,7 @@ def of(
     """The plan for arguments as the user gave them, or as they are once aligned."""
     route = runtime.route(input, mask, lengths, weights, slots)
     return _plan(
-        route,
+        (route,),
         op,
         input.device,
         input.dtype,
@@ -168,7 +162,7 @@ def of(
 
 @kernels.planner
 def _plan(
-    route: Route,
+    call: tuple[Route],
     op: str,
     device: torch.device,
     dtype: torch.dtype,
@@ -182,7 +176,7 @@ def _plan(
     weights: Shape | None,
     segments: Segmenting | None,
 ) -> Plan:
-    dims = pooled_dims(op, shape, dim, mask)
+    (route,), dims = call, pooled_dims(op, shape, dim, mask)
     slots, sizes = None, [1] * len(dims)
     if segments is not None:
         slots = [
@@ -198,7 +192,19 @@ def _plan(
     if segments is not None and route != "traced" and 0 not in reduced:
         shapes.check_affordable(op, reduced, dtype.itemsize, "the largest id, or the count")
     return Plan(
-        route, device, dtype, wide, may_round, shape, strides, dims, kept, scale, slots, reduced
+        route,
+        device,
+        dtype,
+        False,
+        shape,
+        strides,
+        wide,
+        may_round,
+        dims,
+        kept,
+        scale,
+        slots,
+        reduced,
     )
 
 

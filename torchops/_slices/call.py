@@ -17,7 +17,7 @@ def read(op: str, input: Tensor, given: Tensor, plan: Plan, policy: str, fill: A
     trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
     starts = _starts(op, given, plan, "fill" if policy == "raise" and not trusted else None)
     if policy == "raise" or not plan.has_positions:
-        return kernels.READ.choose(plan)(input, starts, plan)
+        return kernels.READ.run(plan, input, starts, plan)
 
     positions, inside = _resolve(starts, plan, policy)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
@@ -45,7 +45,7 @@ def write(
         updates = tensors.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):
-        return kernels.WRITE.choose(plan)(input, starts, updates, plan, in_place)
+        return kernels.WRITE.run(plan, input, starts, updates, plan, in_place)
     if policy != "wrap" or plan.shape[plan.dims[0]] == 0:
         return _write_overlap(input, starts, updates, lengths, plan, in_place)
     if lengths is None:

@@ -4,10 +4,6 @@ Windows that overhang are read by the gathers' kernels, and written by the porta
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
-
-from torch import Tensor
 
 from torchops._core import dtypes
 from torchops._core.kernels import Kernel, Table
@@ -21,9 +17,6 @@ MIN_WRITE_NUMEL = 2**16
 # are read in pieces, where each piece is wide enough to be worth an offset.
 MAX_PARALLEL_ROW = 2**15
 MIN_PIECE_WIDTH = 64
-
-Read: TypeAlias = Callable[[Tensor, Sequence[Tensor], Plan], Tensor]
-Write: TypeAlias = Callable[[Tensor, Sequence[Tensor], Tensor, Plan, bool], Tensor]
 
 
 def _moves_something(plan: Plan) -> bool:
@@ -40,7 +33,7 @@ def _pieces_pay(plan: Plan) -> bool:
     return large and width >= MIN_PIECE_WIDTH and plan.strides[-1] == 1
 
 
-READ: Table[Plan, Read] = Table(
+READ: Table[Plan] = Table(
     "read windows",
     Kernel("pieces", cpu.read_pieces, can=_moves_something, pays=_pieces_pay),
     Kernel(
@@ -57,7 +50,7 @@ READ: Table[Plan, Read] = Table(
     portable=portable.read,
 )
 
-WRITE: Table[Plan, Write] = Table(
+WRITE: Table[Plan] = Table(
     "write windows",
     Kernel(
         "index_copy",

@@ -1,34 +1,25 @@
 """The shape rule of every window: integers in, integers out."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, kernels, runtime, shapes
 from torchops._core.arguments import Integers
-from torchops._core.runtime import Route
+from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class Plan:
-    route: Route
-    device: torch.device
-    dtype: torch.dtype
-    grad: bool  # whether autograd is recording
-    shape: Shape
-    strides: Shape
+class Plan(kernels.Plan):
     window: Shape  # the shape of all rows' windows together
     dims: Dims  # ascending
     sizes: list[int]  # the window's, in each of `dims`
     columns: list[int | None]  # which column of the starts each of `dims` has
     has_positions: bool
-    chosen: dict[str, Any] = field(default_factory=dict)
 
 
-def of(
+def make_plan(
     op: str,
     input: Tensor,
     starts: Tensor,
@@ -40,16 +31,9 @@ def of(
     ragged: bool = False,
 ) -> Plan:
     """The plan for reading windows of ``size``, or for writing ``updates``."""
-    route = runtime.route(input, starts, updates)
-    grad = input.requires_grad or (updates is not None and updates.requires_grad)
     return _plan(
-        route,
+        kernels.describe(input, updates, starts),
         op,
-        input.device,
-        input.dtype,
-        grad and torch.is_grad_enabled(),
-        input.shape,
-        () if route == "traced" else input.stride(),
         starts.shape,
         arguments.integers(op, "dim", dim),
         arguments.integers(op, "size", size) if updates is None else None,
@@ -61,13 +45,8 @@ def of(
 
 @kernels.planner
 def _plan(
-    route: Route,
+    call: Described,
     op: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    grad: bool,
-    shape: Shape,
-    strides: Shape,
     starts: Shape,
     dim: int | Dims,
     size: int | Dims | None,
@@ -75,6 +54,7 @@ def _plan(
     policy: str,
     ragged: bool,
 ) -> Plan:
+    _, _, dtype, _, shape, _ = call
     given = arguments.dims(op, dim, shape)
     if 0 in given:
         raise ValueError(
@@ -100,9 +80,7 @@ def _plan(
     if (policy != "raise" or not has_positions) and not runtime.is_traced():
         shapes.check_affordable(op, window, dtype.itemsize, "the window's size")
     columns = [given.index(d) if len(starts) == 2 else None for d in dims]
-    return Plan(
-        route, device, dtype, grad, shape, strides, window, dims, sizes, columns, has_positions
-    )
+    return Plan(*call, window, dims, sizes, columns, has_positions)
 
 
 def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torchops._core import bounds, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
-from torchops._gather import plan as gather_plans
 from torchops._gather import portable as gathers
+from torchops._gather.plan import make_plan
 from torchops._slices.plan import Plan
 
 
@@ -55,7 +55,7 @@ def from_gather(result: Tensor, dims: Dims) -> Tensor:
 
 def read_at(input: Tensor, positions: Sequence[Tensor], dims: Dims) -> Tensor:
     source, coordinates = as_gather(input, positions, dims)
-    plan = gather_plans.of("", source, coordinates[0], dims[0], 1, len(dims))
+    plan = make_plan("", source, coordinates[0], dims[0], 1, len(dims))
     return from_gather(gathers.gather(source, coordinates, plan), dims)
 
 

@@ -10,7 +10,7 @@ from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import ReadPolicy
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather import plan as plans
+from torchops._gather.plan import count_batch_dims, make_plan
 
 
 @public
@@ -113,7 +113,7 @@ def batch_gathering_nd(
     if index.ndim == 0:
         raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
     given = arguments.integer(op, "batch_dims", batch_dims)
-    count = plans.count_batch_dims(op, given, index.shape, index.ndim - 1)
+    count = count_batch_dims(op, given, index.shape, index.ndim - 1)
     depth = index.shape[-1]
     if count + depth > input.ndim:
         raise ValueError(
@@ -132,7 +132,7 @@ def batch_gathering_nd(
     coordinates = index.unbind(-1)
     if not coordinates:  # no coordinates select the whole row
         input, coordinates = input.unsqueeze(count), (index.new_zeros(index.shape[:-1]),)
-    plan = plans.of(op, input, coordinates[0], count, count, len(coordinates))
+    plan = make_plan(op, input, coordinates[0], count, count, len(coordinates))
     return call.gather_nd(op, input, coordinates, plan, out_of_range, fill, columns=True)
 
 
@@ -192,7 +192,7 @@ def _gather(
     if ignored is not None:
         ignored = arguments.integer(op, "ignore_index", ignored)
         arguments.number(op, "ignore_index", ignored, torch.int64)
-    plan = plans.of(op, input, index, dim, arguments.integer(op, "batch_dims", batch_dims))
+    plan = make_plan(op, input, index, dim, arguments.integer(op, "batch_dims", batch_dims))
     if plan.route == "traced" and (sharded.is_sharded(input) or sharded.is_sharded(index)):
         return sharded.by_rows(
             lambda x, i: _gather(op, x, i, dim, batch_dims, policy, fill, ignored),

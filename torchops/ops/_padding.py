@@ -11,7 +11,7 @@ from torchops._core import arguments, masks, runtime, segments, shapes
 from torchops._core.arguments import Integer, Integers, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
 from torchops._padding import kernels, packing, portable
-from torchops._padding import plan as plans
+from torchops._padding.plan import make_plan
 
 
 @public
@@ -88,9 +88,9 @@ def stack_padded(
     checked = _checked_elements(op, elements)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, checked[0].dtype)
-    plan = plans.of(op, checked, dim, size, multiple_of, side == "left", fill)
+    plan = make_plan(op, checked, dim, size, multiple_of, side == "left", fill)
     mask = portable.mask_of(plan, checked[0].device)
-    return kernels.STACK.choose(plan)(checked, mask, plan), mask
+    return kernels.STACK.run(plan, checked, mask, plan), mask
 
 
 @public

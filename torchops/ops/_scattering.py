@@ -9,7 +9,7 @@ from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import WritePolicy
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather import plan as plans
+from torchops._gather.plan import check_updates, make_plan
 
 
 @public
@@ -105,7 +105,7 @@ def _scatter(
         values = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
     given = None if dim is None else arguments.integer(op, "dim", dim)
     count = arguments.integer(op, "batch_dims", batch_dims)
-    plan = plans.of(op, input, index, given, count, updates=values)
+    plan = make_plan(op, input, index, given, count, updates=values)
     if isinstance(updates, Tensor):
-        plans.check_updates(op, values.shape, plan)
+        check_updates(op, values.shape, plan)
     return call.scatter(op, input, index, values, plan, reduce, policy, in_place)

@@ -7,7 +7,7 @@ from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.bounds import ReadPolicy, WritePolicy
 from torchops._core.public import public
 from torchops._slices import call
-from torchops._slices import plan as plans
+from torchops._slices.plan import make_plan
 
 
 @public
@@ -54,7 +54,7 @@ def batch_slice(
             (input, given),
             batched=True,
         )
-    plan = plans.of(op, input, given, dim, out_of_range, size=size)
+    plan = make_plan(op, input, given, dim, out_of_range, size=size)
     return call.read(op, input, given, plan, out_of_range, fill)
 
 
@@ -133,5 +133,5 @@ def _update(
         arguments.check_writable(op, "input", input)
     given = arguments.positions(op, "starts", starts)
     counts = None if lengths is None else arguments.positions(op, "lengths", lengths)
-    plan = plans.of(op, input, given, dim, policy, updates=updates, ragged=counts is not None)
+    plan = make_plan(op, input, given, dim, policy, updates=updates, ragged=counts is not None)
     return call.write(op, input, given, updates, counts, plan, policy, in_place)
