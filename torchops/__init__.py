@@ -1,7 +1,7 @@
 """Differentiable gathering, pooling and slices for padded and packed batches in PyTorch."""
 
 from torchops import nn, ops
-from torchops._core.segments import Segments
+from torchops._groups.segments import Segments
 from torchops.ops import (
     batch_gathering,
     batch_gathering_nd,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchops import ops
 from torchops._core.arguments import Integers, TensorLike
-from torchops._core.segments import Segments
+from torchops._groups.segments import Segments
 from torchops._pool.call import Empty
 
 __all__ = [

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, segments, shapes, tensors
-from torchops._core.segments import Segments
+from torchops._core import arguments, bounds, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._gather import call as gathers
+from torchops._groups import segments
+from torchops._groups.segments import Segments
 
 
 def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:

@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, runtime, segments, sharded, tensors
+from torchops._core import arguments, bounds, masks, runtime, sharded, tensors
 from torchops._core.arguments import Number
-from torchops._core.segments import Segments
 from torchops._core.shapes import Dims
+from torchops._groups import segments
+from torchops._groups.segments import Segments
 from torchops._pool import grouping, kernels, operator  # noqa: F401
 from torchops._pool import plan as plans
 from torchops._pool.grouping import Selection

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtypes, masks, segments, tensors
-from torchops._core.segments import Segments
+from torchops._core import arguments, dtypes, masks, tensors
+from torchops._groups import segments
+from torchops._groups.segments import Segments
 from torchops._pool import plan as plans
 from torchops._pool import scatter, segmented
 from torchops._pool.groups import Groups

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchops._core import arguments, kernels, layout, runtime, shapes
 from torchops._core.runtime import Route
-from torchops._core.segments import SHORT_OFFSETS
 from torchops._core.shapes import Dims, Shape
+from torchops._groups.segments import SHORT_OFFSETS
 
 
 class Rows(NamedTuple):

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, segments, shapes, tensors
-from torchops._core.segments import Segments
+from torchops._core import bounds, shapes, tensors
+from torchops._groups import segments
+from torchops._groups.segments import Segments
 from torchops._pool import gradients, kernels, scatter
 from torchops._pool import plan as plans
 from torchops._pool.dispatch import Dispatching

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, masks
-from torchops._core import segments as segmenting
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
-from torchops._core.segments import Segments
+from torchops._groups import segments as segmenting
+from torchops._groups.segments import Segments
 from torchops._padding import packing
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks, runtime, segments, shapes
+from torchops._core import arguments, masks, runtime, shapes
 from torchops._core.arguments import Integer, Integers, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
+from torchops._groups import segments
 from torchops._padding import kernels, packing, portable
 from torchops._padding.plan import make_plan
 

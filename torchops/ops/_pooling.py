@@ -8,7 +8,7 @@ from torch import Tensor
 from torchops._core import arguments
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
-from torchops._core.segments import Segments
+from torchops._groups.segments import Segments
 from torchops._pool import dtypes, statistics
 from torchops._pool.call import Empty, Pool, pool
 from torchops._pool.grouping import Selection

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchops._core import arguments
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.public import public
-from torchops._core.segments import Segments
+from torchops._groups.segments import Segments
 from torchops._pool import call, dtypes
 from torchops._pool.grouping import Selection
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, layout, runtime, shapes, stored, tensors
+from torchops._core import arguments, bounds, layout, runtime, shapes, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public, refuse_jit_trace
+from torchops._groups import stored
 
 Derived = TypeVar("Derived")
 
