@@ -62,7 +62,9 @@ def _repeats_portable(item):
     if case is None or target in (None, "cpu-portable") or not target.startswith("cpu"):
         return False
     pools = case.op.startswith(("global_", "masked_"))
-    return case.op.startswith(("copy_", "sequence_")) or (target == "cpu-sparse" and not pools)
+    return case.op.startswith(("copy_", "sequence_")) or (
+        target == "cpu-small" and not pools and "gather" not in case.op
+    )
 
 
 def _uses_accelerator(item):

@@ -91,11 +91,11 @@ def spoiled(tensors, value):
 KERNELS = {
     "default": (),
     "portable": ("portable",),
-    "listed": ("embedding_bag", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "widened", "lines", "direct", "unmasked", "additive"),
-    "blocks": ("blocks", "index_select", "columns", "pieces"),
-    "lean": ("lean", "float32_backward"),
-    "sparse": ("sparse_mm",),
+    "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
+    "dense": ("bmm", "lines", "direct", "fused_softmax", "bitwise", "additive"),
+    "small": ("small_mean", "small_extreme", "small_end", "one_buffer", "columns"),
+    "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces"),
+    "accelerator": ("masked_sum", "half_moments", "fused_softmax", "lean", "float32_backward"),
 }
 
 

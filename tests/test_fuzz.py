@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import torchops
 from tests import oracle
-from tests.helpers import assert_matches, leaves, listed, on_route, to_numpy
+from tests.helpers import KERNELS, assert_matches, leaves, listed, on_route, to_numpy
 from tests.table import CASES, Inputs
 
 OURS = (TypeError, ValueError, IndexError)
@@ -20,7 +20,7 @@ POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
-routes = st.sampled_from(["portable", "listed", "dense", "blocks", "lean", "default"])
+routes = st.sampled_from(list(KERNELS))
 reads = st.sampled_from(["raise", "fill", "wrap", "clamp", "reflect", "symmetric"])
 writes = st.sampled_from(["raise", "drop", "wrap"])
 

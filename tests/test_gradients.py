@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from tests.helpers import for_each, leaves, listed, on_route, with_gradients
+from tests.helpers import KERNELS, for_each, leaves, listed, on_route, with_gradients
 from tests.table import DIFFERENTIABLE, Inputs
 
 
@@ -40,7 +40,7 @@ def test_complex_derivatives(case, target):
 
 
 @for_each(DIFFERENTIABLE)
-@pytest.mark.parametrize("route", ["listed", "dense", "blocks", "lean", "default"])
+@pytest.mark.parametrize("route", [name for name in KERNELS if name != "portable"])
 def test_routes_agree_on_ties(case, route):
     sizes = {"B": 6, "T": 150, "C": 128} if route == "default" else {"B": 4, "T": 9, "C": 17}
     if route == "default" and case.make(Inputs())[0].shape[2:] in ((7, 4), (4, 7)):

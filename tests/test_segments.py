@@ -158,7 +158,7 @@ def test_values_that_peers_get_wrong(target):
 
 
 @pytest.mark.parametrize(
-    "target", ["cpu-default", "cpu-portable", "cpu-blocks", "cpu-sparse"], indirect=True
+    "target", ["cpu-default", "cpu-portable", "cpu-blocks", "cpu-listed"], indirect=True
 )
 def test_a_long_segment_stays_accurate(target):
     x = torch.full((2_000_000, 2), 0.1)

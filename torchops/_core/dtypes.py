@@ -1,5 +1,7 @@
 """Facts about dtypes."""
 
+from typing import Any
+
 import torch
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -9,6 +11,7 @@ INTEGERS = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 # The integer dtype whose values are the bit patterns of an element with this many bytes.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,10 +40,15 @@ def reduction_identity(dtype: torch.dtype, largest: bool) -> float:
     return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
 
 
+def identity(how: str, dtype: torch.dtype) -> Any:
+    """The value that never beats another in a maximum or a minimum, whichever ``how`` names."""
+    return reduction_identity(dtype, how.endswith("max"))
+
+
 def is_fractional(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
 def real(dtype: torch.dtype) -> torch.dtype:
     """``dtype.to_real``, which Dynamo cannot trace."""
-    return {torch.complex64: torch.float32, torch.complex128: torch.float64}.get(dtype, dtype)
+    return _REAL.get(dtype, dtype)

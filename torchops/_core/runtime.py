@@ -123,18 +123,20 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and is_eager(tensor)
 
 
+def backward_route(*grads: Tensor) -> Route:
+    """The route of a backward pass: "traced" too if it builds a graph, or has batched gradients."""
+    if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, grads)):
+        return "traced"
+    return route(*grads)
+
+
 def is_first_order_backward(grad: Tensor) -> bool:
-    """Whether a backward pass is an ordinary one: no graph, and no batched gradients."""
-    return (
-        not torch.is_grad_enabled()
-        and route(grad) != "traced"
-        and not torch._C._functorch.is_legacy_batchedtensor(grad)
-    )
+    return backward_route(grad) != "traced"
 
 
 def is_plain_cpu_backward(grad: Tensor) -> bool:
     """Whether a backward pass may also treat ``grad`` as CPU memory."""
-    return is_first_order_backward(grad) and route(grad) == "cpu"
+    return backward_route(grad) == "cpu"
 
 
 def records_grad(tensor: Tensor | None) -> bool:
@@ -241,9 +243,10 @@ def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Te
         return torch.ops.aten._sparse_mm_reduce_impl(selection, table, reduce)
 
 
-def softmax_backward(grad: Tensor, result: Tensor, dim: int) -> Tensor:
-    """The fused gradient of a softmax, which has derivatives of its own."""
-    return torch._softmax_backward_data(grad, result, dim, result.dtype)
+def softmax_backward(grad: Tensor, result: Tensor, dim: int, log: bool = False) -> Tensor:
+    """The fused gradient of a softmax or its logarithm, which has derivatives of its own."""
+    fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    return fused(grad, result, dim, result.dtype)
 
 
 def is_loading_legacy_file() -> bool:

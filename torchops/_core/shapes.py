@@ -32,6 +32,14 @@ def along(rank: int, dim: int, size: int) -> list[int]:
     return [1] * dim + [size] + [1] * (rank - dim - 1)
 
 
+def batch_dim(rank: int, pooled: Dims) -> int | None:
+    """The first dim that is not pooled."""
+    for dim in range(rank):
+        if dim not in pooled:
+            return dim
+    return None
+
+
 def are_flat(shape: Shape, strides: Shape, dims: Sequence[int]) -> bool:
     """Whether ``dims``, in this order, can be viewed as one dim."""
     real = [dim for dim in dims if shape[dim] != 1]

@@ -1,14 +1,14 @@
 """Small tensor helpers that work for every dtype and on every route."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, shapes
-from torchops._core.shapes import Dims
+from torchops._core.shapes import Dims, Shape
 
 # ONNX Runtime has no Where, and not every reduction, for these.
 _NARROW = (torch.bool, torch.int8, torch.int16)
@@ -109,7 +109,7 @@ def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
     index = coordinates[0]
     if depth > 1:
         if not may_flatten(input, range(dim, dim + depth)):
-            return _take_strided(input, coordinates, dim)
+            return take_by_indexing(input, coordinates, dim)
         for offset in range(1, depth):
             index = index * input.shape[dim + offset] + coordinates[offset]
         input = input.flatten(dim, dim + depth - 1)
@@ -129,11 +129,44 @@ def may_flatten(input: Tensor, dims: Sequence[int]) -> bool:
     return input.numel() == 0 or shapes.are_flat(input.shape, input.stride(), dims)
 
 
-def _take_strided(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
+def take_by_indexing(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
+    """``take`` for any strides. Its backward adds repeated reads in the input's own dtype."""
     sizes = (*input.shape[:dim], 1, *input.shape[dim + len(coordinates) :])
     index = [steps(len(sizes), d, size, input.device) for d, size in enumerate(sizes)]
     index[dim : dim + 1] = coordinates
     return restored(indexable(input)[tuple(index)], input.dtype)
+
+
+def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
+    """A row-major position as one coordinate for each of ``sizes``."""
+    result = []
+    for size in sizes[:0:-1]:
+        divisor = position.new_full((), size)
+        result.append(position % divisor)
+        position = position // divisor
+    return [position, *result[::-1]]
+
+
+def stable_order(keys: Tensor, dim: int) -> Tensor:
+    """A stable ``argsort`` of small integers. They are made distinct, since ONNX has none."""
+    size = keys.shape[dim]
+    return (keys * size + steps(keys.ndim, dim, size, keys.device)).argsort(dim)
+
+
+def inverse(permutation: Tensor, dim: int) -> Tensor:
+    numbers = steps(permutation.ndim, dim, permutation.shape[dim], permutation.device)
+    return torch.zeros_like(permutation).scatter(dim, permutation, numbers.expand_as(permutation))
+
+
+def split(operands: Sequence[Any], dim: int, size: int, step: int) -> Iterator[Sequence[Any]]:
+    """Tensors in pieces of ``step`` along ``dim``. None, or one that broadcasts, is repeated."""
+    if step >= size:
+        return iter([operands])
+    count = -(-size // step)
+    pieces = [
+        [t] * count if t is None or t.shape[dim] == 1 else t.split(step, dim) for t in operands
+    ]
+    return zip(*pieces, strict=True)
 
 
 def savable(tensor: Tensor) -> Tensor:

@@ -165,10 +165,10 @@ class Segments:
     def positions(self) -> Tensor:
         """Each position's rank in its segment, or -1: int64 ``(*batch, N)``. Spans have none."""
         refuse_spans("Segments.positions", self)
-        rank = _steps(self._slots)
-        if not self._ordered:
-            rank = torch.zeros_like(self._slots).scatter(-1, order(self), rank)
-        rank = rank - self.offsets.gather(-1, self._slots)
+        places = (
+            order(self) if self._ordered else tensors.inverse(order(self), self._slots.ndim - 1)
+        )
+        rank = places - self.offsets.gather(-1, self._slots)
         return torch.where(self._slots < self.count, rank, -1)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
@@ -370,8 +370,7 @@ def order(segments: Segments) -> Tensor:
     slots = segments._slots
     if segments._ordered:
         return _steps(slots)
-    # The keys are distinct, since ONNX has no stable sort.
-    sort = _kept(segments, "order", lambda: (slots * slots.shape[-1] + _steps(slots)).argsort(-1))
+    sort = _kept(segments, "order", lambda: tensors.stable_order(slots, slots.ndim - 1))
     return tensors.savable(sort)
 
 

@@ -13,18 +13,17 @@ from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gatheri
 from torchops.ops._packing import pack_padded, pad_packed
 from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
 from torchops.ops._pooling import (
-    global_avg_pool,
     global_first_pool,
     global_last_pool,
     global_logsumexp_pool,
     global_max_pool,
     global_min_pool,
     global_std_pool,
-    global_sum_pool,
     global_var_pool,
 )
 from torchops.ops._scattering import batch_scattering, batch_scattering_
 from torchops.ops._softmax import masked_log_softmax, masked_softmax
+from torchops.ops._sums import global_avg_pool, global_sum_pool
 from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_
 
 __all__ = [

@@ -1,0 +1,77 @@
+"""Which inputs each pool takes. Each rule returns the dtypes of its result and of its sums."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, dtypes
+
+
+def _checked(op: str, input: Tensor) -> torch.dtype:
+    if type(input) is Tensor or not isinstance(input, Tensor) or input.layout != torch.jagged:
+        arguments.check_dense(op, "input", input)
+    else:
+        arguments.check_dtype(op, "input", input)
+    return input.dtype
+
+
+def of_pick(op: str, input: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    dtype = _checked(op, input)
+    return dtype, dtypes.accumulator(dtype)
+
+
+def of_sum(
+    op: str, input: Tensor, wanted: Any, fractional: bool
+) -> tuple[torch.dtype, torch.dtype]:
+    dtype = _checked(op, input)
+    if wanted is None and dtype in dtypes.ARITHMETIC:
+        return dtype, dtypes.accumulator(dtype)
+    arguments.check_summable(op, dtype)
+    if wanted is None:
+        if fractional:
+            raise TypeError(
+                f"{op}: input is {dtype}, which cannot hold a fraction. Convert it with .float(), "
+                "or pass dtype=torch.float32."
+            )
+        return torch.int64, torch.int64
+    fractional = fractional or dtypes.is_fractional(dtype)
+    allowed = dtypes.ARITHMETIC if fractional else dtypes.ARITHMETIC | dtypes.INTEGERS
+    if (
+        not isinstance(wanted, torch.dtype)
+        or wanted not in allowed
+        or dtype.is_complex > wanted.is_complex
+    ):
+        kind = "complex" if dtype.is_complex else "floating" if fractional else "numeric"
+        raise TypeError(
+            f"{op}: dtype is {wanted!r:.60}, but for {dtype} it must be a {kind} torch.dtype."
+        )
+    if not dtypes.is_fractional(wanted):
+        return wanted, torch.int64
+    # Float32 does not hold every integer of 32 bits.
+    exact = dtype in dtypes.INTEGERS and dtype.itemsize > 2 and not input.is_mps
+    acc_dtype = torch.promote_types(torch.float64 if exact else torch.float32, dtypes.real(wanted))
+    return wanted, torch.promote_types(acc_dtype, dtype) if dtypes.is_fractional(
+        dtype
+    ) else acc_dtype
+
+
+def of_variance(op: str, input: Tensor, wanted: Any) -> tuple[torch.dtype, torch.dtype]:
+    """A variance is real, whatever its input."""
+    if wanted is None or not _checked(op, input).is_complex:
+        result, acc_dtype = of_sum(op, input, wanted, fractional=True)
+        return dtypes.real(result) if wanted is None else result, dtypes.real(acc_dtype)
+    return of_sum(op, input.real, wanted, fractional=True)
+
+
+def of_scores(op: str, input: Tensor, wanted: Any) -> tuple[torch.dtype, torch.dtype]:
+    dtype = _checked(op, input)
+    if dtype.is_complex or dtype not in dtypes.ARITHMETIC:
+        raise TypeError(
+            f"{op}: input must be floating, with 16 bits or more, but is {dtype}. "
+            "Convert it with .float()."
+        )
+    result, acc_dtype = of_sum(op, input, wanted, fractional=True)
+    if result.is_complex:
+        raise TypeError(f"{op}: dtype is {result}, but must be floating.")
+    return result, acc_dtype

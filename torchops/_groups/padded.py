@@ -1,0 +1,107 @@
+"""Groups that are the rows of a padded batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._groups.groups import Groups, Order
+from torchops._groups.plan import Plan
+
+
+class Padded(Groups):
+    """``lengths``, for one grouped dim, stay lengths until someone asks for the mask."""
+
+    def __init__(self, plan: Plan, mask: Tensor | None, lengths: Tensor | None = None) -> None:
+        self.plan, self._mask, self._lengths = plan, mask, lengths
+        self.mask_shape = plan.mask if lengths is not None else None if mask is None else mask.shape
+
+    def given_mask(self) -> Any:
+        if self._mask is None and self._lengths is not None:
+            shape, (dim,) = self.plan.shape, self.plan.dims
+            steps = tensors.steps(len(shape), dim, shape[dim], self.plan.device)
+            self._mask = steps < self._lengths
+        return self._mask
+
+    mask = given_mask
+
+    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Padded":
+        return Padded(plan or self.plan, mask)
+
+    def _along_groups(self, values: Tensor) -> Tensor:
+        """``values``, expanded in the grouped dims."""
+        plan, own = self.plan, values.shape
+        sizes = shapes.resized(own, plan.dims, [plan.shape[dim] for dim in plan.dims])
+        return values if plan.route != "traced" and list(own) == sizes else values.expand(*sizes)
+
+    def spanning(self, values: Tensor) -> Tensor:
+        values, mask = self._along_groups(values), self.mask()
+        return values if mask is None else torch.broadcast_tensors(values, mask)[0]
+
+    def count(self) -> Tensor:
+        plan = self.plan
+        if self._lengths is not None:
+            return self._lengths
+        if self._mask is None:
+            length = shapes.product([plan.shape[dim] for dim in plan.dims])
+            return torch.full([1] * len(plan.shape), length, device=plan.device)
+        return self._along_groups(self._mask).sum(plan.dims, True)
+
+    def divisor(self) -> Tensor:
+        plan, counted = self.plan, self._lengths is None and self._mask is not None
+        if self._divisor is None and counted and plan.route != "traced":  # in a launch less
+            dtype = dtypes.real(plan.acc_dtype)
+            count = self._along_groups(self.mask()).sum(plan.dims, True, dtype=dtype)
+            self._divisor = count.clamp_min(1)
+        return super().divisor()
+
+    def nonempty(self) -> Tensor | None:
+        if self._lengths is not None or self._mask is None:
+            return None if self._lengths is None else self._lengths > 0
+        return tensors.to(tensors.exportable(self._mask).any(self.plan.dims, True), torch.bool)
+
+    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+        if self._lengths is not None or self._mask is None:
+            count = self.count()
+            return (count - 1).clamp_min(0) if last else torch.zeros_like(count), self.nonempty()
+        # On bytes, the argmax that torch 2.16 compiles for AVX2 can point past the end.
+        traced, dims, mask = runtime.is_traced(), self.plan.dims, self._along_groups(self._mask)
+        flat = tensors.merged(mask.int() if traced else mask, dims)
+        some, position = (flat.flip(dims[0]) if last else flat).max(dims[0], True)
+        if last:
+            position = flat.shape[dims[0]] - 1 - position
+        some = some.bool() if traced else some
+        return tensors.unmerged(position, dims), tensors.unmerged(some, dims)
+
+    def pick(self, input: Tensor, position: Tensor) -> Tensor:
+        dims = self.plan.dims
+        source, together = tensors.adjacent(input, dims), range(dims[0], dims[0] + len(dims))
+        where = [position.squeeze(dims[1:]) if dims[1:] else position]
+        if dims[1:] and tensors.may_flatten(source, together):
+            source = source.flatten(together[0], together[-1])
+        elif dims[1:]:
+            where = tensors.coordinates(where[0], [input.shape[dim] for dim in dims])
+        # The backward of the CPU's gather would make a float32 copy of the whole gradient.
+        half = input.dtype in dtypes.HALVES and self.plan.route == "cpu"
+        take = tensors.take_by_indexing if half and runtime.records_grad(input) else tensors.take
+        return tensors.unmerged(take(source, where, dims[0]), dims)
+
+    def order(self) -> Order:
+        if self._lengths is not None or self._mask is None:
+            return Order(None, None, None)
+        mask, (dim,) = self._along_groups(self._mask), self.plan.dims
+        if self.plan.route == "cpu" and not _has_holes(mask, dim):
+            return Order(None, None, None)
+        steps = tensors.steps(mask.ndim, dim, mask.shape[dim], mask.device)
+        seen = mask.long().cumsum(dim)
+        places = torch.where(mask, seen - 1, self.count() + steps - seen)
+        return Order(tensors.inverse(places, dim), places, None)
+
+
+def _has_holes(mask: Tensor, dim: int) -> bool:
+    """Whether some row keeps more than one run of positions."""
+    size = mask.shape[dim]
+    later_starts = mask.narrow(dim, 1, size - 1) & ~mask.narrow(dim, 0, size - 1)
+    runs = int(later_starts.count_nonzero()) + int(mask.select(dim, 0).count_nonzero())
+    return runs > int(mask.any(dim).count_nonzero())

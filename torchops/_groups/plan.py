@@ -1,0 +1,169 @@
+"""The shape rules of every op over groups: integers in, integers out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core.kernels import Described
+from torchops._core.shapes import Dims, Shape
+from torchops._groups.segments import SHORT_OFFSETS
+
+
+@dataclass
+class Plan(kernels.Plan):
+    """``shape`` is the input's once it has broadcast with the segments' batch dims."""
+
+    result_dtype: torch.dtype
+    acc_dtype: torch.dtype  # in which values are added up
+    dims: Dims  # ascending
+    mask: Any  # a shape of the input's rank, or None
+    weights: Any
+    reduced: list[int]  # a pool's shape, with the pooled dims kept
+
+
+@kernels.planner
+def make_plan(
+    call: Described,
+    op: str,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    dim: int | Dims | None,
+    mask: Shape | None,
+    lengths: Shape | None,
+    weights: Shape | None,
+    segments: tuple[Shape, int] | None,
+) -> Plan:
+    """``segments`` holds the shape of their lengths, and their size."""
+    route, device, dtype, grad, shape, strides = call
+    if segments is None:
+        dims = pooled_dims(op, shape, dim, mask)
+        reduced = shapes.resized(shape, dims, [1] * len(dims))
+    else:
+        (*batch, count), size = segments
+        dims = (segment_dim(op, shape, dim, batch, size),)
+        shape = (
+            *[n if shape[d] == 1 else shape[d] for d, n in enumerate(batch)],
+            *shape[len(batch) :],
+        )
+        reduced = shapes.resized(shape, dims, (count,))
+        if route != "traced" and 0 not in reduced:
+            shapes.check_affordable(op, reduced, dtype.itemsize, "the largest id, or the count")
+    kept = None if mask is None else tuple(align(op, "mask", mask, shape, dims))
+    if lengths is not None:
+        kept = tuple(_lengths_mask(op, lengths, shape, dims))
+    scale = None if weights is None else align(op, "weights", weights, shape, dims)
+    return Plan(route, device, dtype, grad, shape, strides, *dtypes, dims, kept, scale, reduced)
+
+
+def pooled_dims(op: str, shape: Shape, dim: int | Dims | None, mask: Shape | None) -> Dims:
+    if dim is not None:
+        return tuple(sorted(arguments.dims(op, dim, shape)))
+    if len(shape) >= 3:
+        return tuple(range(1, len(shape) - 1))
+    fix = f"Name the dim to pool, such as dim={max(len(shape) - 1, 0)}"
+    if len(shape) == 2:
+        fix += " for each row, or dim=(0, 1) for all positions together"
+    if mask is not None and len(mask) == 1 and len(shape) > 0 and mask[0] == shape[0]:
+        fix += ". If the second argument holds ids, as PyG's does, pass it as segments=batch"
+    raise ValueError(
+        f"{op}: dim=None pools the dims between the first and the last, but input {tuple(shape)} "
+        f"has none. {fix}."
+    )
+
+
+def check_has_positions(op: str, plan: Plan) -> None:
+    """Refuse to pool over nothing, unless the result is empty too."""
+    zeros = [dim for dim, size in enumerate(plan.shape) if size == 0]
+    if zeros and all([dim in plan.dims for dim in zeros]):
+        raise ValueError(
+            f"{op}: dim {zeros[0]} of input {tuple(plan.shape)} is pooled but has size 0. "
+            "Check dim, or give it one position of padding: pass size=1 to pad_packed or "
+            "stack_padded."
+        )
+
+
+def segment_dim(op: str, shape: Shape, given: int | Dims | None, batch: Shape, size: int) -> int:
+    """The dim of an input of shape ``shape`` that segments of these sizes divide."""
+    dims = (len(batch),) if given is None else arguments.dims(op, given, shape)
+    dim = dims[0]
+    if len(dims) > 1:
+        raise ValueError(f"{op}: segments divide one dim, but dim is {given}. Flatten them first.")
+    fits = len(batch) <= dim < len(shape) and all(
+        [a == 1 or b == 1 or a == b for a, b in zip(batch, shape[: len(batch)], strict=True)]
+    )
+    if not fits or not runtime.holds(shape[dim] == size):
+        short = fits and size < shape[dim]
+        raise ValueError(
+            f"{op}: segments of batch shape {tuple(batch)} and size {size} do not fit dim {dim} of "
+            f"input {tuple(shape)}. Their batch dims are the input's leading dims, and dim must "
+            f"come after those and have that size. {SHORT_OFFSETS * short}Pass dim, or make the "
+            "segments with size to leave the rest out."
+        )
+    return dim
+
+
+def _lengths_mask(op: str, lengths: Shape, shape: Shape, dims: Dims) -> list[int]:
+    """The shape of the mask that ``lengths`` stand for."""
+    batch = shapes.batch_dim(len(shape), dims)
+    rows = 1 if batch is None else shape[batch]
+    flat = len(dims) == 1 and len(lengths) < 2
+    hint = " For runs that lie end to end, pass segments=Segments.from_lengths(lengths)."
+    arguments.check_per_row(op, "lengths", lengths, rows, None if flat else len(dims), hint * flat)
+    mask = [size if dim in dims else 1 for dim, size in enumerate(shape)]
+    if batch is not None and len(lengths) > 0:
+        mask[batch] = lengths[0]
+    return mask
+
+
+def mask_dims(rank: int, input_rank: int, pooled: Dims) -> Dims:
+    """The dims of the input that a mask of rank ``rank`` stands for. Sizes play no part."""
+    batch = shapes.batch_dim(input_rank, pooled)
+    if rank > pooled[-1] or rank == 0 or batch is None:
+        return tuple(range(rank))
+    return tuple(sorted((batch, *pooled)))
+
+
+def _aligned(mask: Shape, input: Shape, pooled: Dims) -> list[int] | None:
+    rank = len(input)
+    dims = mask_dims(len(mask), rank, pooled)
+    if len(dims) != len(mask) or len(mask) > rank or (dims and dims[-1] < pooled[-1]):
+        return None
+    shape = [1] * rank
+    for dim, size in zip(dims, mask, strict=True):
+        if size != 1 and size != input[dim]:
+            return None
+        shape[dim] = size
+    return shape
+
+
+def align(op: str, name: str, mask: Shape, input: Shape, pooled: Dims) -> list[int]:
+    """The shape, of the input's rank, in which a mask or weights broadcast against it."""
+    shape = _aligned(mask, input, pooled)
+    if shape is not None:
+        return shape
+    rank = len(input)
+    batch = shapes.batch_dim(rank, pooled)
+    rows = 1 if batch is None else input[batch]
+    if rows == 0 and tuple(mask) == (0,):  # the empty list has no other dims to show
+        return shapes.along(rank, batch or 0, 0)
+
+    usual = tuple(input[d] for d in range(rank) if d == batch or d in pooled)
+    fixes = [f"Give it the shape {usual}" + (f" or {tuple(input)}" if len(usual) < rank else "")]
+    if batch == 0 and _aligned((1, *mask), input, pooled) is not None:
+        fixes.append(f"pass {name}[None] to use it for all rows")
+    width = max(len(mask) - 1, 1)
+    if 1 < len(mask) <= pooled[0] and tuple(mask) == tuple(input[: len(mask)]):
+        fixes.append(f"pass {name}[...{', None' * (rank - len(mask))}] to use it for whole rows")
+    else:
+        for start in range(rank - width, -1, -1):
+            dims = tuple(range(start, start + width))
+            if len(mask) > 1 and _aligned(mask, input, dims) is not None:
+                fixes.append(f"pass dim={dims if width > 1 else start}")
+                break
+    if name == "mask" and tuple(mask) in ((rows,), (rows, len(pooled))):
+        fixes.append("pass it as lengths= if it holds lengths, or as segments= if it holds ids")
+    raise ValueError(
+        f"{op}: {name} {tuple(mask)} does not fit input {tuple(input)} pooled over dims {pooled}. "
+        f"{', or '.join(fixes)}."
+    )

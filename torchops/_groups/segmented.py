@@ -1,0 +1,96 @@
+"""Groups that are the segments of one dim."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import bounds, dtypes, runtime, shapes, tensors
+from torchops._groups import segments
+from torchops._groups.groups import Groups, Order
+from torchops._groups.plan import Plan
+from torchops._groups.segments import Segments
+from torchops._reduce import gradients, scatter
+
+
+class Segmented(Groups):
+    """For spans, the positions are each span's members, end to end."""
+
+    def __init__(self, plan: Plan, given: Segments, mask: Tensor | None) -> None:
+        self.plan, self._given, self._mask, self._dim = plan, given, mask, plan.dims[0]
+        self.mask_shape = None if mask is None else mask.shape
+        self.slots_shape = self._aligned_shape(given._slots.shape)
+        self._slots: Tensor | None = None
+        self._count: Tensor | None = None
+
+    def _aligned_shape(self, shape: Any) -> tuple[int, ...]:
+        rest = shapes.along(len(self.plan.shape), self._dim, shape[-1])[len(shape) - 1 :]
+        return (*shape[:-1], *rest)
+
+    def _aligned(self, leaf: Tensor) -> Tensor:
+        """A tensor ``(*batch, n)`` of the segments, with the input's rank."""
+        return tensors.savable(leaf).reshape(*self._aligned_shape(leaf.shape))
+
+    def given_mask(self) -> Any:
+        return self._mask
+
+    def slots(self) -> Tensor:
+        if self._slots is None:
+            slots, none = self._aligned(self._given._slots), self._given.count
+            self._slots = slots if self._mask is None else torch.where(self._mask, slots, none)
+        return self._slots
+
+    def mask(self) -> Any:
+        mask = self.slots() < self._given.count
+        return None if self.plan.route == "cpu" and bounds.is_known_true(mask) else mask
+
+    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Segmented":
+        return Segmented(plan or self.plan, self._given, mask)
+
+    def listing(self) -> tuple[np.ndarray, np.ndarray]:
+        return segments.listing(self._given)
+
+    def spanning(self, values: Tensor) -> Tensor:
+        return torch.broadcast_tensors(values, self.slots())[0]
+
+    def count(self) -> Tensor:
+        if self._count is None and self._mask is None:
+            self._count = self._aligned(self._given._lengths)
+        elif self._count is None:
+            ones = torch.ones_like(self.slots())
+            self._count = scatter.reduce(ones, self.slots(), self._dim, self._given.count, "sum", 0)
+        return self._count
+
+    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+        return scatter.end(self.slots(), self._dim, self._given.count, last), self.nonempty()
+
+    def pick(self, input: Tensor, position: Tensor) -> Tensor:
+        return tensors.take(input, (position,), self._dim)
+
+    def locate(self, position: Tensor) -> Tensor:
+        if self._given._members is None:
+            return position
+        return scatter.read(self._aligned(self._given._members), position, self._dim)
+
+    def broadcast(self, values: Tensor, fill: Any = 0) -> Tensor:
+        """Positions in no segment get ``fill``."""
+        if not (dtypes.is_fractional(values.dtype) and runtime.may_need_grad(values)):
+            return scatter.broadcast(values, self.slots(), self._dim, fill)
+        if self.plan.route == "cpu":
+            return gradients.Broadcast.apply(values, self, fill)
+        # The backward pass is a scatter, in the dtype that is read here.
+        exact = tensors.to(values, scatter.exact(values.dtype, values.device))
+        return tensors.to(scatter.broadcast(exact, self.slots(), self._dim, fill), values.dtype)
+
+    def order(self) -> Order:
+        slots, dim = self.slots(), self._dim
+        if self._mask is None and self._given._ordered:
+            return Order(None, None, slots)
+        if self.plan.route == "cpu" and bounds.is_known_true(slots.diff(dim=dim) >= 0):
+            return Order(None, None, slots)
+        if self._mask is None:
+            sequence = self._aligned(segments.order(self._given))
+        else:
+            sequence = tensors.stable_order(slots, dim)
+        return Order(sequence, tensors.inverse(sequence, dim), slots.gather(dim, sequence))

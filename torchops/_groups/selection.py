@@ -1,0 +1,138 @@
+"""From a mask, lengths, segments and weights as users give them, to ``Groups``."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchops._core import arguments, dtypes, kernels, masks, tensors
+from torchops._gather import call as gathers
+from torchops._groups import segments
+from torchops._groups.groups import Groups
+from torchops._groups.padded import Padded
+from torchops._groups.plan import Plan, make_plan
+from torchops._groups.segmented import Segmented
+from torchops._groups.segments import Segments
+
+Dtypes: TypeAlias = tuple[torch.dtype, torch.dtype]  # of the result, and of sums
+Grouped: TypeAlias = tuple[Groups, Tensor, Tensor | None]  # with the input and weights lined up
+
+
+class Selection(NamedTuple):
+    """The arguments that say which positions count, and how much. Each may be None."""
+
+    mask: Any
+    dim: Any
+    lengths: Any
+    segments: Any
+    weights: Any = None
+
+
+def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> Selection:
+    """The same arguments as tensors and ``Segments``, on the devices where they were."""
+    mask, dim, lengths, given, weights = selection
+    if lengths is not None:
+        if mask is not None or given is not None:
+            other = "segments" if mask is None else "mask"
+            raise ValueError(f"{op}: got both {other} and lengths. Pass only one of them.")
+        lengths = arguments.positions(op, "lengths", lengths)
+    return Selection(
+        None if mask is None else arguments.tensor(op, "mask", mask),
+        None if dim is None else arguments.integers(op, "dim", dim),
+        lengths,
+        None if given is None else segments.checked(op, given),
+        None if weights is None else _weights(op, weights, acc_dtype),
+    )
+
+
+def _weights(op: str, weights: Any, acc_dtype: torch.dtype) -> Tensor:
+    given = arguments.tensor(op, "weights", weights, empty=torch.float32)
+    if not given.is_floating_point() or given.dtype in dtypes.STORAGE_ONLY:
+        raise TypeError(
+            f"{op}: weights must be floating, with 16 bits or more, but are {given.dtype}. "
+            "Convert them with .float(), or pass them as mask if they are 0 and 1."
+        )
+    # Python's and NumPy's floats are doubles. They would widen every product, and MPS has none.
+    if given.dtype == torch.float64 and not isinstance(weights, Tensor):
+        return given.to(dtypes.real(acc_dtype))
+    return given
+
+
+def make_groups(op: str, input: Tensor, selection: Selection, types: Dtypes) -> Grouped:
+    mask, dim, lengths, given, weights = converted(op, selection, types[1])
+    if weights is not None:
+        if isinstance(selection.weights, Tensor):
+            arguments.check_same_device(op, "weights", weights, "input", input.device)
+        types = types[0], torch.promote_types(types[1], weights.dtype)
+    plan = make_plan(
+        kernels.describe(input, weights, mask, lengths, None if given is None else given._slots),
+        op,
+        types,
+        dim,
+        None if mask is None else mask.shape,
+        None if lengths is None else lengths.shape,
+        None if weights is None else weights.shape,
+        None if given is None else (given._lengths.shape, given.size),
+    )
+    if weights is not None:
+        weights = arguments.on_device(op, "weights", weights, plan.device).view(*plan.weights)
+    if lengths is not None:
+        return _by_lengths(op, plan, lengths), input, weights
+    if mask is not None:
+        if plan.route != "cpu" or mask.dtype != torch.bool:
+            mask = masks.boolean(op, mask, plan.device)
+        mask = mask.view(*plan.mask)
+    if given is None:
+        return Padded(plan, mask), input, weights
+    return _by_segments(plan, segments.on_device(op, given, plan.device), input, mask, weights)
+
+
+def make_elementwise_groups(
+    op: str, input: Tensor, selection: Selection, types: Dtypes, default_dim: int | None
+) -> tuple[Groups, Tensor]:
+    """For an op with a result at each position. The input has the result's shape."""
+    if selection.segments is not None:
+        selection = selection._replace(segments=segments.checked(op, selection.segments))
+        segments.refuse_spans(op, selection.segments)
+    elif selection.dim is None:
+        selection = selection._replace(dim=default_dim)
+    groups, lined_up, _ = make_groups(op, input, selection, types)
+    return groups, input.expand(groups.plan.shape) if 0 in input.shape else lined_up
+
+
+def _by_lengths(op: str, plan: Plan, lengths: Tensor) -> Groups:
+    dims, shape = plan.dims, plan.mask
+    flat = len(dims) == 1 and lengths.ndim < 2
+    if not flat:
+        lengths = lengths.reshape(lengths.shape[0], len(dims))
+    per_row = [1 if dim in dims else size for dim, size in enumerate(shape)]
+    ends = [
+        masks.check_lengths(op, lengths, shape[d], None if flat else k) for k, d in enumerate(dims)
+    ]
+    ends = [
+        arguments.on_device(op, "lengths", each, plan.device).reshape(*per_row) for each in ends
+    ]
+    if len(dims) == 1:
+        return Padded(plan, None, ends[0])
+    mask = tensors.steps(len(shape), dims[0], shape[dims[0]], plan.device) < ends[0]
+    for dim, each in zip(dims[1:], ends[1:], strict=True):
+        mask = mask & (tensors.steps(len(shape), dim, shape[dim], plan.device) < each)
+    return Padded(plan, mask)
+
+
+def _by_segments(plan: Plan, given: Segments, input: Tensor, mask: Any, weights: Any) -> Grouped:
+    (dim,), batch_dims = plan.dims, given._slots.ndim - 1
+    if given._slots.shape[-1] == 0:  # one position in no segment makes this case ordinary
+        given = segments.with_spare(given)
+
+    def at_members(values: Tensor) -> Tensor:
+        values = tensors.with_spare(values, (dim,)) if plan.shape[dim] == 0 else values
+        if given._members is None:
+            return values
+        return gathers.read(values, [tensors.savable(given._members)], dim, batch_dims)
+
+    mask, weights = [
+        t if t is None or t.shape[dim] == 1 else at_members(t) for t in (mask, weights)
+    ]
+    input = at_members(input.expand(*plan.shape) if batch_dims else input)
+    return Segmented(plan, given, mask), input, weights

@@ -1,0 +1,1 @@
+"""How a reduction over groups runs. ``table.py`` says which kernel, and why."""

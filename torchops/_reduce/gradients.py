@@ -1,0 +1,157 @@
+"""Derivatives for the tuned sums, which have none of their own, and for broadcasting back."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, tensors
+from torchops._reduce import bitwise, blocks, bmm, few_launches, reference, scatter, table
+from torchops._reduce.job import Job
+
+if TYPE_CHECKING:
+    from torchops._groups.groups import Groups
+
+# On an accelerator, this many pieces keep several float32 temporaries within the size of one.
+_ACCELERATOR_PIECES = 4
+
+
+class Sums(torch.autograd.Function):
+    """A tuned sum or mean, or its sums of terms around a constant center."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weights: Any, center: Any, job: Job, groups: Any) -> Any:
+        result = table.run(job, groups, input, weights, center)
+        needed = input if center is not None or ctx.needs_input_grad[1] else None
+        divisor = groups.divisor() if job.how == "mean" else None
+        ctx.save_for_backward(needed, weights, center, groups.given_mask(), divisor)
+        ctx.job, ctx.groups = job, groups.with_mask(None)
+        # Detached, since autograd forbids editing a view that was made in here.
+        return result.detach() if center is None else tuple([each.detach() for each in result])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        input, weights, center, mask, divisor = ctx.saved_tensors
+        job, groups = ctx.job, ctx.groups.for_backward(mask, *grads)
+        if weights is None and center is None:
+            return _of_plain_sum(job, groups, grads[0], divisor), None, None, None, None
+        way = _by_autograd if groups.plan.route == "traced" else _first_order
+        needs = ctx.needs_input_grad[:2]
+        return *way(job, groups, input, weights, center, grads, needs), None, None, None
+
+
+def _of_plain_sum(job: Job, groups: "Groups", grad: Tensor, divisor: Tensor | None) -> Tensor:
+    if divisor is not None:
+        fused = groups.plan.route == "eager"
+        grad = few_launches.divide(grad, divisor, job.dtype) if fused else grad / divisor
+    slope = groups.broadcast(tensors.to(grad, job.dtype))
+    return (slope if job.segments is not None else groups.fill(slope)).expand(job.shape)
+
+
+def _by_autograd(
+    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
+) -> Sequence[Tensor | None]:
+    """For a second derivative or batched gradients, differentiate the reference."""
+    if input is None:
+        slope = groups.broadcast(grads[0]) * groups.fill(weights)
+        return groups.fill(slope).expand(job.shape), None
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that each gradient is a partial one even if the weights come from the input.
+        given: Any = [each if each is None else each.view_as(each) for each in (input, weights)]
+        sums = reference.run(job, groups, *given, center)
+    wanted = [each for each, need in zip(given, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(sums, wanted, grads, create_graph=graph))
+    return [next(found) if need else None for need in needs]
+
+
+def _first_order(
+    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
+) -> Sequence[Tensor | None]:
+    linear = center is None and groups.plan.route == "cpu" and job.dtype == job.acc_dtype
+    same = input is None or input.stride() == job.strides  # a saved-tensor hook may repack it
+    by_bmm = job.matrices is not None and same and runtime.has_exact_matmul()
+    # With a finite gradient, a weight of 0 gives a gradient of 0.
+    if not (linear and (by_bmm or not needs[1]) and math.isfinite(grads[0].sum())):
+        return _in_pieces(job, groups, input, weights, center, grads, needs)
+    grad_input = grad_weights = None
+    if needs[0]:
+        factors = tensors.to(groups.fill(weights), job.dtype)
+        grad_input = (groups.broadcast(grads[0]) * factors).expand(job.shape)
+    if needs[1]:
+        products = groups.fill(bmm.weights_gradient(job, input, grads[0]))
+        grad_weights = products.sum_to_size(weights.shape)
+    return grad_input, grad_weights
+
+
+def _in_pieces(
+    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
+) -> Sequence[Tensor | None]:
+    """It allocates the gradients, and nothing else of their size."""
+    on_cpu, slots, dim = groups.plan.route == "cpu", None, job.dims[0]
+    per_group = [None if center is None else tensors.to(center, job.acc_dtype), *grads]
+    if job.segments is None:
+        dim = next((d for d, size in enumerate(job.shape) if size >= 8), 0)
+    else:
+        slots = groups.slots()
+        tables = [each if each is None else tensors.with_spare(each, (dim,)) for each in per_group]
+        per_group = []
+    pieces = -(-2 * job.numel // blocks.BLOCK_NUMEL)
+    if not on_cpu:
+        several = job.dtype in dtypes.HALVES and (slots is not None or weights is not None)
+        pieces = _ACCELERATOR_PIECES if several else 1
+
+    def cleared(values: Tensor, mask: Tensor | None) -> Tensor:
+        if on_cpu:
+            return bitwise.filled(values, mask, out=values)
+        return values if mask is None else torch.where(mask, values, 0)
+
+    grad_input = grads[0].new_empty(job.shape, dtype=job.dtype) if needs[0] else None
+    grad_weights, shared = None, needs[1] and weights.shape[dim] != job.shape[dim]
+    if needs[1]:
+        make = weights.new_zeros if shared else weights.new_empty
+        grad_weights = make(weights.shape, dtype=job.acc_dtype)
+    operands = (grad_input, grad_weights, input, weights, groups.mask(), slots, *per_group)
+    size = job.shape[dim]
+    for out, out_weights, x, w, mask, ids, *own in tensors.split(
+        operands, dim, size, -(-size // pieces)
+    ):
+        middle, *slopes = own or [t if t is None else scatter.read(t, ids, dim) for t in tables]
+        x = x if middle is None else x - middle
+        if out_weights is not None:
+            terms = [x] if job.terms is None else [each(x) for each in job.terms.functions]
+            products = terms[0] * slopes[0]
+            for term, slope in zip(terms[1:], slopes[1:], strict=True):
+                products.addcmul_(term, slope)
+            products = cleared(products, mask).sum_to_size(w.shape)
+            out_weights.add_(products) if shared else out_weights.copy_(products)
+        if out is None:
+            continue
+        if job.terms is None:
+            torch.mul(slopes[0].expand(out.shape), w, out=out)
+        elif w is None:
+            job.terms.gradient(x, *slopes, out)
+        else:
+            torch.mul(job.terms.gradient(x, *slopes, x), w, out=out)
+        if on_cpu:
+            cleared(out, mask)
+    if grad_input is not None and not on_cpu:
+        grad_input = cleared(grad_input, groups.mask())
+    return grad_input, grad_weights
+
+
+class Broadcast(torch.autograd.Function):
+    """Autograd would add up each segment's gradient in sequence, in the values' own dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, groups: Any, fill: Any) -> Tensor:
+        ctx.save_for_backward(groups.given_mask())
+        ctx.groups, ctx.shape = groups.with_mask(None), values.shape
+        return groups.broadcast(values, fill).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        groups = ctx.groups.for_backward(ctx.saved_tensors[0], grad)
+        return groups.reduce(grad.contiguous(), "sum").sum_to_size(ctx.shape), None, None

@@ -1,0 +1,106 @@
+"""Every reduction in plain operators that read no values: the specification of the kernels."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core.shapes import Dims
+from torchops._reduce import scatter
+from torchops._reduce.job import Job
+
+if TYPE_CHECKING:
+    from torchops._groups.groups import Groups
+
+
+def run(job: Job, groups: "Groups", input: Tensor, *arguments: Any) -> Any:
+    """None for a job that is a whole op, whose own arithmetic is its reference."""
+    function = _FUNCTIONS.get(job.how)
+    return None if function is None else function(job, groups, input, *arguments)
+
+
+def _adds_in_sequence(terms: Tensor) -> bool:
+    """Inductor's CPU loops add 4096 terms in sequence, which can put float32 6e-5 off."""
+    return runtime.is_compiled() and terms.is_cpu and terms.dtype == torch.float32
+
+
+def _native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
+    """PyTorch adds pairwise within one run of memory only, and in sequence from run to run."""
+    return not _adds_in_sequence(terms) and (
+        len(dims) == 1 or runtime.is_traced() or shapes.are_flat(terms.shape, terms.stride(), dims)
+    )
+
+
+def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
+    if _native_sum_is_accurate(terms, dims):
+        return terms.sum(dims, True, dtype=dtype)
+    if _adds_in_sequence(terms):
+        return terms.sum(dims, True, dtype=torch.float64).to(dtype)
+    for dim in sorted(dims, key=terms.size, reverse=True):
+        terms = terms.sum(dim, True, dtype=dtype)
+    return terms
+
+
+def _weighted_sum(job: Job, groups: "Groups", terms: Tensor, weights: Tensor | None) -> Tensor:
+    # Padding goes before any product, whose backward would turn its NaN into a gradient.
+    if weights is not None:
+        terms = groups.fill(terms) * tensors.to(groups.fill(weights), job.acc_dtype)
+    if job.segments is not None:
+        return scatter.add(job, terms, groups.slots())
+    return accurate_sum(groups.fill(terms) if weights is None else terms, job.dims, job.acc_dtype)
+
+
+def _sum(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+    if job.terms is None:
+        return _weighted_sum(job, groups, input, weights)
+    input = input if input.is_floating_point() else input.to(job.acc_dtype)
+    deviations = groups.fill(input - groups.broadcast(tensors.to(center, job.acc_dtype)))
+    return [_weighted_sum(job, groups, f(deviations), weights) for f in job.terms.functions]
+
+
+def _mean(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+    whole = job.mask is None and job.segments is None
+    same = job.output_in_input_dtype or job.dtype == job.acc_dtype
+    if whole and same and _native_sum_is_accurate(input, job.dims):
+        return input.mean(job.dims, True)
+    return _weighted_sum(job, groups, input, None) / groups.divisor()
+
+
+def _extreme(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+    if job.segments is not None:
+        return scatter.extreme(job, input, groups.slots(), job.how)
+    if job.mask is not None:
+        input = groups.fill(input, dtypes.identity(job.how, job.dtype))
+    best = torch.amax if job.how == "amax" else torch.amin
+    return tensors.to(best(tensors.exportable(input), job.dims, True), job.dtype)
+
+
+def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
+    """The extreme of an unmasked tensor, and its first position."""
+    flat = tensors.merged(input, dims)
+    values, position = flat.max(dims[0], True) if largest else flat.min(dims[0], True)
+    return tensors.unmerged(values, dims), tensors.unmerged(position, dims)
+
+
+def fix_argmax_on_padding(job: Job, groups: "Groups", position: Tensor) -> Tensor:
+    """Where all that is kept ties with the fill, padding before the first kept position wins."""
+    return position if job.mask is None else torch.maximum(position, groups.end(last=False)[0])
+
+
+def _arg_extreme(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+    if job.segments is not None:
+        return scatter.arg_extreme(job, input, groups.slots())
+    filled = tensors.exportable(groups.fill(input, dtypes.identity(job.how, job.dtype)))
+    return fix_argmax_on_padding(job, groups, first_best(filled, job.dims, job.how == "argmax")[1])
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "sum": _sum,
+    "mean": _mean,
+    "amax": _extreme,
+    "amin": _extreme,
+    "argmax": _arg_extreme,
+    "argmin": _arg_extreme,
+    "fill": lambda job, groups, input, mask, value: tensors.where(mask, input, value),
+}

@@ -1,0 +1,106 @@
+"""Averages and sums of each row, without its padding."""
+
+import torch
+from torch import Tensor
+
+from torchops._core.arguments import Integers, TensorLike
+from torchops._core.public import public
+from torchops._groups import dtypes
+from torchops._groups.groups import Groups
+from torchops._groups.pooling import Answer, Empty, Pool, or_one, pool
+from torchops._groups.segments import Segments
+from torchops._groups.selection import Selection
+
+
+@public
+def global_avg_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    weights: TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Average the kept positions of each row.
+
+    ``result[b, c] = sum(w[b, t] * input[b, t, c]) / sum(w[b, t])`` over the kept ``t``, where
+    ``w`` is 1 without ``weights``. What padding holds, NaN included, reaches neither the result
+    nor a gradient. Half precision is added up in float32 and rounded once.
+
+    Args:
+        input: A floating or complex tensor. A jagged nested tensor pools over its ragged dim.
+        mask: Marks the data, with ``True``, a non-zero integer or ``1.0``. It lines up with
+            ``input`` from the left if it has enough dims to cover the pooled ones that way. A
+            shorter one has the batch dim, the first that is not pooled, and the pooled dims.
+            Sizes of 1 broadcast.
+        dim: The dim or dims to pool. By default, all between the first and the last.
+        lengths: In place of ``mask``, for right padding: integers ``(B,)`` for one pooled dim, or
+            ``(B, n)`` for ``n`` of them in ``input``'s order.
+        segments: :class:`Segments`, or ids. Each segment of the one dim ``dim``, by default the
+            first after their batch dims, is pooled apart, and ``dim`` stays with their count.
+        weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
+            to 0 is empty. A weight of 0 does not hide a NaN; a mask does.
+        keepdim: Whether the pooled dims stay, with size 1.
+        empty: The result, with a zero gradient, of a row that keeps nothing. ``"raise"`` makes
+            such a row a ``ValueError``.
+        dtype: The result's dtype, by default the input's. An integer input needs one.
+
+    Example:
+        >>> x = torch.tensor([[1.0, 3.0, torch.nan], [4.0, 5.0, 6.0]])
+        >>> torchops.global_avg_pool(x, [[1, 1, 0], [1, 1, 1]], dim=1)
+        tensor([2., 5.])
+        >>> torchops.global_avg_pool(x, dim=1, lengths=[0, 2], empty=-1)
+        tensor([-1.0000,  4.5000])
+    """
+    op = "global_avg_pool"
+    request = Pool(op, _mean, dtypes.of_sum(op, input, dtype, fractional=True), keepdim, empty)
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+
+
+def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
+    if weights is None:
+        return (
+            groups.reduce(input, "mean", None, groups.plan.result_dtype == input.dtype),
+            None,
+            None,
+        )
+    mass = groups.mass(weights)
+    valid = mass != 0
+    return groups.only(valid).reduce(input, "sum", weights) / or_one(mass, valid), valid, None
+
+
+@public
+def global_sum_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    weights: TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Add up the kept positions of each row.
+
+    ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``. An integer or bool input
+    gives int64, and takes ``weights`` only with a floating ``dtype``. Only the mask makes a row
+    empty: weights that cancel do not. The arguments are those of :func:`global_avg_pool`.
+
+    Example:
+        >>> torchops.global_sum_pool(torch.tensor([[1, 2, 4]]), dim=1, lengths=[2])
+        tensor([3])
+    """
+    op = "global_sum_pool"
+    types = dtypes.of_sum(op, input, dtype, fractional=weights is not None)
+    request = Pool(op, _sum, types, keepdim, empty)
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+
+
+def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
+    return groups.reduce(input, "sum", weights, groups.plan.result_dtype == input.dtype), None, None
