@@ -161,8 +161,8 @@ class Groups:
         if job is None:
             acc_dtype = plan.acc_dtype if input.is_complex() else dtypes.real(plan.acc_dtype)
             reduced = shapes.resized(input.shape, plan.dims, [plan.reduced[d] for d in plan.dims])
-            asked: Any = how, terms, acc_dtype, rounded, plan.dims
-            job = Job(plan.route, plan.device, *tensor, *asked, *operands, reduced)
+            fields: Any = *tensor, how, terms, acc_dtype, rounded, plan.dims, *operands, reduced
+            job = Job(plan.route, plan.device, *fields)
             if plan.route != "traced":
                 plan.chosen[key] = job
         return job

@@ -12,12 +12,14 @@ from torchops.ops._copies import (
 from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gathering, gathering_where
 from torchops.ops._packing import pack_padded, pad_packed
 from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
-from torchops.ops._pooling import (
+from torchops.ops._picks import (
     global_first_pool,
     global_last_pool,
-    global_logsumexp_pool,
     global_max_pool,
     global_min_pool,
+)
+from torchops.ops._pooling import (
+    global_logsumexp_pool,
     global_std_pool,
     global_var_pool,
 )
