@@ -77,7 +77,7 @@ TYPICAL = [
     (masked("global_max_pool", 16, 256, 256), "reduce", "sparse_mm"),
     (masked("global_max_pool", 16, 256, 256, dim=2), "reduce", "blocks"),
     (masked("global_max_pool", 16, 256, 256, grad=True), "reduce", "blocks"),
-    (masked("global_std_pool", 16, 256, 256), "moments", "blocks"),
+    (masked("global_std_pool", 16, 256, 256), "reduce", "blocks"),
     (masked("masked_softmax", 16, 256, 256, dim=2), "softmax", "additive"),
     (masked("masked_softmax", 4, 20, 96, dim=2), "softmax", "lean"),
     (segmented("global_avg_pool", 4096, 64), "reduce", "embedding_bag"),

@@ -37,8 +37,9 @@ def half_moments(job: Job, groups: "Groups", input: Tensor, _: None, center: Ten
     if job.mask is not None:
         input = torch.where(groups.mask(), input, center)
     deviations = input - center.to(job.acc_dtype)
-    variance, mean = torch.var_mean(deviations, job.dims, correction=0, keepdim=True)
-    return [mean * job.length, torch.addcmul(variance, mean, mean) * job.length]
+    squares, mean = torch.var_mean(deviations, job.dims, correction=job.length - 1, keepdim=True)
+    first = mean * job.length
+    return [first, torch.addcmul(squares, first, mean)]
 
 
 def in_one_buffer(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:

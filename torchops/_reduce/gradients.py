@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchops._core import dtypes, runtime, tensors
 from torchops._reduce import bitwise, blocks, bmm, few_launches, reference, scatter, table
-from torchops._reduce.job import Job
+from torchops._reduce.job import MOMENTS, Job
 
 if TYPE_CHECKING:
     from torchops._groups.groups import Groups
@@ -91,6 +91,9 @@ def _in_pieces(
 ) -> Sequence[Tensor | None]:
     """It allocates the gradients, and nothing else of their size."""
     on_cpu, slots, dim = groups.plan.route == "cpu", None, job.dims[0]
+    if job.terms is MOMENTS and job.dtype in dtypes.HALVES and weights is None:
+        # Float32 has digits to spare here, so the center can move into the constant term.
+        grads, center = (torch.addcmul(grads[0], center, grads[1], value=-2), grads[1]), None
     per_group = [None if center is None else tensors.to(center, job.acc_dtype), *grads]
     if job.segments is None:
         dim = next((d for d, size in enumerate(job.shape) if size >= 8), 0)

@@ -151,6 +151,12 @@ def _is_padded_float(job: Job) -> bool:
     return job.segments is None and job.weights is None and job.dtype.is_floating_point
 
 
+def _half_moments_can(job: Job) -> bool:
+    exact_count = job.length <= 2**24  # var_mean counts in float32
+    half = job.dtype in dtypes.HALVES
+    return _is_padded_float(job) and job.terms is MOMENTS and half and exact_count
+
+
 def _operator_can(job: Job) -> bool:
     plain = job.device.type == "cpu" and job.mask is not None and job.terms is None
     single = _is_padded_float(job) and job.dtype == job.acc_dtype == torch.float32
@@ -236,7 +242,7 @@ TABLE: Table[Job] = Table(
         "half_moments",
         few_launches.half_moments,
         ("sum",),
-        can=lambda j: _is_padded_float(j) and j.terms is MOMENTS and j.dtype in dtypes.HALVES,
+        can=_half_moments_can,
         pays=_on_accelerator,
         routes=_EAGER,
     ),
