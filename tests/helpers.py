@@ -92,7 +92,7 @@ KERNELS = {
     "default": (),
     "portable": ("portable",),
     "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "lines", "direct", "fused_softmax", "bitwise", "additive"),
+    "dense": ("bmm", "lines", "direct", "fused_softmax", "bitwise"),
     "small": ("small_mean", "small_extreme", "small_end", "one_buffer", "columns"),
     "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces"),
     "accelerator": ("masked_sum", "half_moments", "fused_softmax", "lean", "float32_backward"),

@@ -172,6 +172,13 @@ def _pools():
             lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, x.shape[2])),
             kind,
         )
+        if name in ("avg", "max", "last"):  # some kernels decline a batch with an empty row
+            yield Case(
+                f"{op}-no empty row",
+                lambda i: (i.data(), i.mask() | (torch.arange(i.T, device=i.device) == 1)),
+                passing(),
+                kind,
+            )
         if name in (*fractional, "sum"):
             more = {"correction": 0.25} if name == "var" else {}
             yield Case(

@@ -11,17 +11,6 @@ from tests.helpers import KERNELS, on_route, producers, with_gradients
 from tests.table import CASES, Inputs
 from torchops._core import kernels
 
-# The pools are moving to the table "reduce", so neither it nor their old tables are all reached.
-MOVED = {
-    "gather",
-    "overwrite",
-    "combine",
-    "overwrite in place",
-    "read windows",
-    "write windows",
-    "stack",
-}
-
 
 @pytest.fixture
 def ran():
@@ -40,7 +29,6 @@ def test_the_table_of_cases_reaches_every_eager_kernel(ran):
     every = {
         (t.name, k.name) for t in kernels.TABLES for k in t.kernels if "traced" not in k.routes
     }
-    every = {(table, name) for table, name in every if table in MOVED}
     assert not every - ran
 
 
@@ -78,8 +66,8 @@ TYPICAL = [
     (masked("global_max_pool", 16, 256, 256, dim=2), "reduce", "blocks"),
     (masked("global_max_pool", 16, 256, 256, grad=True), "reduce", "blocks"),
     (masked("global_std_pool", 16, 256, 256), "reduce", "blocks"),
-    (masked("masked_softmax", 16, 256, 256, dim=2), "softmax", "additive"),
-    (masked("masked_softmax", 4, 20, 96, dim=2), "softmax", "lean"),
+    (masked("masked_softmax", 16, 256, 256, dim=2), "reduce", "fused_softmax"),
+    (masked("masked_softmax", 4, 20, 96, dim=2), "reduce", "fused_softmax"),
     (segmented("global_avg_pool", 4096, 64), "reduce", "embedding_bag"),
     (segmented("global_max_pool", 4096, 64), "reduce", "sparse_mm"),
     (segmented("global_max_pool", 4096, 64, grad=True), "reduce", "sparse_mm"),

@@ -1,7 +1,5 @@
 """Facts about dtypes."""
 
-from typing import Any
-
 import torch
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -31,18 +29,14 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64
 
 
-def reduction_identity(dtype: torch.dtype, largest: bool) -> float:
-    """The value that never beats another in a maximum (``largest``) or a minimum."""
+def identity(how: str, dtype: torch.dtype) -> float:
+    """The value that never beats another in a maximum or a minimum, whichever ``how`` names."""
+    largest = how.endswith("max")
     if dtype.is_floating_point:
         return -torch.inf if largest else torch.inf
     if dtype == torch.bool:
         return not largest
     return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
-
-
-def identity(how: str, dtype: torch.dtype) -> Any:
-    """The value that never beats another in a maximum or a minimum, whichever ``how`` names."""
-    return reduction_identity(dtype, how.endswith("max"))
 
 
 def is_fractional(dtype: torch.dtype) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchops._core import arguments, bounds, sharded, tensors
 from torchops._core.arguments import Number
 from torchops._core.shapes import Dims
+from torchops._groups import operator  # noqa: F401
 from torchops._groups.groups import Groups
 from torchops._groups.jagged import pool_jagged
 from torchops._groups.plan import check_has_positions

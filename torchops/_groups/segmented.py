@@ -22,6 +22,7 @@ class Segmented(Groups):
         self.mask_shape = None if mask is None else mask.shape
         self.slots_shape = self._aligned_shape(given._slots.shape)
         self._slots: Tensor | None = None
+        self._in_segment: Tensor | None = None
         self._count: Tensor | None = None
 
     def _aligned_shape(self, shape: Any) -> tuple[int, ...]:
@@ -42,7 +43,9 @@ class Segmented(Groups):
         return self._slots
 
     def mask(self) -> Any:
-        mask = self.slots() < self._given.count
+        mask = self._in_segment
+        if mask is None:
+            mask = self._in_segment = self.slots() < self._given.count
         return None if self.plan.route == "cpu" and bounds.is_known_true(mask) else mask
 
     def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Segmented":

@@ -18,9 +18,8 @@ from torchops.ops._picks import (
     global_max_pool,
     global_min_pool,
 )
-from torchops.ops._pooling import global_logsumexp_pool
 from torchops.ops._scattering import batch_scattering, batch_scattering_
-from torchops.ops._softmax import masked_log_softmax, masked_softmax
+from torchops.ops._softmax import global_logsumexp_pool, masked_log_softmax, masked_softmax
 from torchops.ops._sums import global_avg_pool, global_sum_pool
 from torchops.ops._variance import global_std_pool, global_var_pool
 from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_

@@ -1,14 +1,22 @@
-"""Softmax over the kept positions of each row or segment."""
+"""Softmax over the kept positions of each row or segment, and its normaliser."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._core import arguments
+from torchops._core import arguments, runtime, tensors
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.public import public
+from torchops._groups import dtypes
+from torchops._groups.groups import Groups
+from torchops._groups.pooling import Answer, Empty, Pool, pool
 from torchops._groups.segments import Segments
-from torchops._pool import call, dtypes
-from torchops._pool.grouping import Selection
+from torchops._groups.selection import Selection, make_elementwise_groups
+from torchops._reduce.job import Terms
+
+# A sum's gradient is the term itself.
+_EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
 @public
@@ -42,11 +50,9 @@ def masked_softmax(
         >>> torchops.masked_softmax(torch.zeros(3), segments=[0, 1, 0])
         tensor([0.5000, 1.0000, 0.5000])
     """
-    op = "masked_softmax"
-    arguments.check_dense(op, "input", input)
-    result, wide = dtypes.of_scores(op, input, dtype)
-    selection = Selection(mask, lengths, None, segments)
-    return call.softmax(op, input, dim, selection, False, 0, result, wide)
+    return _softmax(
+        "masked_softmax", input, Selection(mask, dim, lengths, segments), dtype, False, 0
+    )
 
 
 @public
@@ -63,15 +69,81 @@ def masked_log_softmax(
     """The logarithm of :func:`masked_softmax`, accurate for unlikely positions too.
 
     What is not kept gets ``fill_value`` and no gradient, and so does a whole row that keeps nothing
-    or only -inf. With ``fill_value=0``, an entropy ``-(p * log_p).sum()`` has no NaN.
+    or only -inf. A kept -inf stays -inf.
 
     Example:
         >>> torchops.masked_log_softmax(torch.zeros(1, 3), lengths=[2])
         tensor([[-0.6931, -0.6931,    -inf]])
     """
-    op = "masked_log_softmax"
+    selection = Selection(mask, dim, lengths, segments)
+    return _softmax("masked_log_softmax", input, selection, dtype, True, fill_value)
+
+
+def _softmax(
+    op: str, input: Tensor, selection: Selection, dtype: Any, log: bool, fill: Any
+) -> Tensor:
     arguments.check_dense(op, "input", input)
-    result, wide = dtypes.of_scores(op, input, dtype)
-    fill = arguments.number(op, "fill_value", fill_value, result)
-    selection = Selection(mask, lengths, None, segments)
-    return call.softmax(op, input, dim, selection, True, fill, result, wide)
+    types = dtypes.of_scores(op, input, dtype)
+    fill = arguments.number(op, "fill_value", fill, types[0])
+    groups, input = make_elementwise_groups(op, input, selection, types, default_dim=-1)
+    if 0 in input.shape:
+        return input.to(types[0], copy=True)
+    result = groups.tuned("log_softmax" if log else "softmax", input, fill)
+    if result is not None:
+        return result
+
+    # A group of nothing but -inf counts as padding. One with +inf is NaN throughout, as in PyTorch.
+    peak = tensors.to(groups.reduce(input.detach(), "amax"), types[1])
+    scores = groups.fill(input - groups.broadcast(peak.nan_to_num(0, torch.inf, 0)), -torch.inf)
+    terms = scores.exp()
+    total = groups.reduce(terms, "sum")
+    total = total + (total == 0)
+    if log:
+        result = scores - groups.broadcast(total.log())
+    else:
+        result = terms * groups.broadcast(total.reciprocal())
+    if log or runtime.may_need_grad(result):  # otherwise such a group has its zeros already
+        groups = groups.only(peak != -torch.inf)
+    return groups.fill(tensors.to(result, types[0]), fill)
+
+
+@public
+def global_logsumexp_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Take a smooth maximum of the kept positions of each row.
+
+    ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``, without overflow. A row
+    that keeps only -inf gives -inf, with a zero gradient. ``input`` is floating; the other
+    arguments are those of :func:`global_avg_pool`.
+
+    Example:
+        >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
+        tensor([500.6931])
+    """
+    op = "global_logsumexp_pool"
+    request = Pool(op, _log_sum_exp, dtypes.of_scores(op, input, dtype), keepdim, empty)
+    return pool(request, input, Selection(mask, dim, lengths, segments))
+
+
+def _peak(groups: Groups, input: Tensor) -> Tensor:
+    """A finite shift that stops ``exp`` from overflowing."""
+    peak = groups.reduce(input.detach(), "amax")
+    return tensors.to(peak, groups.plan.acc_dtype).nan_to_num(0, 0, 0)
+
+
+def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
+    peak = _peak(groups, input)
+    (total,) = groups.sum_terms(input, peak, _EXPONENTIALS)
+    if not runtime.may_need_grad(total):
+        return total.log() + peak, groups.nonempty(), None
+    dead = total == 0  # it keeps nothing above -inf, and the logarithm's slope is infinite
+    return ((total + dead).log() + peak).masked_fill(dead, -torch.inf), groups.nonempty(), None

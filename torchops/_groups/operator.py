@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from torchops._core import runtime, shapes
-from torchops._pool import plan as plans
-from torchops._pool import portable
-from torchops._pool.masked import Masked
+from torchops._groups.selection import Selection, make_groups
 
 
 def _masked_sum(input: Tensor, mask: Tensor, dims: list[int], mean: bool) -> Tensor:
-    plan = plans.of("", input, tuple(dims), input.dtype, mask=mask)
-    return Masked(plan, input.detach(), mask, None).sum(mean).contiguous()
+    selection = Selection(mask, dims, None, None)
+    groups = make_groups("", input, selection, (input.dtype, input.dtype))[0]
+    return groups.reduce(input.detach(), "mean" if mean else "sum").contiguous()
 
 
 def _masked_sum_shape(input: Tensor, mask: Tensor, dims: list[int], mean: bool) -> Tensor:
@@ -27,7 +26,8 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _masked_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    mask = portable.over_all_positions(ctx.saved_tensors[0], ctx.shape, ctx.dims)
+    (mask,) = ctx.saved_tensors
+    mask = mask.expand(shapes.resized(mask.shape, ctx.dims, [ctx.shape[d] for d in ctx.dims]))
     slope = grad / mask.sum(ctx.dims, True).clamp_min(1) if ctx.mean else grad
     return torch.where(mask, slope, 0).expand(ctx.shape), None, None, None
 

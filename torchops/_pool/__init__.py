@@ -1,1 +1,0 @@
-"""Pools and softmaxes, over masks and segments. ``kernels.py`` says which kernel a call runs."""
