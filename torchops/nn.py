@@ -25,6 +25,8 @@ __all__ = [
 
 # Pickles hold these classes' import paths and attribute names, so neither may change.
 class _Pool(torch.nn.Module):
+    _function: Any
+
     def __init__(
         self, dim: Integers | None = None, keepdim: bool = False, empty: Empty = 0
     ) -> None:
@@ -38,6 +40,16 @@ class _Pool(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
+    ) -> Any:
+        return self._function(input, mask, lengths=lengths, segments=segments, **self._options())
 
 
 class _TypedPool(_Pool):
@@ -58,7 +70,22 @@ class _TypedPool(_Pool):
         return {**super()._options(), **({} if self.dtype is None else {"dtype": self.dtype})}
 
 
-class _SpreadPool(_TypedPool):
+class _WeightedPool(_TypedPool):
+    def forward(
+        self,
+        input: Tensor,
+        mask: TensorLike | None = None,
+        *,
+        lengths: TensorLike | None = None,
+        segments: Segments | TensorLike | None = None,
+        weights: TensorLike | None = None,
+    ) -> Tensor:
+        return self._function(
+            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+        )
+
+
+class _VariancePool(_WeightedPool):
     def __init__(
         self,
         dim: Integers | None = None,
@@ -94,7 +121,7 @@ class _ExtremePool(_Pool):
         return {**super()._options(), **wanted}
 
 
-class GlobalAvgPool(_TypedPool):
+class GlobalAvgPool(_WeightedPool):
     """:func:`torchops.global_avg_pool` as a module.
 
     Example:
@@ -103,146 +130,52 @@ class GlobalAvgPool(_TypedPool):
         torch.Size([2, 8])
     """
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        weights: TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_avg_pool(
-            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
-        )
+    _function = staticmethod(ops.global_avg_pool)
 
 
-class GlobalSumPool(_TypedPool):
+class GlobalSumPool(_WeightedPool):
     """:func:`torchops.global_sum_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        weights: TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_sum_pool(
-            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
-        )
+    _function = staticmethod(ops.global_sum_pool)
 
 
 class GlobalMaxPool(_ExtremePool):
     """:func:`torchops.global_max_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-    ) -> Any:
-        return ops.global_max_pool(
-            input, mask, lengths=lengths, segments=segments, **self._options()
-        )
+    _function = staticmethod(ops.global_max_pool)
 
 
 class GlobalMinPool(_ExtremePool):
     """:func:`torchops.global_min_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-    ) -> Any:
-        return ops.global_min_pool(
-            input, mask, lengths=lengths, segments=segments, **self._options()
-        )
+    _function = staticmethod(ops.global_min_pool)
 
 
-class GlobalVarPool(_SpreadPool):
+class GlobalVarPool(_VariancePool):
     """:func:`torchops.global_var_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        weights: TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_var_pool(
-            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
-        )
+    _function = staticmethod(ops.global_var_pool)
 
 
-class GlobalStdPool(_SpreadPool):
+class GlobalStdPool(_VariancePool):
     """:func:`torchops.global_std_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        weights: TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_std_pool(
-            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
-        )
+    _function = staticmethod(ops.global_std_pool)
 
 
 class GlobalFirstPool(_Pool):
     """:func:`torchops.global_first_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_first_pool(
-            input, mask, lengths=lengths, segments=segments, **self._options()
-        )
+    _function = staticmethod(ops.global_first_pool)
 
 
 class GlobalLastPool(_Pool):
     """:func:`torchops.global_last_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_last_pool(
-            input, mask, lengths=lengths, segments=segments, **self._options()
-        )
+    _function = staticmethod(ops.global_last_pool)
 
 
 class GlobalLogSumExpPool(_TypedPool):
     """:func:`torchops.global_logsumexp_pool` as a module."""
 
-    def forward(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-    ) -> Tensor:
-        return ops.global_logsumexp_pool(
-            input, mask, lengths=lengths, segments=segments, **self._options()
-        )
+    _function = staticmethod(ops.global_logsumexp_pool)

@@ -33,7 +33,7 @@ def check_dense(op: str, name: str, value: Tensor) -> None:
                 "values(), with Segments.from_offsets of its offsets()."
             )
         raise TypeError(f"{op}: {name} is sparse or nested. Convert it to a dense tensor.")
-    if value.dtype not in dtypes.ARITHMETIC:
+    if value.dtype not in dtypes.COMPUTABLE:
         check_dtype(op, name, value)
 
 

@@ -20,6 +20,7 @@ STORAGE_ONLY = frozenset(
     | {torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz}
 )
 SUPPORTED = ARITHMETIC | INTEGERS | STORAGE_ONLY | {torch.bool}
+COMPUTABLE = SUPPORTED - STORAGE_ONLY
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -35,6 +35,7 @@ class Plan:
     shape: Shape
     strides: Shape
     chosen: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+    kind = ""  # in a table with several kinds of job, the one that kernels must name
 
 
 def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> Described:
@@ -67,6 +68,7 @@ class Kernel(Generic[AnyPlan]):
     routes: tuple[Route, ...] = ("cpu",)
     can: Callable[[AnyPlan], bool] = _always
     pays: Callable[[AnyPlan], bool] = _always
+    jobs: tuple[str, ...] = ("",)
 
 
 class Table(Generic[AnyPlan]):
@@ -96,7 +98,7 @@ class Table(Generic[AnyPlan]):
 
     def _first(self, plan: AnyPlan, kernels: Sequence[Kernel[AnyPlan]]) -> Kernel[AnyPlan]:
         for kernel in kernels:
-            if plan.route not in kernel.routes:
+            if plan.kind not in kernel.jobs or plan.route not in kernel.routes:
                 continue
             # `pays` comes first, since for a small call it is the quicker to say no.
             if (kernel.name in _forced if _forced else kernel.pays(plan)) and kernel.can(plan):

@@ -29,13 +29,18 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 # Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
 _REORDERS_WRITES = torch.__version__ < "2.12"
 _MODES = torch._C._TorchDispatchModeKey
+_is_tracing = torch._C._is_tracing
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def is_compiling() -> bool:
     """Whether this thread is under ``torch.compile`` or ``torch.export``."""
     # PyTorch's flag is for the whole process. The thread that set it also has fake tensors on.
     return is_dynamo_compiling() or (
-        torch.compiler.is_compiling() and torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+        _count_dispatch_modes() > 0
+        and torch._C._get_dispatch_mode(_MODES.FAKE) is not None
+        and torch.compiler.is_compiling()
     )
 
 
@@ -46,10 +51,12 @@ def is_fx_tracing() -> bool:
 
 def route(*tensors: Tensor | None) -> Route:
     """The route of a call whose data is ``tensors``."""
-    if is_dynamo_compiling() or torch._C._is_tracing() or is_transformed(*tensors):
+    if is_dynamo_compiling() or _is_tracing() or _are_transforms_active():
+        return "traced"
+    if forward_ad._current_level >= 0 and is_transformed(*tensors):
         return "traced"
     result: Route = "cpu"
-    if torch._C._len_torch_dispatch_stack():
+    if _count_dispatch_modes():
         if is_traced():
             return "traced"
         result = "eager"  # a mode would see, cache or copy our sparse and overlapping views
@@ -66,14 +73,14 @@ def route(*tensors: Tensor | None) -> Route:
 
 def is_jit_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
-    return not is_dynamo_compiling() and torch._C._is_tracing()
+    return not is_dynamo_compiling() and _is_tracing()
 
 
 def is_traced() -> bool:
     """Whether a graph is being recorded, so that values and strides may differ when it runs."""
-    if is_dynamo_compiling() or torch._C._is_tracing():
+    if is_dynamo_compiling() or _is_tracing():
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
+    return _count_dispatch_modes() > 0 and any(
         torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY)
     )
 
@@ -100,7 +107,7 @@ def may_call_operator() -> bool:
 
 def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether ``torch.func`` is active, or one of ``tensors`` has a forward-mode tangent."""
-    if torch._C._are_functorch_transforms_active():
+    if _are_transforms_active():
         return True
     # The level is for the whole process, so it may be another thread's.
     return forward_ad._current_level >= 0 and (
@@ -111,11 +118,7 @@ def is_transformed(*tensors: Tensor | None) -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether ``tensor`` is an ordinary tensor, on any device, whose operators run right now."""
-    return (
-        not is_traced()
-        and type(tensor) in _PLAIN_TYPES
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return not is_traced() and type(tensor) in _PLAIN_TYPES and not _are_transforms_active()
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -128,15 +131,6 @@ def backward_route(*grads: Tensor) -> Route:
     if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, grads)):
         return "traced"
     return route(*grads)
-
-
-def is_first_order_backward(grad: Tensor) -> bool:
-    return backward_route(grad) != "traced"
-
-
-def is_plain_cpu_backward(grad: Tensor) -> bool:
-    """Whether a backward pass may also treat ``grad`` as CPU memory."""
-    return backward_route(grad) == "cpu"
 
 
 def records_grad(tensor: Tensor | None) -> bool:
@@ -208,7 +202,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 def assert_all(condition: Tensor, message: str) -> None:
     """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
     message = message.replace('"', "'")  # Inductor pastes it into a C++ string as it is
-    if torch._C._are_functorch_transforms_active():
+    if _are_transforms_active():
         torch._assert_async(torch.ops.torchops._all_samples(condition), message)
     else:
         torch._assert_async(condition.all(), message)

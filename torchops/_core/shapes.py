@@ -22,8 +22,8 @@ def product(sizes: Shape) -> int:
 def resized(shape: Shape, dims: Dims, sizes: Shape) -> list[int]:
     """``shape`` with ``sizes`` at ``dims``."""
     result = list(shape)
-    for dim, size in zip(dims, sizes, strict=True):
-        result[dim] = size
+    for number, dim in enumerate(dims):
+        result[dim] = sizes[number]
     return result
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchops._core import dtypes, runtime, shapes
 from torchops._core.shapes import Dims, Shape
@@ -171,7 +172,7 @@ def split(operands: Sequence[Any], dim: int, size: int, step: int) -> Iterator[S
 
 def savable(tensor: Tensor) -> Tensor:
     """``tensor``, or a copy that autograd may save if it was made in ``inference_mode``."""
-    if torch.is_grad_enabled() and not runtime.is_compiling() and tensor.is_inference():
+    if torch.is_grad_enabled() and not is_dynamo_compiling() and tensor.is_inference():
         return tensor.clone()
     return tensor
 

@@ -67,7 +67,7 @@ def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Te
 
 def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     """``embedding_bag`` adds up in registers and writes each row once, but has no derivative."""
-    if not (runtime.is_plain_cpu_backward(grad) and grad.is_contiguous()):
+    if not (runtime.backward_route(grad) == "cpu" and grad.is_contiguous()):
         return sum_by_scatter_add(grad, rows, count)
     reads = rows.bincount(minlength=count)
     return torch.nn.functional.embedding_bag(

@@ -12,17 +12,6 @@ from torchops._gather.plan import Plan, make_plan
 from torchops._gather.portable import Writes
 
 
-def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """``torch.gather`` and nothing else."""
-    index = coordinates[0]
-    if index.ndim != input.ndim or plan.dim != index.ndim - 1 or plan.dim != plan.batch_dims:
-        index = index.reshape(*plan.lined_up)
-    shape = list(plan.shape)
-    shape[plan.dim] = plan.reads
-    result = input.gather(plan.dim, index.expand(*shape))
-    return result if len(shape) == len(plan.result) else result.view(plan.result)
-
-
 class _Float32Backward(torch.autograd.Function):
     """CUDA's own backward adds in half precision, so 1,000 bfloat16 reads of a value give 256."""
 
@@ -42,7 +31,7 @@ class _Float32Backward(torch.autograd.Function):
         total = grad.new_zeros(flat, dtype=torch.float32)
         reads = make_plan("", total, index, dim, plan.batch_dims)
         writes = portable.fold(index, None, grad.float(), reads, "sum")
-        add = total.scatter_add_ if runtime.is_first_order_backward(grad) else total.scatter_add
+        add = total.scatter_add if runtime.backward_route(grad) == "traced" else total.scatter_add_
         total = add(dim, writes.index.expand(writes.updates.shape), writes.updates)
         return total.to(grad.dtype).view(plan.shape), None, *[None] * plan.depth
 

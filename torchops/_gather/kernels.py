@@ -93,13 +93,6 @@ READ: Table[Plan] = Table(
         pays=lambda plan: plan.device.type != "cpu",
     ),
     Kernel("widened", portable.gather_widened, routes=("traced",), can=_repeats_half_gradient),
-    Kernel(
-        "direct",
-        eager.gather,
-        can=lambda plan: (
-            plan.depth == 1 and not plan.shared and plan.dtype not in dtypes.STORAGE_ONLY
-        ),
-    ),
     portable=portable.gather,
 )
 

@@ -25,7 +25,7 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
         input = input.squeeze(shared)
         inner = make_plan("", input, moved[0], dim - count, batch_dims - count, plan.depth)
         return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
-    if batch_dims and runtime.is_jit_tracing():
+    if plan.route == "traced" and batch_dims and runtime.is_jit_tracing():
         input = input.expand(*plan.batch, *input.shape[batch_dims:])
     result = tensors.take(input, [each.reshape(*plan.lined_up) for each in coordinates], dim)
     return result if result.ndim == len(plan.result) else result.reshape(plan.result)

@@ -26,7 +26,7 @@ def of_sum(
 ) -> tuple[torch.dtype, torch.dtype]:
     dtype = _checked(op, input)
     if wanted is None and dtype in dtypes.ARITHMETIC:
-        return dtype, dtypes.accumulator(dtype)
+        return dtype, torch.float32 if dtype in dtypes.HALVES else dtype
     arguments.check_summable(op, dtype)
     if wanted is None:
         if fractional:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, runtime, shapes
+from torchops._core import bounds, dtypes, runtime
 from torchops._core.shapes import Shape
 from torchops._groups.plan import Plan
 from torchops._reduce import gradients, table
@@ -160,7 +160,9 @@ class Groups:
         job = None if plan.route == "traced" else plan.chosen.get(key)
         if job is None:
             acc_dtype = plan.acc_dtype if input.is_complex() else dtypes.real(plan.acc_dtype)
-            reduced = shapes.resized(input.shape, plan.dims, [plan.reduced[d] for d in plan.dims])
+            reduced = list(input.shape)
+            for dim in plan.dims:
+                reduced[dim] = plan.reduced[dim]
             fields: Any = *tensor, how, terms, acc_dtype, rounded, plan.dims, *operands, reduced
             job = Job(plan.route, plan.device, *fields)
             if plan.route != "traced":

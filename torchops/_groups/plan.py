@@ -130,10 +130,10 @@ def _aligned(mask: Shape, input: Shape, pooled: Dims) -> list[int] | None:
     if len(dims) != len(mask) or len(mask) > rank or (dims and dims[-1] < pooled[-1]):
         return None
     shape = [1] * rank
-    for dim, size in zip(dims, mask, strict=True):
+    for number, dim in enumerate(dims):
+        shape[dim] = size = mask[number]
         if size != 1 and size != input[dim]:
             return None
-        shape[dim] = size
     return shape
 
 

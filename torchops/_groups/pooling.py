@@ -82,7 +82,9 @@ def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None
     if segmented or keepdim:
         return [each.contiguous() for each in results] if segmented else results
     dims = plan.dims[0] if len(plan.dims) == 1 else plan.dims
-    return [values.squeeze(dims)] if position is None else [each.squeeze(dims) for each in results]
+    if position is None and plan.route == "cpu" and not plan.grad:
+        return [values.squeeze_(dims)]  # a microsecond sooner than a view
+    return [each.squeeze(dims) for each in results]
 
 
 def _of_nothing(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:

@@ -28,7 +28,7 @@ class Selection(NamedTuple):
     weights: Any = None
 
 
-def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> Selection:
+def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> tuple[Any, ...]:
     """The same arguments as tensors and ``Segments``, on the devices where they were."""
     mask, dim, lengths, given, weights = selection
     if lengths is not None:
@@ -36,7 +36,7 @@ def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> Selectio
             other = "segments" if mask is None else "mask"
             raise ValueError(f"{op}: got both {other} and lengths. Pass only one of them.")
         lengths = arguments.positions(op, "lengths", lengths)
-    return Selection(
+    return (
         None if mask is None else arguments.tensor(op, "mask", mask),
         None if dim is None else arguments.integers(op, "dim", dim),
         lengths,

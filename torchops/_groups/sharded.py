@@ -167,7 +167,7 @@ def pool_shards(
     op: str, types: Dtypes, finish: Callable[..., list[Tensor]], input: Tensor, selection: Selection
 ) -> list[Tensor]:
     """Pool a DTensor where it lies. Only its segments' own dims are gathered first."""
-    given = converted(op, selection, types[1])
+    given = Selection(*converted(op, selection, types[1]))
     mask, lengths, weights = map(sharded.meta, (given.mask, given.lengths, given.weights))
     stand_ins = Selection(
         mask, given.dim, lengths, given.segments and given.segments.to("meta"), weights

@@ -1,17 +1,14 @@
 """Groups as lists of table rows, so that a CPU kernel never reads padding."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._core import layout, tensors
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 
 class Bags(NamedTuple):
@@ -30,7 +27,7 @@ def _per_place(job: Job, tensor: Tensor) -> np.ndarray:
     return array.ravel()
 
 
-def _listing(job: Job, groups: "Groups") -> tuple[np.ndarray, np.ndarray]:
+def _listing(job: Job, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
     """The kept places, group after group, and each group's bounds among them."""
     total, mask = math.prod(job.rows.sizes), groups.given_mask()
     if job.segments is None:
@@ -48,7 +45,7 @@ def _listing(job: Job, groups: "Groups") -> tuple[np.ndarray, np.ndarray]:
     return kept if places is None else places[kept], kept.searchsorted(bounds)
 
 
-def make_bags(job: Job, groups: "Groups", input: Tensor) -> Bags:
+def make_bags(job: Job, groups: Groups, input: Tensor) -> Bags:
     (places, bounds), rows = _listing(job, groups), job.rows
     input = input.detach() if input.requires_grad else input
     table = input.as_strided((rows.span, rows.width), (rows.width, 1))

@@ -34,7 +34,7 @@ class _Fill(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (mask,) = ctx.saved_tensors
-        plain = runtime.is_plain_cpu_backward(grad)
+        plain = runtime.backward_route(grad) == "cpu"
         return filled(grad, mask) if plain else torch.where(mask, grad, 0), None, None
 
 

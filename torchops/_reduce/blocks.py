@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from torchops._core import dtypes, layout, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import reference
 from torchops._reduce.bitwise import filled
-from torchops._reduce.job import DEVIATIONS, MOMENTS, Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES, Groups, Job, unchanged
 
 # Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
-BLOCK_NUMEL = 2**19
+BLOCK_NUMEL = 2**20
 # A row of fewer elements is reduced faster with its padding than Python can cut that off.
 _MIN_CROPPED_ROW = 2**17
 # Blocks across a reduced dim leave partial results, which must stay small beside the input.
@@ -105,21 +103,39 @@ def _in_blocks(reduction: _Reduction, operands: Operands, position: int) -> Part
     return reduction.join(joined, dim) if dim in dims else joined
 
 
-def _sums(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+def _block_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
+    """Threads share one row by its columns, though each holds a run of its positions in cache."""
+    dim, threads = dims[0], torch.get_num_threads()
+    if len(dims) > 1 or terms.shape[:dim].numel() > 1 or terms.shape[dim] % threads:
+        return reference.accurate_sum(terms, dims, dtype)
+    return terms.unflatten(dim, (threads, -1)).sum(dim + 1).sum(dim, True)
+
+
+def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     dims, acc_dtype, functions = job.dims, job.acc_dtype, (job.terms or DEVIATIONS).functions
 
     def block(input: Tensor, mask: Any, weights: Any, center: Any, _: int) -> Partial:
-        values = tensors.to(input, acc_dtype)
-        if center is not None:
+        values, pending = tensors.to(input, acc_dtype), functions
+        if job.terms is SQUARES:  # in one pass
+            values, pending = (
+                mse_loss(values, center.expand_as(values), reduction="none"),
+                (unchanged,),
+            )
+        elif center is not None:
             values = torch.sub(values, center, out=None if values is input else values)
         sums: list[Tensor] = []
-        for function in functions:
+        for function in pending:
             terms = function(values, out=values if function is functions[-1] else None)
             terms = terms if weights is None else terms * tensors.to(weights, acc_dtype)
+            if mask is not None and terms.shape == job.shape and job.terms is not None:
+                sums.append(
+                    groups.reduce(terms, "sum")
+                )  # one block, whose sum the table knows best
+                continue
             # The square of padding that was just cleared is 0 already.
             if mask is not None and (terms is not values or not sums or job.terms is not MOMENTS):
                 terms = filled(terms, mask, out=None if terms is input else terms)
-            sums.append(reference.accurate_sum(terms, dims, acc_dtype))
+            sums.append(_block_sum(terms, dims, acc_dtype))
         return sums
 
     copies = job.dtype != acc_dtype or weights is not None or center is not None
@@ -131,7 +147,7 @@ def _sums(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) 
     return sums[0].div_(groups.divisor()) if job.how == "mean" else sums[0]
 
 
-def _extreme(job: Job, groups: "Groups", input: Tensor) -> Tensor:
+def _extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
     best, fill = getattr(torch, job.how), dtypes.identity(job.how, job.dtype)
     reduction = _Reduction(
         job.dims,
@@ -156,7 +172,7 @@ def _first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tenso
     return reference.first_best(input, dims, largest)
 
 
-def _arg_extreme(job: Job, groups: "Groups", input: Tensor) -> Tensor:
+def _arg_extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
     dims, largest, fill = job.dims, job.how == "argmax", dtypes.identity(job.how, job.dtype)
 
     def block(input: Tensor, mask: Tensor | None, start: int) -> Partial:
@@ -171,7 +187,7 @@ def _arg_extreme(job: Job, groups: "Groups", input: Tensor) -> Tensor:
     return reference.fix_argmax_on_padding(job, groups, _run(reduction, input, groups.mask())[1])
 
 
-def reduce(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+def reduce(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     if job.how in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
     return (_extreme if job.how in ("amax", "amin") else _arg_extreme)(job, groups, input)

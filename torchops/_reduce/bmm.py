@@ -1,17 +1,14 @@
 """Masked sums as a batched matrix product, which reads the input once and copies nothing."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import masks, runtime, tensors
 from torchops._reduce.embedding_bag import MAX_SEQUENTIAL_TERMS
-from torchops._reduce.job import Job, Matrices
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job, Matrices
 
 # Along contiguous memory a product keeps this many partial sums or more.
 LANES = 16
@@ -26,7 +23,7 @@ def _position_shape(job: Job) -> list[int]:
     return [size if dim == 0 or dim in job.dims else 1 for dim, size in enumerate(job.shape)]
 
 
-def total(job: Job, groups: "Groups", input: Tensor, weights: Tensor | None, _: None) -> Any:
+def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None) -> Any:
     """A factor of 0 makes NaN of a NaN or an inf in padding, so such a result is declined."""
     assert job.matrices is not None
     if not runtime.has_exact_matmul():

@@ -2,17 +2,14 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._reduce.bags import Bags, make_bags, row_weights, shaped
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 # It adds in sequence, so n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for
 # the few levels of short runs that then add up the runs.
@@ -46,7 +43,7 @@ def add_in_runs(
     return add_in_runs(partial, numbers, ends, None, _UPPER_RUN)
 
 
-def total(job: Job, groups: "Groups", input: Tensor, weights: Tensor | None, _: None) -> Tensor:
+def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None) -> Tensor:
     bags = make_bags(job, groups, input)
     if job.dtype != job.acc_dtype:
         return _half_total(job, bags)

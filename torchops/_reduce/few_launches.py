@@ -3,17 +3,14 @@
 They write only to tensors from ``empty``: selective checkpointing may have saved any other.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import tensors
 from torchops._reduce import reference, scatter
-from torchops._reduce.job import DEVIATIONS, Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import DEVIATIONS, Groups, Job
 
 
 def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,7 +18,7 @@ def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.div(values, divisor, out=values.new_empty(values.shape, dtype=dtype))
 
 
-def masked_sum(job: Job, groups: "Groups", input: Tensor, *_: None) -> Tensor:
+def masked_sum(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     result = reference.accurate_sum(groups.fill(input), job.dims, job.acc_dtype)
     if job.how == "sum":
         return result
@@ -29,7 +26,7 @@ def masked_sum(job: Job, groups: "Groups", input: Tensor, *_: None) -> Tensor:
     return divide(result, groups.divisor(), dtype)
 
 
-def half_moments(job: Job, groups: "Groups", input: Tensor, _: None, center: Tensor) -> Any:
+def half_moments(job: Job, groups: Groups, input: Tensor, _: None, center: Tensor) -> Any:
     """Both sums from one pass, whose rounding does not show in half precision.
 
     The center is a value of the input's dtype, so padding that takes it deviates by 0.
@@ -42,7 +39,7 @@ def half_moments(job: Job, groups: "Groups", input: Tensor, _: None, center: Ten
     return [first, torch.addcmul(squares, first, mean)]
 
 
-def in_one_buffer(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+def in_one_buffer(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     """Each kind of term is worked out afresh in the same tensor."""
     buffer, dim, sums = torch.empty_like(input, dtype=job.acc_dtype), job.dims[0], []
     center = None if center is None else tensors.to(center, job.acc_dtype)

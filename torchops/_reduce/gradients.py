@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, tensors
 from torchops._reduce import bitwise, blocks, bmm, few_launches, reference, scatter, table
-from torchops._reduce.job import MOMENTS, Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import MOMENTS, Groups, Job
 
 # On an accelerator, this many pieces keep several float32 temporaries within the size of one.
 _ACCELERATOR_PIECES = 4
@@ -42,7 +39,7 @@ class Sums(torch.autograd.Function):
         return *way(job, groups, input, weights, center, grads, needs), None, None, None
 
 
-def _of_plain_sum(job: Job, groups: "Groups", grad: Tensor, divisor: Tensor | None) -> Tensor:
+def _of_plain_sum(job: Job, groups: Groups, grad: Tensor, divisor: Tensor | None) -> Tensor:
     if divisor is not None:
         fused = groups.plan.route == "eager"
         grad = few_launches.divide(grad, divisor, job.dtype) if fused else grad / divisor

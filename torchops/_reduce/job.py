@@ -4,13 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchops._core import kernels, layout, shapes
 from torchops._core.shapes import Dims, Shape
+
+if TYPE_CHECKING:
+    from torchops._groups.groups import Groups as Groups
+else:  # the groups import this package
+    Groups = Any
 
 
 class Terms(NamedTuple):
@@ -26,9 +31,14 @@ def unchanged(deviations: Tensor, out: Tensor | None = None) -> Tensor:
     return deviations
 
 
+def squared(deviations: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mul(deviations, deviations, out=out)
+
+
 DEVIATIONS = Terms((unchanged,), lambda d, grad, out: out.copy_(grad))
+SQUARES = Terms((squared,), lambda d, grad, out: torch.mul(d, 2 * grad, out=out))
 MOMENTS = Terms(
-    (unchanged, lambda d, out=None: torch.mul(d, d, out=out)),
+    (unchanged, squared),
     lambda d, first, second, out: torch.addcmul(first, d, second, value=2, out=out),
 )
 
@@ -65,16 +75,13 @@ class Job(kernels.Plan):
     segments: Shape | None
     reduced: list[int]  # the result's shape, with the reduced dims kept
 
-    # What follows is for eager kernels alone.
-
-    @cached_property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @cached_property
-    def length(self) -> int:
-        """Positions along the reduced dims."""
-        return math.prod([self.shape[dim] for dim in self.dims])
+    def __post_init__(self) -> None:
+        self.kind = self.how
+        if self.route != "traced":  # what follows is for eager kernels alone
+            self.numel = math.prod(self.shape)
+            self.length = math.prod(map(self.shape.__getitem__, self.dims))
+            if not self.numel or 0 in self.reduced:
+                self.kind = "nothing"
 
     @cached_property
     def rows(self) -> Rows:
@@ -92,7 +99,7 @@ class Job(kernels.Plan):
 
     @cached_property
     def matrices(self) -> Matrices | None:
-        return None if self.segments is not None or 0 in self.shape else _matrices(self)
+        return None if self.segments is not None else _matrices(self)
 
 
 def is_constant(operand: Shape | None, dims: Dims) -> bool:

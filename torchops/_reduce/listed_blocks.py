@@ -1,7 +1,7 @@
 """Reductions of listed rows, a block at a time, for what no single operator does."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +11,7 @@ from torchops._core import tensors
 from torchops._reduce import scatter
 from torchops._reduce.bags import Bags, as_table, make_bags, shaped
 from torchops._reduce.embedding_bag import add_in_runs
-from torchops._reduce.job import DEVIATIONS, Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import DEVIATIONS, Groups, Job
 
 _BLOCK_NUMEL = 2**18
 
@@ -35,7 +32,7 @@ def _blocks(job: Job, bags: Bags) -> Iterator[tuple[Tensor, slice, np.ndarray, T
         yield block, slice(first, last), own, ids, places[start:stop]
 
 
-def total(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+def total(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     bags, functions = make_bags(job, groups, input), (job.terms or DEVIATIONS).functions
     shape, exact = (len(bags.bounds) - 1, job.rows.width), scatter.exact(job.acc_dtype, job.device)
     totals = [input.new_zeros(shape, dtype=exact) for _ in functions]

@@ -1,6 +1,6 @@
 """Every reduction in plain operators that read no values: the specification of the kernels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,13 +8,10 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 
-def run(job: Job, groups: "Groups", input: Tensor, *arguments: Any) -> Any:
+def run(job: Job, groups: Groups, input: Tensor, *arguments: Any) -> Any:
     """None for a job that is a whole op, whose own arithmetic is its reference."""
     function = _FUNCTIONS.get(job.how)
     return None if function is None else function(job, groups, input, *arguments)
@@ -42,7 +39,7 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     return terms
 
 
-def _weighted_sum(job: Job, groups: "Groups", terms: Tensor, weights: Tensor | None) -> Tensor:
+def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | None) -> Tensor:
     # Padding goes before any product, whose backward would turn its NaN into a gradient.
     if weights is not None:
         terms = groups.fill(terms) * tensors.to(groups.fill(weights), job.acc_dtype)
@@ -51,7 +48,7 @@ def _weighted_sum(job: Job, groups: "Groups", terms: Tensor, weights: Tensor | N
     return accurate_sum(groups.fill(terms) if weights is None else terms, job.dims, job.acc_dtype)
 
 
-def _sum(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -> Any:
+def _sum(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     if job.terms is None:
         return _weighted_sum(job, groups, input, weights)
     input = input if input.is_floating_point() else input.to(job.acc_dtype)
@@ -59,7 +56,7 @@ def _sum(job: Job, groups: "Groups", input: Tensor, weights: Any, center: Any) -
     return [_weighted_sum(job, groups, f(deviations), weights) for f in job.terms.functions]
 
 
-def _mean(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+def _mean(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     whole = job.mask is None and job.segments is None
     same = job.output_in_input_dtype or job.dtype == job.acc_dtype
     if whole and same and _native_sum_is_accurate(input, job.dims):
@@ -67,7 +64,7 @@ def _mean(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
     return _weighted_sum(job, groups, input, None) / groups.divisor()
 
 
-def _extreme(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+def _extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     if job.segments is not None:
         return scatter.extreme(job, input, groups.slots(), job.how)
     if job.mask is not None:
@@ -83,12 +80,12 @@ def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor
     return tensors.unmerged(values, dims), tensors.unmerged(position, dims)
 
 
-def fix_argmax_on_padding(job: Job, groups: "Groups", position: Tensor) -> Tensor:
+def fix_argmax_on_padding(job: Job, groups: Groups, position: Tensor) -> Tensor:
     """Where all that is kept ties with the fill, padding before the first kept position wins."""
     return position if job.mask is None else torch.maximum(position, groups.end(last=False)[0])
 
 
-def _arg_extreme(job: Job, groups: "Groups", input: Tensor, *_: Any) -> Tensor:
+def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     if job.segments is not None:
         return scatter.arg_extreme(job, input, groups.slots())
     filled = tensors.exportable(groups.fill(input, dtypes.identity(job.how, job.dtype)))

@@ -4,29 +4,26 @@ Each hopes that no row is empty and that padding holds no NaN, and declines if t
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._core import layout, runtime, tensors
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 
-def mean(job: Job, groups: "Groups", input: Tensor, *_: None) -> Any:
+def mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
     vectors = groups.mask().type(job.acc_dtype).transpose_(1, 2)
     matrices = input if job.dtype == job.acc_dtype else input.type(job.acc_dtype)
     result = torch.bmm(vectors, matrices).div_(vectors.sum(2, True))
-    return NotImplemented if tensors.may_hold_nan(result) else result
+    return result if torch.equal(result, result) else NotImplemented
 
 
-def extreme(job: Job, groups: "Groups", input: Tensor, *_: None) -> Any:
+def extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
     """Clamping to infinite bounds is vectorised, where selecting is not."""
     bound = math.inf if job.how == "amax" else -math.inf
     limits = tensors.to(torch.where(groups.mask(), bound, -bound), job.dtype)
@@ -34,10 +31,10 @@ def extreme(job: Job, groups: "Groups", input: Tensor, *_: None) -> Any:
         result = torch.minimum(input, limits).amax(1, True)
     else:
         result = torch.maximum(input, limits).amin(1, True)
-    return NotImplemented if tensors.may_hold_nan(result) else result
+    return result if torch.equal(result, result) else NotImplemented
 
 
-def end(job: Job, groups: "Groups", input: Tensor) -> Any:
+def end(job: Job, groups: Groups, input: Tensor) -> Any:
     """Its work goes with the mask and the result, so it serves a large input too."""
     rows, length, channels = job.shape
     kept = layout.array(groups.mask())[..., 0]

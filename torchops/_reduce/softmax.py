@@ -1,15 +1,12 @@
 """A masked softmax along one dim by PyTorch's fused kernel, on scores whose padding is -inf."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import bounds, runtime, tensors
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 _BLOCK_NUMEL = 2**18
 
@@ -29,7 +26,7 @@ def _fused(job: Job, scores: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def _normalised(job: Job, groups: "Groups", input: Tensor, dtype: torch.dtype) -> Any:
+def _normalised(job: Job, groups: Groups, input: Tensor, dtype: torch.dtype) -> Any:
     """The result, and the groups without rows that keep nothing above -inf, if there may be any."""
     scores, (dim,) = groups.fill(input, -torch.inf), job.dims
     with runtime.without_autocast(scores):
@@ -45,7 +42,7 @@ class _Softmax(torch.autograd.Function):
     """Ties ``result`` to the scores that it was made from."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, result: Tensor, job: Job, groups: "Groups") -> Tensor:
+    def forward(ctx: Any, input: Tensor, result: Tensor, job: Job, groups: Groups) -> Tensor:
         result = result.detach()
         ctx.save_for_backward(result, groups.mask())
         ctx.job, ctx.groups = job, groups.with_mask(None)
@@ -63,7 +60,7 @@ class _Softmax(torch.autograd.Function):
         return groups.fill(slope), None, None, None
 
 
-def softmax(job: Job, groups: "Groups", input: Tensor, fill: Any) -> Tensor:
+def softmax(job: Job, groups: Groups, input: Tensor, fill: Any) -> Tensor:
     dtype, log = groups.plan.result_dtype, job.how == "log_softmax"
     # The gradient is worked out from the result, so that must not be rounded too coarsely.
     exact = job.grad and (log or dtype != job.dtype)

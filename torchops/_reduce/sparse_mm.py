@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +12,7 @@ from torch import Tensor
 
 from torchops._core import runtime
 from torchops._reduce.bags import make_bags, shaped
-from torchops._reduce.job import Job
-
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups
+from torchops._reduce.job import Groups, Job
 
 _first_use = threading.Lock()
 
@@ -28,7 +25,7 @@ def _silence_first_notices() -> None:
         torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
-def extreme(job: Job, groups: "Groups", input: Tensor, *_: None) -> Any:
+def extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
     # The product needs no sorted or distinct columns, but the checks would.
     if torch.is_warn_always_enabled() or torch.sparse.check_sparse_tensor_invariants.is_enabled():
         return NotImplemented

@@ -5,7 +5,6 @@ whole ops, that job's own arguments after the input.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,8 +44,7 @@ MAX_BMM_RUNS = 32
 # bmm multiplies smaller matrices one value at a time. Blocks then win, unless their rows are too
 # short for vectors too.
 MIN_BMM_MATRIX_NUMEL = 400
-# From this many elements on, integer arithmetic beats `where`. A gradient or a value other than 0
-# needs a large input.
+# From this many elements on, integer arithmetic beats `where`. A gradient needs a large input.
 MIN_BITWISE_NUMEL = 2**13
 # Under torch.compile, a smaller input is summed faster than an operator of ours is called.
 MIN_OPERATOR_NUMEL = 2**18
@@ -57,6 +55,10 @@ SUMS, EXTREMES, POSITIONS = ("sum", "mean"), ("amax", "amin"), ("argmax", "argmi
 def _is_native(job: Job) -> bool:
     """Whether the input is floating, and is added up in its own dtype."""
     return job.dtype == job.acc_dtype and job.dtype.is_floating_point
+
+
+def _is_real(job: Job) -> bool:
+    return not job.dtype.is_complex
 
 
 def _is_large(job: Job) -> bool:
@@ -85,6 +87,10 @@ def _small_mean_pays(job: Job) -> bool:
         return job.numel < MIN_HALF_BAG_NUMEL
     wide = job.shape[-1] >= MIN_BMM_CHANNELS and job.length * job.shape[-1] >= MIN_BMM_MATRIX_NUMEL
     return job.numel < (MIN_BAG_NUMEL if wide else SMALL_INPUT_NUMEL)
+
+
+def _small_end_can(job: Job) -> bool:
+    return _is_usual_batch(job) and not job.grad and job.dtype not in dtypes.STORAGE_ONLY
 
 
 def _listing_pays(job: Job, numel: int, segment_width: int = 1) -> bool:
@@ -134,7 +140,7 @@ def _blocks_pay(job: Job) -> bool:
     """Whether the reference would make a temporary that is worth avoiding."""
     if _is_selective(job) or job.terms is not None or job.how in POSITIONS:
         return _is_large(job)
-    return job.how in SUMS and job.dtype != job.acc_dtype and job.numel > 4 * blocks.BLOCK_NUMEL
+    return job.how in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
 
 
 def _bitwise_pays(job: Job) -> bool:
@@ -157,6 +163,11 @@ def _half_moments_can(job: Job) -> bool:
     return _is_padded_float(job) and job.terms is MOMENTS and half and exact_count
 
 
+def _one_buffer_pays(job: Job) -> bool:
+    weighted_half = job.weights is not None and job.dtype in dtypes.HALVES
+    return _on_accelerator(job) and (job.terms is not None or weighted_half)
+
+
 def _operator_can(job: Job) -> bool:
     plain = job.device.type == "cpu" and job.mask is not None and job.terms is None
     single = _is_padded_float(job) and job.dtype == job.acc_dtype == torch.float32
@@ -173,100 +184,78 @@ def _by_operator(job: Job, groups: Any, input: torch.Tensor, *_: None) -> torch.
     return torch.ops.torchops._masked_sum(input, groups.mask(), job.dims, job.how == "mean")
 
 
-def _row(
-    name: str,
-    run: Callable[..., Any],
-    hows: tuple[str, ...],
-    can: Callable[[Job], bool],
-    pays: Callable[[Job], bool] = lambda job: True,
-    routes: tuple[Route, ...] = ("cpu",),
-) -> Kernel[Job]:
-    def serves(job: Job) -> bool:
-        return job.how in hows and (job.route == "traced" or 0 not in (*job.shape, *job.reduced))
-
-    return Kernel(
-        name, run, routes, lambda j: serves(j) and can(j), lambda j: serves(j) and pays(j)
-    )
-
-
-_EAGER: tuple[Route, ...] = ("cpu", "eager")
+_ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
 
 TABLE: Table[Job] = Table(
     "reduce",
-    _row("small_mean", small_input.mean, ("mean",), _small_mean_can, _small_mean_pays),
-    _row(
+    Kernel(
+        "small_mean", small_input.mean, jobs=("mean",), can=_small_mean_can, pays=_small_mean_pays
+    ),
+    Kernel(
         "small_extreme",
         small_input.extreme,
-        EXTREMES,
+        jobs=EXTREMES,
         can=lambda job: _is_usual_batch(job) and job.dtype.is_floating_point,
         pays=lambda job: job.numel < MIN_SPARSE_NUMEL,
     ),
-    _row(
-        "small_end",
-        small_input.end,
-        ("first", "last"),
-        can=lambda j: _is_usual_batch(j) and not j.grad and j.dtype not in dtypes.STORAGE_ONLY,
-    ),
-    _row("embedding_bag", embedding_bag.total, SUMS, _bag_can, _bag_pays),
-    _row("bmm", bmm.total, SUMS, _bmm_can, _bmm_pays),
-    _row(
+    Kernel("small_end", small_input.end, jobs=("first", "last"), can=_small_end_can),
+    Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can, pays=_bag_pays),
+    Kernel("bmm", bmm.total, jobs=SUMS, can=_bmm_can, pays=_bmm_pays),
+    Kernel(
         "sparse_mm",
         sparse_mm.extreme,
-        EXTREMES + POSITIONS,
+        jobs=EXTREMES + POSITIONS,
         can=lambda job: job.dtype.is_floating_point,
         pays=_sparse_pays,
     ),
-    _row(
+    Kernel(
         "blocks",
         blocks.reduce,
-        SUMS + EXTREMES + POSITIONS,
-        can=lambda job: job.segments is None and not job.acc_dtype.is_complex,
+        jobs=SUMS + EXTREMES + POSITIONS,
+        can=lambda job: job.segments is None and _is_real(job),
         pays=_blocks_pay,
     ),
-    _row(
+    Kernel(
         "listed_blocks",
         listed_blocks.total,
-        SUMS,
-        can=lambda job: job.segments is not None and not job.acc_dtype.is_complex,
+        jobs=SUMS,
+        can=lambda job: job.segments is not None and _is_real(job),
         pays=lambda job: _is_large(job) and _listing_pays(job, 0),
     ),
-    _row(
+    Kernel(
         "masked_sum",
         few_launches.masked_sum,
-        SUMS,
+        _ANY_DEVICE,
+        jobs=SUMS,
         can=lambda job: _is_padded_float(job) and job.mask is not None and job.terms is None,
         pays=_on_accelerator,
-        routes=_EAGER,
     ),
-    _row(
+    Kernel(
         "half_moments",
         few_launches.half_moments,
-        ("sum",),
+        _ANY_DEVICE,
+        jobs=("sum",),
         can=_half_moments_can,
         pays=_on_accelerator,
-        routes=_EAGER,
     ),
-    _row(
+    Kernel(
         "one_buffer",
         few_launches.in_one_buffer,
-        ("sum",),
+        _ANY_DEVICE,
+        jobs=("sum",),
         can=lambda job: job.dtype.is_floating_point,
-        pays=lambda job: (
-            _on_accelerator(job)
-            and (job.terms is not None or (job.weights is not None and job.dtype in dtypes.HALVES))
-        ),
-        routes=_EAGER,
+        pays=_one_buffer_pays,
     ),
     # Inductor needs float64 to add accurately, which makes it slower than the kernels above.
-    _row("operator", _by_operator, SUMS, _operator_can, _operator_pays, routes=("traced",)),
-    _row(
+    Kernel("operator", _by_operator, ("traced",), _operator_can, _operator_pays, SUMS),
+    Kernel(
         "fused_softmax",
         softmax.softmax,
-        ("softmax", "log_softmax"),
+        _ANY_DEVICE,
+        jobs=("softmax", "log_softmax"),
         can=lambda job: job.segments is None and len(job.dims) == 1,
-        routes=_EAGER,
     ),
-    _row("bitwise", bitwise.fill, ("fill",), lambda job: not job.dtype.is_complex, _bitwise_pays),
+    Kernel("bitwise", bitwise.fill, jobs=("fill",), can=_is_real, pays=_bitwise_pays),
     portable=reference.run,
 )
 

@@ -39,7 +39,7 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        raw = runtime.is_plain_cpu_backward(grad)
+        raw = runtime.backward_route(grad) == "cpu"
         zeros = grad.new_zeros(ctx.plan.shape)
         total = (write if raw else portable.write)(zeros, ctx.starts, grad, ctx.plan, raw)
         return total, None, None, *[None] * len(ctx.starts)

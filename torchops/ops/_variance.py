@@ -15,7 +15,11 @@ from torchops._groups.groups import Groups
 from torchops._groups.pooling import Answer, Empty, Pool, or_one, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection
-from torchops._reduce.job import DEVIATIONS, MOMENTS
+from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
+
+# A mean within this many standard deviations of 0 has a rounding error too small to show.
+_MAX_OFFSET = 16
+_MIN_STEADY_COUNT = 8
 
 
 @public
@@ -105,6 +109,11 @@ def _moments(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor
         mean = groups.reduce(x, "mean", None, half) if w is None else groups.reduce(x, "sum", w) / m
         if half:
             return around(tensors.to(mean, input.dtype))
+        # Few values often lie that close together by chance, which would waste the attempt.
+        if not groups.plan.grad and bounds.is_known_true(m >= _MIN_STEADY_COUNT):
+            (squares,) = groups.sum_terms(x, mean, SQUARES, w)
+            if bounds.is_known_true(squares * _MAX_OFFSET**2 >= mean.square() * m):
+                return _Moments(mean, torch.zeros_like(mean), squares)
         found = around(mean)
         if bounds.is_known_true(found.squares >= found.shift.detach().square() * m):
             return found
