@@ -1,5 +1,7 @@
 """Kinds of fault that cut across ops: threads, odd dtypes, modes, and sums of many terms."""
 
+import functools
+import itertools
 import math
 import threading
 from contextlib import contextmanager
@@ -11,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, listed, with_gradients
+from tests.helpers import for_each, on_route, with_gradients
 from tests.table import CASES, Inputs
 from torchops import Segments
 from torchops._core import arguments, runtime
@@ -149,6 +151,81 @@ def test_spans_do_not_compile_again_for_each_size():
     assert counts[-1] == counts[1]
 
 
+def test_half_precision_gradients_of_repeated_reads_add_up_in_float32(target):
+    zeros = torch.zeros(1000, dtype=torch.int64)
+    spans = Segments.from_spans(zeros, zeros + 2, 4)
+    reads = [
+        lambda x: torchops.global_sum_pool(x, segments=spans),
+        lambda x: torchops.global_max_pool(x, segments=spans),
+        lambda x: torchops.global_first_pool(x, segments=spans),
+        lambda x: torchops.global_sum_pool(
+            x.new_ones(4), segments=spans, weights=x.view(4, -1)[:, 0]
+        ),
+        lambda x: torchops.pad_packed(x, spans)[0],
+        lambda x: torchops.gathering(x, zeros),
+        lambda x: torchops.batch_gathering(x[None], zeros[:, None]),
+        lambda x: torchops.batch_slice(x[None], -999, 1000, out_of_range="clamp"),
+    ]
+    for read, shape in itertools.product(reads, [(4,), (4, 64)]):
+        x = torch.ones(shape, dtype=torch.bfloat16)
+        by_func = torch.func.grad(lambda x, read=read: read(x).sum())(x)
+        (by_autograd,) = torch.autograd.grad(read(x.requires_grad_()).sum(), x)
+        assert by_func.flatten()[0] == by_autograd.flatten()[0] == 1000
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("way", ["compiled", "exported", "vmap", "accelerator"])
+def test_a_long_constant_segment_has_no_deviation(way, weighted):
+    class Deviation(torch.nn.Module):
+        def forward(self, x):
+            weights = torch.full_like(x, 0.3, dtype=torch.float32) if weighted else None
+            segments = Segments.from_ids(torch.zeros_like(x, dtype=torch.int64), 1)
+            return torchops.global_std_pool(x, segments=segments, weights=weights)
+
+    x = torch.full((500_000,), 1.9, dtype=torch.float16)
+    torch.compiler.reset()
+    ways = {
+        "compiled": lambda: torch.compile(Deviation(), backend="aot_eager", fullgraph=True)(x),
+        "exported": lambda: torch.export.export(Deviation(), (x,), strict=False).module()(x),
+        "vmap": lambda: torch.vmap(Deviation())(x[None])[0],
+        "accelerator": lambda: Deviation()(x),
+    }
+    with on_route("small" if way == "accelerator" else "default"):
+        assert ways[way]().tolist() == [0]
+
+
+@pytest.mark.parametrize("op", [torchops.masked_softmax, torchops.masked_log_softmax])
+@pytest.mark.parametrize("way", ["default", "portable", "func"])
+def test_the_gradient_of_a_softmax_over_a_long_segment(op, way):
+    inputs = Inputs(dtype=torch.float32)
+    x, slope = inputs.data(2_000_000), 1 + 0.01 * inputs.data(2_000_000)
+    exact = torch.softmax if op is torchops.masked_softmax else torch.log_softmax
+    expected = torch.autograd.functional.vjp(lambda x: exact(x, 0), x.double(), slope.double())[1]
+    packed = functools.partial(op, segments=Segments.from_lengths([len(x)]))
+    if way == "func":
+        (grad,) = torch.func.vjp(packed, x)[1](slope)
+    else:
+        with on_route(way):
+            grad = torch.autograd.functional.vjp(packed, x, slope)[1]
+    assert (grad - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+@pytest.mark.parametrize("op", [torchops.masked_softmax, torchops.masked_log_softmax])
+def test_a_softmax_with_infinity_is_nan_throughout(op, target):
+    x = torch.tensor([1, math.inf, 2])
+    results = [op(x), op(x, [1, 1, 1]), op(x, segments=[0, 0, 0]), op(x[None], dim=(0, 1))]
+    assert all(each.isnan().all() for each in [*results, torch.vmap(op)(x[None])])
+
+
+@pytest.mark.parametrize("shape", [(2, 30, 4), (8, 300, 64)], ids=str)
+def test_the_variance_of_bools(shape, target):
+    x, ids = Inputs(*shape, dtype=torch.bool, device=target).data(), [0] * shape[1]
+    expected = x.float().var(1, correction=0)
+    assert_close(torchops.global_var_pool(x, dtype=torch.float32), expected)
+    packed = torchops.global_var_pool(x, dim=1, segments=ids, dtype=torch.float32)
+    assert_close(packed[:, 0], expected)
+
+
 @pytest.mark.parametrize("device", ["mps", "xpu"])
 def test_autocast_is_switched_off_on_every_device(device):
     with FakeTensorMode():
@@ -173,4 +250,4 @@ def test_segments_move_without_a_copy_on_the_host(monkeypatch):
     segments = Segments.from_lengths([2, 1])
     monkeypatch.setattr(torch.Tensor, "clone", None)
     assert segments.to("cpu", non_blocking=True) is segments
-    assert listed(segments.to("meta", non_blocking=True).offsets)[0].is_meta
+    assert segments.to("meta", non_blocking=True).offsets.is_meta

@@ -4,6 +4,8 @@ A launch is an operator that is not a view, an allocation or PyTorch's own wrapp
 bytes are those of its tensors, where an indexed read or write counts only what it selects.
 """
 
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -195,3 +197,32 @@ def test_list_weights_make_nothing_in_float64():
     with Cost() as counted:
         torchops.global_avg_pool(x, weights=[[0.5] * T])
     assert counted.bytes < 6 * 4 * X.numel()
+
+
+class LiveFloats(TorchDispatchMode):
+    """The most float32 tensors of ``numel`` elements that exist at once."""
+
+    def __init__(self, numel):
+        super().__init__()
+        self.numel, self.alive, self.most = numel, weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for each in [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]:
+            if each.dtype == torch.float32 and each.untyped_storage().nbytes() >= 4 * self.numel:
+                self.alive.add(each.untyped_storage())
+        self.most = max(self.most, len(self.alive))
+        return result
+
+
+@pytest.mark.parametrize("name", ["avg", "sum", "var", "std", "max", "last", "logsumexp"])
+@pytest.mark.parametrize("packed", [False, True], ids=["mask", "segments"])
+def test_a_half_precision_pool_makes_one_float32_tensor_at_a_time(name, packed):
+    x = (PACKED if packed else X).detach().requires_grad_()
+    fixed = {"segments": SEGMENTS} if packed else {"mask": MASK}
+    weights = {"weights": meta(*x.shape[:-1]).requires_grad_()}
+    for options in [{}, weights][: 1 + (name in ("avg", "sum", "var", "std"))]:
+        with LiveFloats(x.numel()) as counted:
+            result = getattr(torchops, f"global_{name}_pool")(x, **fixed, **options)
+            result.backward(torch.empty_like(result))
+        assert counted.most <= 1

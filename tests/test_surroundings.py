@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
-from tests.helpers import for_each, leaves, listed, loss, run_python, with_gradients
+from tests.helpers import for_each, leaves, listed, loss, producers, run_python, with_gradients
 from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
 
 # Large enough for the tuned kernels.
@@ -63,12 +64,59 @@ def test_selective_checkpointing(case, device):
     contexts = functools.partial(create_selective_checkpoint_contexts, SAVED)
     tensors = case.make(Inputs(device=device, **REAL))
 
-    def checkpointed(*tensors):
+    def selective(*tensors):
         return checkpoint(case, *tensors, use_reentrant=False, context_fn=contexts)
 
     assert_close(
-        with_gradients(checkpointed, tensors), with_gradients(case, tensors), rtol=1e-4, atol=1e-3
+        with_gradients(selective, tensors), with_gradients(case, tensors), rtol=1e-4, atol=1e-3
     )
+
+
+def checkpointed(function):
+    return functools.partial(checkpoint, function, use_reentrant=False)
+
+
+def dense_copy(tensor):
+    """Like offloading, it needs an ordinary tensor, and gives back other strides."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+SURROUNDINGS = {
+    "saved-tensor hooks": lambda: torch.autograd.graph.saved_tensors_hooks(dense_copy, lambda t: t),
+    "sparse checks": torch.sparse.check_sparse_tensor_invariants,
+}
+
+
+@for_each(DIFFERENTIABLE)
+@pytest.mark.parametrize("around", [*SURROUNDINGS, "checkpoint", "inference mode"])
+def test_surroundings_at_sizes_that_reach_the_tuned_kernels(case, around, device):
+    tensors = case.make(Inputs(device=device, **REAL))
+    expected = with_gradients(case, tensors)
+    if around == "inference mode":
+        with torch.inference_mode():
+            frozen = [t.clone() for t in tensors]
+            result = case(*frozen)
+        assert_close([result, case(*frozen)], [expected[0]] * 2)
+        return
+    with SURROUNDINGS.get(around, nullcontext)():
+        found = with_gradients(checkpointed(case) if around == "checkpoint" else case, tensors)
+    assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_those_sizes_reach_the_kernels_for_segments():
+    with producers() as seen:
+        for case in DIFFERENTIABLE:
+            if "segments" in case.name:
+                with_gradients(case, case.make(Inputs(**REAL)))
+    assert {("reduce", name) for name in ("embedding_bag", "sparse_mm", "listed_blocks")} <= seen
+
+
+def test_the_sparse_checks_with_rows_that_are_out_of_order():
+    x = Inputs(dtype=torch.float32).data(8, 16, 16, 128).transpose(1, 2)
+    mask = Inputs().index(0, 2, 8, 16, 16).bool()
+    with torch.sparse.check_sparse_tensor_invariants():
+        result = torchops.global_max_pool(x, mask)
+    assert torch.equal(result, x.masked_fill(~mask[..., None], -torch.inf).amax((1, 2)))
 
 
 class LooksAtEveryResult(TorchDispatchMode):
