@@ -36,12 +36,12 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 PATTERNS = ("right", "left", "holes 90%", "all kept", "none kept", "no mask")
 KERNELS = {
-    "avg": ("sparse_mm", "embedding_bag", "bmm", "widened", "blocks", "direct"),
-    "max": ("sparse_mm", "blocks", "direct"),
+    "avg": ("small_mean", "embedding_bag", "bmm", "blocks"),
+    "max": ("small_extreme", "sparse_mm", "blocks"),
     "std": ("blocks",),
-    "gather": ("lines", "index_select", "direct"),
+    "gather": ("lines", "index_select"),
     "windows": ("pieces", "index_select", "direct"),
-    "segment avg": ("sparse_mm", "embedding_bag", "blocks"),
+    "segment avg": ("embedding_bag", "listed_blocks"),
     "segment max": ("sparse_mm",),
 }
 

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import zlib
@@ -7,7 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import ACCELERATOR, KERNELS, on_route
+from tests.helpers import ACCELERATOR, FORCED, on_route, producers, with_gradients
+from tests.table import BY_NAME, Inputs
 
 settings.register_profile(
     "quick",
@@ -21,8 +23,10 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if ACCELERATOR == "cuda" else ["cpu"]
-TARGETS = [f"cpu-{name}" for name in KERNELS if name != "default"]
-TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
+CPU_TARGETS = [f"cpu-{name}" for name in FORCED]
+TARGETS = CPU_TARGETS + [
+    f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")
+]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -45,7 +49,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not _repeats_portable(item)]
+    items[:] = [item for item in items if not _repeats_kernels(item)]
     if config.getoption("--only-accelerator"):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
@@ -56,15 +60,27 @@ def _parameters(item):
     return getattr(getattr(item, "callspec", None), "params", {})
 
 
-def _repeats_portable(item):
-    """Whether the kernels that a test would force have no part in its op."""
+@functools.cache
+def _distinct_targets(name):
+    """The CPU targets whose kernels, for this case, are not just those of an earlier one."""
+    case, found = BY_NAME[name], {}
+    kinds = {"f": [torch.float32, torch.bfloat16], "c": [torch.complex64], "i": [torch.int64]}
+    inputs = [case.make(Inputs(dtype=d)) for kind in case.kinds for d in kinds.get(kind, [])]
+    for route in FORCED:
+        with on_route(route), producers(declined=True) as seen:
+            for tensors in inputs:
+                case(*tensors)
+            for tensors in inputs[:2]:
+                with_gradients(case, tensors)
+        found.setdefault(frozenset(seen), f"cpu-{route}")
+    return set(found.values())
+
+
+def _repeats_kernels(item):
     case, target = (_parameters(item).get(name) for name in ("case", "target"))
-    if case is None or target in (None, "cpu-portable") or not target.startswith("cpu"):
+    if case is None or target not in CPU_TARGETS:
         return False
-    pools = case.op.startswith(("global_", "masked_"))
-    return case.op.startswith(("copy_", "sequence_")) or (
-        target == "cpu-small" and not pools and "gather" not in case.op
-    )
+    return target not in _distinct_targets(case.name)
 
 
 def _uses_accelerator(item):

@@ -23,6 +23,12 @@ def for_each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
+def sampled(cases, names):
+    """``for_each``, with all but the named cases left to the thorough tier."""
+    marked = [pytest.param(c, marks=[pytest.mark.thorough] * (c.name not in names)) for c in cases]
+    return pytest.mark.parametrize("case", marked, ids=str)
+
+
 def listed(result):
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
@@ -97,6 +103,7 @@ KERNELS = {
     "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces"),
     "accelerator": ("masked_sum", "half_moments", "fused_softmax", "lean", "float32_backward"),
 }
+FORCED = [name for name in KERNELS if name != "default"]
 
 
 def on_route(name):
@@ -105,14 +112,15 @@ def on_route(name):
 
 
 @contextmanager
-def producers():
-    """Yields a set that gets (table, kernel) for each kernel that gives a result."""
+def producers(declined=False):
+    """Yields a set that gets (table, kernel) for each kernel that gives a result, or also each that
+    ``declined``."""
     seen = set()
 
     def watched(table, kernel, run):
         def watcher(*arguments):
             result = run(*arguments)
-            if result is not NotImplemented:
+            if declined or result is not NotImplemented:
                 seen.add((table.name, kernel.name))
             return result
 

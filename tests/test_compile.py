@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, loss, run_python, spoiled, with_gradients
+from tests.helpers import for_each, loss, run_python, sampled, spoiled, with_gradients
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
 # All different, since PyTorch takes sizes that are equal at first to be equal for good. The last
@@ -48,7 +48,7 @@ def check_compiled(case, backend, device):
     assert counter.frame_count == 1
 
 
-@for_each(STATIC)
+@sampled(STATIC, ["batch_gathering", "global_avg_pool", "global_max_pool-segments", "batch_slice"])
 def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)
 
@@ -67,6 +67,7 @@ def test_inductor(case, device):
     check_compiled(case, "inductor", device)
 
 
+@pytest.mark.thorough
 @for_each([case for case in CASES if not case.static])
 def test_ops_with_dynamic_shapes_compile_with_breaks(case, device):
     tensors = case.make(Inputs(device=device))
@@ -85,6 +86,7 @@ def test_compiled_transforms(case):
             compiled(*spoiled(tensors, -1))
 
 
+@pytest.mark.thorough
 def test_modules_lists_arrays_and_symbolic_options():
     pool = torchops.nn.GlobalStdPool(dim=-1, empty=torch.nan, correction=0.5)
 
@@ -101,6 +103,7 @@ def test_modules_lists_arrays_and_symbolic_options():
         assert_close(compiled(*arguments), model(*arguments), equal_nan=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(2, 10**6), (2, 4000, 32)], ids=str)
 def test_inductor_keeps_long_sums_accurate(shape, device):
     def means(x, mask):
@@ -117,6 +120,7 @@ def test_inductor_keeps_long_sums_accurate(shape, device):
         assert_close(mean, x[:, 0], rtol=1e-5, atol=0)
 
 
+@pytest.mark.thorough
 def test_inductor_adds_up_repeated_half_reads_in_float32(device):
     x = torch.ones(1, 2, 4, dtype=torch.bfloat16, device=device, requires_grad=True)
     zeros = torch.zeros(1, 1000, dtype=torch.int64, device=device)
@@ -142,6 +146,7 @@ OVERLAPPING = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x * 2], ids=["input", "temporary"])
 def test_inductor_reads_a_source_before_it_writes_over_it(prepare, device):
     def model(batches, one):
@@ -175,5 +180,6 @@ print("survived")
 """
 
 
+@pytest.mark.thorough
 def test_a_bad_index_under_inductor_is_a_catchable_error():
     assert "survived" in run_python("-c", BAD_VALUES).stdout

@@ -77,6 +77,7 @@ def train_with_an_empty_shard(rank):
             optimizer.zero_grad()
 
 
+@pytest.mark.thorough
 def test_an_empty_shard_neither_hangs_nor_drifts(tmp_path):
     on_two_ranks(train_with_an_empty_shard, tmp_path)
 

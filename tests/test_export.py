@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, listed, spoiled, with_gradients
+from tests.helpers import for_each, listed, sampled, spoiled, with_gradients
 from tests.table import BY_NAME, STATIC, Inputs
 
 TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
@@ -43,7 +43,7 @@ def export(case, **options):
     ), others
 
 
-@for_each(STATIC)
+@sampled(STATIC, ["batch_gathering", "global_std_pool", "global_max_pool-segments", "batch_slice"])
 def test_export(case, device):
     program, tensors = export(case, device=device)
     assert "torchops" not in str(program.graph)
@@ -82,6 +82,7 @@ def test_onnx(case, to_onnx):
     )
 
 
+@pytest.mark.thorough
 @for_each(
     [
         BY_NAME[n]
@@ -100,12 +101,14 @@ def test_onnx_runtime_refuses_an_index_that_it_would_wrap(case, to_onnx):
         run(*spoiled(tensors, -1))
 
 
+@pytest.mark.thorough
 def test_gathering_where_exports_with_a_size_that_depends_on_values(to_onnx):
     case = BY_NAME["gathering_where"]
     run, tensors = to_onnx(case)
     assert_close(torch.from_numpy(run(*tensors)[0]), case(*tensors))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16], ids=str)
 @for_each([BY_NAME[n] for n in ("batch_gathering-fill", "global_max_pool", "global_last_pool")])
 def test_onnx_with_dtypes_that_its_runtime_cannot_select(case, dtype, to_onnx):

@@ -1,11 +1,12 @@
 """Any mix of shapes, dims, dtypes and strides gives the oracle's answer or our own error."""
 
 import inspect
+import random
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchops
@@ -263,40 +264,39 @@ def test_stacks(d, shape, dtype, side, route):
     check("unstack_padded", route, *torchops.stack_padded(elements, dims, **options), dims)
 
 
-@st.composite
 def junk(draw):
-    tensors = st.builds(
-        lambda shape, dtype: torch.ones(shape).to(dtype),
-        shapes(0, 4),
-        st.sampled_from([*ANY, torch.uint8, torch.uint16, torch.float8_e5m2]),
-    )
     others = [None, "x", 1.5, True, [], [[1], [1, 2]], [0, 1], (1, 1), [None], 10**30, 1j, {}]
-    return draw(st.one_of(tensors, tensors, st.integers(-5, 5), st.sampled_from(others)))
+    shape = draw.choices([3, 2, 1, 4, 2, 3, 5, 0], k=draw.randint(0, 4))
+    tensor = torch.ones(shape).to(draw.choice([*ANY, torch.uint8, torch.uint16, torch.float8_e5m2]))
+    return draw.choice([tensor, tensor, draw.randint(-5, 5), draw.choice(others)])
 
 
 @pytest.mark.parametrize("op", torchops.ops.__all__)
-@given(st.data(), routes)
-def test_a_wrong_argument_never_reaches_pytorch(op, d, route):
-    function = getattr(torchops, op)
-    case = d.draw(st.sampled_from([case for case in CASES if case.op == op]))
-    calls = []
+def test_a_wrong_argument_never_reaches_pytorch(op):
+    function, draw, calls = getattr(torchops, op), random.Random(op), []
 
     def record(*arguments, **options):
         calls.append(inspect.signature(function).bind(*arguments, **options))
+        calls[-1].apply_defaults()
         return function(*arguments, **options)
 
-    case.call(record, *case.make(Inputs()))
-    (call,) = calls
-    call.apply_defaults()
-    for name in d.draw(st.lists(st.sampled_from(list(call.arguments)), min_size=1, max_size=2)):
-        call.arguments[name] = d.draw(junk())
-    try:
-        with on_route(route):
-            result = function(*call.args, **call.kwargs)
-    except OURS as error:
-        assert str(error).startswith(f"{op}: "), error
-    else:
-        assert all(isinstance(each, (torch.Tensor, torchops.Segments)) for each in listed(result))
+    for case in [case for case in CASES if case.op == op]:
+        case.call(record, *case.make(Inputs()))
+    for _ in range(settings().max_examples):
+        good = draw.choice(calls)
+        spoilt = {
+            name: junk(draw) for name in draw.choices(list(good.arguments), k=draw.randint(1, 2))
+        }
+        call = inspect.BoundArguments(good.signature, {**good.arguments, **spoilt})
+        try:
+            with on_route(draw.choice(list(KERNELS))):
+                result = function(*call.args, **call.kwargs)
+        except OURS as error:
+            assert str(error).startswith(f"{op}: "), (error, spoilt)
+        else:
+            assert all(
+                isinstance(each, (torch.Tensor, torchops.Segments)) for each in listed(result)
+            )
 
 
 @pytest.mark.parametrize("name", POOLS)

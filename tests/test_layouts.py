@@ -10,13 +10,12 @@ import torch
 
 import torchops
 from tests import oracle
-from tests.helpers import KERNELS, on_route, producers, to_numpy
+from tests.helpers import FORCED, on_route, producers, to_numpy
 from tests.table import Inputs
 from tests.test_differential import reference
 from torchops._reduce import blocks, listed_blocks
 
 SIZES = (2, 3, 4, 5, 2)
-FORCED = [name for name in KERNELS if name != "default"]
 
 
 def subsets(dims):

@@ -10,6 +10,8 @@ import torch
 import torchops
 from tests.helpers import on_route
 
+pytestmark = pytest.mark.thorough  # importing the peers takes longer than most files
+
 seeded = pytest.mark.parametrize("seed", range(12))
 
 
