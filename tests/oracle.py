@@ -293,6 +293,21 @@ global_last_pool = _pool(lambda values, w: values[-1])
 global_logsumexp_pool = _pool(lambda values, w: np.logaddexp.reduce(values))
 
 
+def global_prod_pool(x, mask=None, *, empty=1, **options):
+    wide = x if x.dtype.kind in "fc" else x.astype(np.int64)
+    return _pool(lambda values, w: np.prod(values))(wide, mask, empty=empty, **options)
+
+
+def _entropy(values, w):
+    log_p = values[values != -np.inf] - np.logaddexp.reduce(values)
+    return -sum(np.exp(log_p) * log_p)
+
+
+def masked_entropy(x, mask=None, *, dim=None, segments=None, **options):
+    dim = -1 if dim is None and segments is None else dim
+    return _pool(_entropy)(x, mask, dim=dim, segments=segments, **options)
+
+
 def sequence_mask(lengths, size=None, *, side="right"):
     size = lengths.max(initial=0) if size is None else size
     result = np.zeros((*lengths.shape, size), bool)

@@ -149,7 +149,7 @@ def _scatters():
 def _pools():
     fractional = {"avg": "fc", "var": "fc", "std": "fc"}
     kinds = {"sum": "fcib", "max": "fib", "min": "fib", "first": "fcib", "last": "fcib"}
-    kinds["logsumexp"] = "f"
+    kinds |= {"logsumexp": "f", "prod": "fci"}
     for name, kind in {**fractional, **kinds}.items():
         op = f"global_{name}_pool"
         yield Case(op, lambda i: (i.data(), i.mask()), passing(), kind)
@@ -256,7 +256,11 @@ def _segments():
         "fib",
         static=False,
     )
-    for op, options in (("masked_softmax", {}), ("masked_log_softmax", {"fill_value": 1})):
+    for op, options in (
+        ("masked_softmax", {}),
+        ("masked_log_softmax", {"fill_value": 1}),
+        ("masked_entropy", {}),
+    ):
         yield Case(op, lambda i: (i.data(i.B, i.C, i.T), i.mask()), passing(**options), "f")
         yield Case(f"{op}-segments", lambda i: (i.data(), runs(i)), by_lengths(**options), "f")
     yield Case(

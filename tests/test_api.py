@@ -52,7 +52,7 @@ def test_modules_copies_and_old_pickles_match_their_function(name):
     module = getattr(torchops.nn, name)(**options)
     released = pickle.loads((DATA / "modules-0.1.pickle").read_bytes())
     assert len(released) == 8
-    old = [released[name]] if name != "GlobalLogSumExpPool" else []
+    old = [released[name]] if name in released else []
     ids = [0, 2, -1, 2, 0, 0]
     for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), *old):
         assert torch.equal(each(x, mask, **weights), function(x, mask, **weights, **options))

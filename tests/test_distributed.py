@@ -130,7 +130,7 @@ def test_dtensors_keep_their_sharding_and_communicate_nothing(tmp_path):
     on_two_ranks(keep_row_shards, tmp_path)
 
 
-POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp", "prod"]
 
 
 class Traffic(TorchDispatchMode):
@@ -169,6 +169,7 @@ def pool_across_shards(rank):
     for name, steps, dim in itertools.product(POOLS, (201, 1), (1, 2)):
         inputs = Inputs(4, steps, 33, dtype=torch.float32)
         x = inputs.data().round()  # with ties, within a rank and between them
+        x = torch.where(x > 2, 0, 1 + x / 64) if name == "prod" else x
         for options in selections(steps, inputs):
             if "weights" in options and name not in ("avg", "sum", "var", "std"):
                 continue

@@ -319,3 +319,34 @@ def test_pooled_dims_on_both_sides_of_a_kept_one(name, mask_shape):
     exact = torch.cat([pool_named(name)(row) for row in rows])
     result = pool_named(name)(x.masked_fill(~full[..., None], NAN), mask, dim=(0, 2))
     torch.testing.assert_close(result, exact.float(), rtol=1e-5, atol=2e-5)
+
+
+def test_the_product_s_gradient_at_zeros(pool_line):
+    assert pool_line("prod", [0, 3, 5, NAN], [1, 1, 1, 0]) == (0, [15, 0, 0, 0])
+    assert pool_line("prod", [0, 3, 0]) == (0, [0, 0, 0])
+    assert pool_line("prod", [2, -4]) == (-8, [-4, 2])
+    assert pool_line("prod", [NAN, 1], [0, 0]) == (1, [0, 0])
+    assert pool_line("prod", [0, 1e300, 1e300])[0] == 0
+    assert pool_line("prod", [2, INF])[0] == INF
+
+
+@pytest.mark.parametrize("values", [[0, 3, 5, 2], [0, 0, 5, 2], [0, 0, 0, 2]], ids=str)
+def test_the_product_of_segments_has_two_derivatives_at_zeros(values, target):
+    def ours(x):
+        return torchops.global_prod_pool(x, segments=[0, 0, 0, 1]).sum()
+
+    x, plain = torch.tensor(values, dtype=torch.float64), torch.autograd.functional
+    for derivative in (plain.jacobian, plain.hessian):
+        expected = derivative(lambda x: x[0] * x[1] * x[2] + x[3], x)
+        torch.testing.assert_close(derivative(ours, x), expected)
+
+
+def test_entropy_with_minus_infinity(target):
+    x = torch.tensor([[1, 0, -INF, NAN], [-INF, -INF, -INF, 1], [0, 0, 0, 0]], requires_grad=True)
+    ids = [[0, 0, 0, -1]] * 2 + [[-1] * 4]
+    for options in ({"lengths": [3, 3, 0]}, {"segments": ids}):
+        result = torchops.masked_entropy(x, **options).flatten()
+        torch.testing.assert_close(result, torch.tensor([0.5822, 0, 0]), rtol=0, atol=1e-4)
+        (grad,) = torch.autograd.grad(result.sum(), x)
+        expected = torch.tensor([[-0.1966, 0.1966, 0, 0], [0] * 4, [0] * 4])
+        torch.testing.assert_close(grad, expected, rtol=0, atol=1e-4)

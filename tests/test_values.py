@@ -22,7 +22,8 @@ def result_dtype(case, dtype):
         return torch.bool
     if "dtype" in case.name:
         return torch.float64
-    if case.op == "global_sum_pool" and not (dtype.is_floating_point or dtype.is_complex):
+    totals = ("global_sum_pool", "global_prod_pool", "masked_cumsum")
+    if case.op in totals and not (dtype.is_floating_point or dtype.is_complex):
         return torch.int64
     return dtype.to_real() if case.op in ("global_var_pool", "global_std_pool") else dtype
 

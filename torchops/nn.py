@@ -17,6 +17,7 @@ __all__ = [
     "GlobalLogSumExpPool",
     "GlobalMaxPool",
     "GlobalMinPool",
+    "GlobalProdPool",
     "GlobalStdPool",
     "GlobalSumPool",
     "GlobalVarPool",
@@ -179,3 +180,19 @@ class GlobalLogSumExpPool(_TypedPool):
     """:func:`torchops.global_logsumexp_pool` as a module."""
 
     _function = staticmethod(ops.global_logsumexp_pool)
+
+
+class GlobalProdPool(_TypedPool):
+    """:func:`torchops.global_prod_pool` as a module."""
+
+    _function = staticmethod(ops.global_prod_pool)
+
+    def __init__(
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = 1,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, keepdim, empty, dtype=dtype)

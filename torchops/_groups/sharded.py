@@ -86,6 +86,8 @@ class Sharded(Groups):
         if how in ("sum", "mean"):
             total = _Sum.apply(self._local.reduce(input, "sum", weights), self._ranks, True)
             return total / self.divisor() if how == "mean" else total
+        if how == "prod":
+            return _all_reduce(self._local.reduce(input, how), self._ranks, dist.ReduceOp.PRODUCT)
         position = self._arg_extreme(input, "argmax" if how.endswith("max") else "argmin")
         return position if how.startswith("arg") else self.pick(input, position)
 

@@ -64,6 +64,16 @@ def _mean(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     return _weighted_sum(job, groups, input, None) / groups.divisor()
 
 
+def _product(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
+    if job.segments is not None:
+        (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
+        return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
+    factors = groups.fill(input, 1)
+    for dim in job.dims:
+        factors = factors.prod(dim, True, dtype=job.acc_dtype)
+    return factors
+
+
 def _extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     if job.segments is not None:
         return scatter.extreme(job, input, groups.slots(), job.how)
@@ -95,6 +105,7 @@ def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
 _FUNCTIONS: dict[str, Any] = {
     "sum": _sum,
     "mean": _mean,
+    "prod": _product,
     "amax": _extreme,
     "amin": _extreme,
     "argmax": _arg_extreme,

@@ -19,8 +19,13 @@ from torchops.ops._picks import (
     global_min_pool,
 )
 from torchops.ops._scattering import batch_scattering, batch_scattering_
-from torchops.ops._softmax import global_logsumexp_pool, masked_log_softmax, masked_softmax
-from torchops.ops._sums import global_avg_pool, global_sum_pool
+from torchops.ops._softmax import (
+    global_logsumexp_pool,
+    masked_entropy,
+    masked_log_softmax,
+    masked_softmax,
+)
+from torchops.ops._sums import global_avg_pool, global_prod_pool, global_sum_pool
 from torchops.ops._variance import global_std_pool, global_var_pool
 from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_
 
@@ -47,9 +52,11 @@ __all__ = [
     "global_logsumexp_pool",
     "global_max_pool",
     "global_min_pool",
+    "global_prod_pool",
     "global_std_pool",
     "global_sum_pool",
     "global_var_pool",
+    "masked_entropy",
     "masked_log_softmax",
     "masked_softmax",
     "pack_padded",

@@ -1,4 +1,4 @@
-"""Softmax over the kept positions of each row or segment, and its normaliser."""
+"""Softmax over the kept positions of each row or segment, its normaliser and its entropy."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchops._core import arguments, runtime, tensors
 from torchops._core.arguments import Integers, Number, TensorLike
+from torchops._core.dtypes import EXP_UNDERFLOW
 from torchops._core.public import public
 from torchops._groups import dtypes
 from torchops._groups.groups import Groups
@@ -15,7 +16,6 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.job import Terms
 
-# A sum's gradient is the term itself.
 _EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
@@ -147,3 +147,49 @@ def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
         return total.log() + peak, groups.nonempty(), None
     dead = total == 0  # it keeps nothing above -inf, and the logarithm's slope is infinite
     return ((total + dead).log() + peak).masked_fill(dead, -torch.inf), groups.nonempty(), None
+
+
+@public
+def masked_entropy(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The entropy, in nats, of :func:`masked_softmax` with the same arguments.
+
+    ``result[b] = -sum(p[b, t] * log(p[b, t]))`` over the kept ``t``, shaped like a pool's. A score
+    of -inf adds nothing to it, and no NaN to a gradient. A row that keeps nothing, or only -inf,
+    gives 0.
+
+    Example:
+        >>> torchops.masked_entropy(torch.tensor([1.0, 0.0, -torch.inf]))
+        tensor(0.5822)
+    """
+    op = "masked_entropy"
+    request = Pool(op, _entropy, dtypes.of_scores(op, input, dtype), keepdim, 0)
+    last = dim is None and segments is None and not input.is_nested
+    return pool(request, input, Selection(mask, -1 if last else dim, lengths, segments))
+
+
+def _times_exp(deviations: Tensor, out: Tensor | None = None) -> Tensor:
+    finite = torch.clamp(deviations, min=EXP_UNDERFLOW, out=out)  # or -inf * 0 would be NaN
+    return torch.mul(finite, finite.exp(), out=out)
+
+
+def _entropy_gradient(deviations: Tensor, plain: Tensor, weighted: Tensor, out: Tensor) -> Tensor:
+    factor = torch.addcmul(plain + weighted, deviations.clamp_min_(EXP_UNDERFLOW), weighted)
+    return torch.mul(deviations.exp_(), factor, out=out)
+
+
+_ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
+
+
+def _entropy(groups: Groups, input: Tensor, _: None) -> Answer:
+    total, weighted = groups.sum_terms(input, _peak(groups, input), _ENTROPY_TERMS)
+    total = total + (total == 0)
+    return total.log() - weighted / total, None, None

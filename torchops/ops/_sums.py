@@ -1,9 +1,11 @@
-"""Averages and sums of each row, without its padding."""
+"""Averages, sums and products of each row, without its padding."""
 
 import torch
 from torch import Tensor
 
+from torchops._core import runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
+from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
 from torchops._groups import dtypes
 from torchops._groups.groups import Groups
@@ -104,3 +106,51 @@ def global_sum_pool(
 
 def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     return groups.reduce(input, "sum", weights, groups.plan.result_dtype == input.dtype), None, None
+
+
+@public
+def global_prod_pool(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integers | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    keepdim: bool = False,
+    empty: Empty = 1,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Multiply the kept positions of each row.
+
+    ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``. Its first and second derivatives
+    are right at zeros too. An integer or bool input gives int64. The arguments are those of
+    :func:`global_avg_pool`.
+
+    Example:
+        >>> torchops.global_prod_pool(torch.tensor([2, 3, 5]), segments=[0, 0, 2])
+        tensor([6, 1, 5])
+    """
+    op = "global_prod_pool"
+    request = Pool(op, _product, dtypes.of_sum(op, input, dtype, fractional=False), keepdim, empty)
+    return pool(request, input, Selection(mask, dim, lengths, segments))
+
+
+def _product(groups: Groups, input: Tensor, _: None) -> Answer:
+    """PyTorch's own derivatives synchronise a GPU, and a scatter's has no second one at zeros.
+
+    So the product is written as a constant, times factors of 1 or 0 that have its derivatives.
+    """
+    plain = groups.reduce(input.detach(), "prod")
+    if input.dtype not in ARITHMETIC or not runtime.may_need_grad(input):
+        return plain, groups.nonempty(), None
+    x = groups.fill(tensors.to(input, groups.plan.acc_dtype), 1)
+    zero = x == 0
+    base = torch.where(zero, 1, x.detach())
+    ratios = torch.where(zero | ~base.isfinite(), 0, (x - base) / base)
+    others = groups.reduce(base, "prod") * groups.reduce(ratios.log1p(), "sum").exp()
+    zeros, count = torch.where(zero, x, 0), groups.reduce(zero.to(x.dtype), "sum")
+    single = groups.reduce(zeros, "sum")
+    pair = (single * single - groups.reduce(zeros * zeros, "sum")) / 2
+    values = others * ((count == 0) + single * (count == 1) + pair * (count == 2))
+    # Without its zeros a product may overflow, where with them it did not.
+    return torch.where(others.isfinite() | (count == 0), values, plain), groups.nonempty(), None
