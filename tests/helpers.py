@@ -1,5 +1,6 @@
 """Small tools that several test files use."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -98,7 +99,7 @@ KERNELS = {
     "default": (),
     "portable": ("portable",),
     "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "lines", "direct", "fused_softmax", "bitwise"),
+    "dense": ("bmm", "lines", "direct", "fused_softmax", "topk", "label_blocks", "bitwise"),
     "small": ("small_mean", "small_extreme", "small_end", "one_buffer", "columns"),
     "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces"),
     "accelerator": ("masked_sum", "half_moments", "fused_softmax", "lean", "float32_backward"),
@@ -147,6 +148,14 @@ def allocations(function):
     with profiled() as events:
         function()
     return [0] + [e.nbytes() for e in events if e.name() == "[memory]" and e.nbytes() > 0]
+
+
+def peak(function):
+    """The most bytes that ``function`` holds at once on the CPU."""
+    with profiled() as events:
+        function()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate((change for _, change in changes), initial=0))
 
 
 class Allocations(TorchDispatchMode):

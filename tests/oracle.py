@@ -138,6 +138,25 @@ class Segments:
         return Segments(ids.shape[:-1], count, size, members)
 
     @staticmethod
+    def from_position_ids(position_ids, count=None, *, mask=None):
+        ids = np.full(position_ids.shape, -1)
+        for row in np.ndindex(ids.shape[:-1]):
+            current, before = -1, None
+            for n, position in enumerate(position_ids[row]):
+                if mask is None or mask[row][n]:
+                    current += before is None or position != before + 1
+                    ids[row][n], before = current, position
+        return Segments.from_ids(ids, count)
+
+    def broadcast(self, values, dim=None, fill_value=0):
+        values, (dim,), _ = _grouped(values, dim, self, None)
+        shape = [self.size if d == dim else n for d, n in enumerate(values.shape)]
+        result = np.full(shape, fill_value, values.dtype)
+        for row, places, _ in _groups(result, None, [dim], None, self)[1]:
+            result[places] = values[row]
+        return result
+
+    @staticmethod
     def from_spans(starts, ends, size):
         def members(row):
             return [list(range(a, b)) for a, b in zip(starts[row], ends[row], strict=True)]
@@ -243,6 +262,91 @@ def masked_log_softmax(
 
 def masked_softmax(x, mask=None, **options):
     return np.exp(masked_log_softmax(x, mask, **options))
+
+
+def gathering_log_softmax(
+    logits,
+    labels,
+    mask=None,
+    *,
+    ignore_index=None,
+    temperature=1.0,
+    dtype=None,
+    return_entropy=False,
+):
+    result, entropy = np.zeros(labels.shape), np.zeros(logits.shape[:-1])
+    for at in np.ndindex(labels.shape):
+        row = at[: logits.ndim - 1]
+        if (mask is None or mask[row]) and labels[at] != ignore_index:
+            label, scores = (
+                _position(labels[at], logits.shape[-1], "raise"),
+                logits[row] / temperature,
+            )
+            result[at], entropy[row] = masked_log_softmax(scores)[label], masked_entropy(scores)
+    return (result, entropy) if return_entropy else result
+
+
+def _along_groups(function, x, mask, dims, lengths, segments, result):
+    for _, places, positions in _groups(x, mask, dims, lengths, segments)[1]:
+        if positions:
+            with np.errstate(all="ignore"):
+                result[places] = function(x[places])
+    return result
+
+
+def masked_standardize(
+    x, mask=None, *, dim=None, lengths=None, segments=None, correction=0, eps=1e-5, std_eps=0.0
+):
+    def standardized(values):
+        if len(values) <= correction or (values == values[0]).all():
+            return 0
+        return (values - values.mean()) / (np.sqrt(values.var(ddof=correction) + eps) + std_eps)
+
+    x, dims, segments = _grouped(x, dim, segments, list(range(1, x.ndim - 1)))
+    return _along_groups(standardized, x, mask, dims, lengths, segments, np.zeros(x.shape))
+
+
+def masked_cumsum(
+    x, mask=None, *, dim=None, lengths=None, segments=None, discount=1, reverse=False, dtype=None
+):
+    def sums(values):
+        step, result = -1 if reverse else 1, []
+        for value in values[::step]:
+            carried = result[-1] if result and discount else 0
+            result.append(value + (carried if discount == 1 else discount * carried))
+        return result[::step]
+
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    x = x.astype(np.result_type(x, np.int64 if dtype is None else float))
+    return _along_groups(sums, x, mask, dims, lengths, segments, np.zeros_like(x))
+
+
+def masked_shift(x, mask=None, *, by, dim=None, lengths=None, segments=None, fill_value=0):
+    def moved(values):
+        count = len(values)
+        return [values[n - by] if 0 <= n - by < count else fill_value for n in range(count)]
+
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    return _along_groups(moved, x, mask, dims, lengths, segments, np.full_like(x, fill_value))
+
+
+def masked_topk(x, mask=None, *, k, dim=None, lengths=None, segments=None, largest=True, empty=0):
+    x, (dim,), segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    shape, groups = _groups(x, mask, [dim], lengths, segments)
+    values, indices = np.full([*shape, k], empty, x.dtype), np.full([*shape, k], -1)
+    for row, places, positions in groups:
+        merits = [(v == v, 0 if v != v else -v if largest else v) for v in x[places].tolist()]
+        for rank, (_, position, value) in enumerate(
+            sorted(zip(merits, positions, x[places], strict=True))[:k]
+        ):
+            values[row][rank], indices[row][rank] = value, position
+    results = [np.moveaxis(each, -1, dim + 1) for each in (values, indices)]
+    return tuple(each.squeeze(dim) if segments is None else each for each in results)
+
+
+def repad(batch, mask, *, side="right", size=None, fill_value=0):
+    size = batch.shape[1] if size is None else size
+    return pad_packed(*pack_padded(batch, mask), size=size, side=side, fill_value=fill_value)
 
 
 def pack_padded(batch, mask=None, *, lengths=None):

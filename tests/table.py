@@ -272,6 +272,89 @@ def _segments():
     )
 
 
+def _sequences():
+    def masked(i):
+        return i.data(), i.mask()
+
+    def by_ids(**options):
+        return lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, 3), **options)
+
+    def by_position_ids(**options):
+        def call(op, x, mask, position_ids):
+            segments = segments_for(x).from_position_ids(position_ids, x.shape[1], mask=mask)
+            return op(x, segments=segments, **options)
+
+        return call
+
+    def by_lengths(**options):
+        return lambda op, x, lengths: op(x, dim=2, lengths=lengths, **options)
+
+    ops = [
+        ("masked_standardize", {}, {"correction": 1, "eps": 0, "std_eps": 0.1}, "f"),
+        ("masked_cumsum", {"discount": 0.5, "reverse": True}, {"discount": 0.9}, "fc"),
+        ("masked_shift", {"by": -1, "fill_value": 1}, {"by": 2}, "fcib"),
+        ("masked_topk", {"k": 2}, {"k": 5, "largest": False, "empty": 1}, "fib"),
+    ]
+    for op, usual, other, kinds in ops:
+        yield Case(op, masked, passing(**usual), kinds)
+        yield Case(f"{op}-no mask", lambda i: (i.data(),), passing(**other), kinds)
+        yield Case(
+            f"{op}-channels first with lengths",
+            lambda i: (i.data(i.B, i.C, i.T), i.index(0, i.T + 1, i.B)),
+            by_lengths(**other),
+            kinds,
+            ValueError,
+        )
+        yield Case(
+            f"{op}-segments", lambda i: (i.data(), i.index(-1, 3, i.B, i.T)), by_ids(**other), kinds
+        )
+        yield Case(
+            f"{op}-segments from position ids",
+            lambda i: (i.data(), i.mask(), i.index(0, 3, i.B, i.T).cumsum(1) % 5),
+            by_position_ids(**usual),
+            kinds,
+        )
+    yield Case("masked_cumsum-undiscounted", masked, passing(reverse=True))
+    yield Case(
+        "masked_cumsum-undiscounted segments",
+        lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
+        by_ids(),
+    )
+
+    def back_again(op, x, ids):
+        segments = segments_for(x).from_ids(ids, 3)
+        return segments.broadcast(op(x, segments=segments), fill_value=1)
+
+    yield Case(
+        "global_last_pool-segments broadcast back",
+        lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
+        back_again,
+    )
+
+
+def _logits():
+    yield Case(
+        "gathering_log_softmax",
+        lambda i: (i.data(), i.index(0, i.C, i.B, i.T)),
+        passing(),
+        "f",
+        IndexError,
+    )
+    yield Case(
+        "gathering_log_softmax-a mask and the entropy",
+        lambda i: (i.data(), i.index(0, i.C, i.B, i.T), i.mask()),
+        passing(temperature=0.7, return_entropy=True),
+        "f",
+    )
+    yield Case(
+        "gathering_log_softmax-several labels and a dtype",
+        lambda i: (i.data(), i.index(0, i.C, i.B, i.T, 2)),
+        passing(ignore_index=1, dtype=torch.float64),
+        "f",
+        IndexError,
+    )
+
+
 def _packs():
     def packed(op, x, mask):
         values, segments = op(x, mask)
@@ -283,6 +366,12 @@ def _packs():
         return i.data(2 * i.B, i.C), (steps + i.index(0, i.T, i.B, 1)) % i.T < 2
 
     yield Case("pack_padded", lambda i: (i.data(), i.mask()), packed, static=False)
+    yield Case("repad", lambda i: (i.data(), i.mask()), passing(side="left", fill_value=1))
+    yield Case(
+        "repad-narrower",
+        lambda i: (i.data(i.B, i.T), rolled(i)[1]),
+        passing(size=3),
+    )
     yield Case("pad_packed-mask", rolled, lambda op, x, mask: op(x, mask=mask, fill_value=1))
     yield Case(
         "pad_packed-segments",
@@ -392,7 +481,18 @@ def _stacks():
     yield Case("unstack_padded", lambda i: (i.data(), i.mask()), passing(), static=False)
 
 
-FAMILIES = (_gathers, _scatters, _pools, _segments, _packs, _copies, _windows, _stacks)
+FAMILIES = (
+    _gathers,
+    _scatters,
+    _pools,
+    _segments,
+    _sequences,
+    _logits,
+    _packs,
+    _copies,
+    _windows,
+    _stacks,
+)
 CASES = [case for family in FAMILIES for case in family()]
 STATIC = [case for case in CASES if case.static]
 DIFFERENTIABLE = [case for case in CASES if case.op != "sequence_mask"]

@@ -26,6 +26,9 @@ INDUCTOR = [
     "stack_padded",
     "global_max_pool-segments",
     "masked_softmax-segments",
+    "gathering_log_softmax-a mask and the entropy",
+    "masked_cumsum-segments",
+    "masked_topk",
 ]
 
 
@@ -42,10 +45,13 @@ def function_of(case):
 def check_compiled(case, backend, device):
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(function_of(case), backend=counter, fullgraph=True, dynamic=True)
+    counts = []
     for sizes in SIZES:
         tensors = case.make(Inputs(device=device, **sizes))
         assert_close(with_gradients(compiled, tensors), with_gradients(case, tensors))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    # A cumsum has a graph for each power of two: one for the lengths 14 and 10, and one for 8.
+    assert counts[-1] == (counts[1] if case.op == "masked_cumsum" else 1)
 
 
 @sampled(STATIC, ["batch_gathering", "global_avg_pool", "global_max_pool-segments", "batch_slice"])

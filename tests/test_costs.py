@@ -1,12 +1,13 @@
 """What calls allocate. Time is the benchmarks' business."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 
 import torchops
-from tests.helpers import allocations, on_route
+from tests.helpers import allocations, listed, on_route, peak
 from tests.table import Inputs
 
 SHAPE = (16, 1024, 256)
@@ -152,3 +153,46 @@ def test_a_small_read_does_not_copy_a_lazily_conjugated_tensor(name):
     x = Inputs(32, 64, 32, dtype=torch.complex64).data()
     assert max(allocations(partial(SMALL_READS[name], x.conj()))) <= x.nbytes / 16
     assert torch.equal(SMALL_READS[name](x.conj()), SMALL_READS[name](x.conj_physical()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"return_entropy": True, "temperature": 0.7}], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_label_log_probabilities_allocate_little_but_the_gradient(dtype, options, masked):
+    inputs = Inputs(dtype=dtype)
+    logits = inputs.data(4, 65, 8000)[:, :-1].requires_grad_()
+    given = logits, inputs.index(0, 8000, 4, 64), inputs.mask(4, 64) if masked else None
+
+    def forward():
+        return sum(t.sum() for t in listed(torchops.gathering_log_softmax(*given, **options)))
+
+    assert peak(forward) < 0.15 * logits.nbytes
+    assert peak(lambda: torch.autograd.grad(forward(), logits)) < 1.2 * logits.nbytes
+
+
+@pytest.mark.parametrize("route", ["portable", "default"])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("masked_standardize", {}),
+        ("masked_cumsum", {"discount": 0.9}),
+        ("masked_shift", {"by": 2}),
+        ("masked_topk", {"k": 2}),
+        ("masked_entropy", {}),
+        ("global_prod_pool", {}),
+    ],
+)
+def test_one_huge_segment_among_tiny_ones_costs_no_more_than_its_positions(route, op, options):
+    def allocated(size):
+        ids = torch.arange(size).clamp_min(size // 2)[Inputs().index(0, size, size)]
+        x = torch.ones(size, 2, requires_grad=True)
+
+        def run():
+            result = getattr(torchops, op)(x, segments=ids, **options)
+            listed(result)[0].sum().backward()
+
+        with on_route(route):
+            return sum(allocations(run))
+
+    logarithm = math.log(200_000) / math.log(20_000) if op == "masked_cumsum" else 1
+    assert allocated(200_000) <= 11 * logarithm * allocated(20_000)

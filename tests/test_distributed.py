@@ -208,6 +208,18 @@ def pool_across_shards(rank):
         expected = torchops.global_max_pool(data, **options)
         assert_close([each.to_local() for each in results], list(expected), equal_nan=True)
 
+    shards = distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)])
+    for refused in (
+        lambda: torchops.gathering_log_softmax(shards, [0] * 4),
+        lambda: torchops.masked_standardize(shards, dim=1),
+        lambda: torchops.masked_cumsum(shards),
+        lambda: torchops.masked_shift(shards, by=1),
+        lambda: torchops.masked_topk(shards, k=1),
+        lambda: torchops.repad(shards, torch.ones(4, 3)),
+    ):
+        with pytest.raises(TypeError, match="DTensors are not supported"):
+            refused()
+
     x, ids = Inputs(6, 5, 4).data(6, 4), [0, 2, 2, -1, 0, 2]
     for dim in range(2):
         result = torchops.global_std_pool(distribute_tensor(x, mesh, [Shard(dim)]), segments=ids)

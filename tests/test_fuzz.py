@@ -204,6 +204,52 @@ def test_softmaxes(d, shape, dtype, log, route):
     check("masked_log_softmax" if log else "masked_softmax", route, x, **options)
 
 
+SEQUENCE_OPTIONS = {
+    "masked_standardize": {"correction": [0, 1], "eps": [1e-2, 0.5], "std_eps": [0, 0.1]},
+    "masked_cumsum": {"discount": [1, 0.5, 0], "reverse": [False, True]},
+    "masked_shift": {"by": [1, -1, 0, 2, -3, 9], "fill_value": [0, 1]},
+    "masked_topk": {"k": [1, 2, 0, 3, 7], "largest": [True, False], "empty": [0, 1]},
+}
+
+
+@pytest.mark.parametrize("op", SEQUENCE_OPTIONS)
+@given(st.data(), shapes(1, 3), st.sampled_from(REAL), routes)
+def test_ops_along_a_row_or_segment(op, d, shape, dtype, route):
+    x, dim = d.draw(data(shape, dtype)), d.draw(st.integers(0, len(shape) - 1))
+    options = {name: d.draw(st.sampled_from(each)) for name, each in SEQUENCE_OPTIONS[op].items()}
+    if op != "masked_standardize" and d.draw(st.booleans()):  # with ties
+        odd = d.draw(st.sampled_from([torch.nan, torch.inf, -torch.inf]))
+        x.round_().masked_fill_(d.draw(data(shape, torch.bool)), odd)
+    if d.draw(st.booleans()):
+        options["mask"] = d.draw(data(d.draw(mask_shapes(shape, [dim])), torch.bool))
+    if d.draw(st.booleans()):
+        batch = d.draw(some_ones(shape[: d.draw(st.integers(0, dim))]))
+        options["segments"] = d.draw(data([*batch, shape[dim]], torch.uint8)).long() % 4 - 1
+    check(op, route, x, dim=dim, **options)
+
+
+@given(st.data(), shapes(1, 4), shapes(0, 1), st.sampled_from(REAL), routes)
+def test_label_log_probabilities(d, shape, several, dtype, route):
+    logits, labels = d.draw(data(shape, dtype)), d.draw(integers(shape[:-1] + several, shape[-1]))
+    if d.draw(st.booleans()):
+        logits.masked_fill_(d.draw(data(shape, torch.bool)), -torch.inf)
+    options = {
+        "ignore_index": d.draw(st.sampled_from([None, 0, -1])),
+        "temperature": d.draw(st.sampled_from([1, 0.5])),
+        "return_entropy": d.draw(st.booleans()),
+    }
+    if d.draw(st.booleans()):
+        options["mask"] = d.draw(data(shape[:-1], torch.bool))
+        logits.masked_fill_(~options["mask"][..., None], torch.nan)
+    check("gathering_log_softmax", route, logits, labels, **options)
+
+
+@given(st.data(), shapes(2, 3), st.sampled_from(ANY), st.sampled_from(["left", "right"]), routes)
+def test_repadding(d, shape, dtype, side, route):
+    given = d.draw(data(shape, dtype)), d.draw(data(shape[:2], torch.bool))
+    check("repad", route, *given, side=side, size=d.draw(st.sampled_from([None, 0, 2, 6])))
+
+
 @given(st.data(), shapes(1, 2), shapes(0, 1), st.sampled_from(ANY), st.booleans(), routes)
 def test_padding_a_packed_batch(d, shape, rest, dtype, left, route):
     ids = d.draw(data(shape, torch.uint8)).long() % 5 - 1

@@ -56,6 +56,7 @@ def ints(*shape):
 X, MASK, FLAGS, ROWS, PICKS = meta(B, T, C), ints(B, T), ints(B, T).bool(), ints(B), ints(B, 64)
 PACKED, IDS, NEW = meta(B * T, C), ints(B * T), meta(B, 64, C)
 CACHE, STEP, SCORES = meta(B, 8, T, 128), meta(B, 8, 1, 128), meta(B, 64, T)
+TOKENS = ints(B, T)
 SEGMENTS = Segments.from_ids(IDS, B)
 ELEMENTS = [meta(n + 1, C) for n in range(100)]
 
@@ -67,6 +68,12 @@ def average(x, mask):
 def deviation(x):
     m = FLAGS[..., None]
     return ((((x - average(x, FLAGS)[:, None]) * m) ** 2).sum(1) / m.sum(1)).sqrt()
+
+
+def standardized(x):
+    m = FLAGS[..., None]
+    deviations = (x - average(x, FLAGS)[:, None]) * m
+    return deviations / ((deviations**2).sum(1, True) / m.sum(1, True) + 1e-5).sqrt()
 
 
 def wide(index):
@@ -166,6 +173,18 @@ CALLS = {
         22,
         43,
     ),
+    "product": (
+        X,
+        lambda x: torchops.global_prod_pool(x, FLAGS),
+        lambda x: x.masked_fill(~FLAGS[..., None], 1).prod(1),
+        5,
+        20,
+    ),
+    "entropy": (SCORES, lambda x: torchops.masked_entropy(x, FLAGS), None, 21, 37),
+    "standardize": (X, lambda x: torchops.masked_standardize(x, FLAGS), None, 25, 46),
+    "shift": (TOKENS, lambda x: torchops.masked_shift(x, FLAGS, by=-1), None, 22, None),
+    "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 23, 26),
+    "repad": (TOKENS, lambda x: torchops.repad(x, FLAGS)[0], None, 13, None),
     "log-sum-exp": (X, lambda x: torchops.global_logsumexp_pool(x, FLAGS), None, 15, 27),
 }
 
@@ -226,3 +245,45 @@ def test_a_half_precision_pool_makes_one_float32_tensor_at_a_time(name, packed):
             result = getattr(torchops, f"global_{name}_pool")(x, **fixed, **options)
             result.backward(torch.empty_like(result))
         assert counted.most <= 1
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that operators' new tensors hold at once."""
+
+    def __init__(self, given):
+        super().__init__()
+        self.given, self.alive, self.most = given.untyped_storage(), weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        storages = [t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        self.alive.update(each for each in storages if each is not self.given)
+        self.most = max(self.most, sum(each.nbytes() for each in self.alive))
+        return result
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize("batch", [(1024,), (4, 513), (3, 40_000), (64, 2, 100)], ids=str)
+def test_label_log_probabilities_stay_within_their_budget(batch, entropy):
+    logits = meta(*batch, 50_257)[..., :-1, :].requires_grad_()
+    labels = ints(*logits.shape[:-1])
+    with Cost() as counted, Peak(logits) as peak:
+        results = torchops.gathering_log_softmax(logits, labels, labels, return_entropy=entropy)
+        forward = peak.most
+        torch.autograd.grad(sum(each.sum() for each in tree_leaves(results)), logits)
+    assert counted.launches.count("amax") <= 16
+    assert forward <= 0.5 * logits.nbytes and peak.most <= 1.5 * logits.nbytes
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["mask", "segments"])
+def test_a_discounted_cumsum_grows_with_the_logarithm_of_the_length(packed):
+    def counts(size):
+        x = meta(size).requires_grad_()
+        options = {"segments": Segments.from_ids(ints(size), 9)} if packed else {"mask": ints(size)}
+        with Cost() as counted, Peak(x) as peak:
+            torchops.masked_cumsum(x.detach(), discount=0.9, **options)
+        return len(counted.launches), peak.most / size
+
+    (short, _), (middle, small), (long, large) = counts(2**10), counts(2**15), counts(2**20)
+    assert long - middle == middle - short <= 5 * 8
+    assert large <= small * 1.01

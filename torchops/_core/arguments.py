@@ -202,6 +202,10 @@ def integer(op: str, name: str, value: Any) -> int:
     raise TypeError(f"{op}: {name} must be one integer, but is {value!r:.60}.")
 
 
+def ignored(op: str, value: Any) -> int:
+    return number(op, "ignore_index", integer(op, "ignore_index", value), torch.int64)
+
+
 def size(op: str, name: str, value: Any, least: int = 0) -> int:
     result = integer(op, name, value)
     if result < least:

@@ -180,6 +180,10 @@ def holds(condition: bool) -> bool:
 
 def is_surely(condition: bool) -> bool:
     """Whether ``condition`` holds for all sizes that a graph may see. It ties the graph to none."""
+    if not is_traced():
+        return condition
+    if is_jit_tracing():
+        return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

@@ -21,6 +21,14 @@ def is_sharded(value: object) -> bool:
     return type(value) is not Tensor and hasattr(value, "device_mesh")
 
 
+def refuse(op: str, input: object) -> None:
+    if is_sharded(input):
+        raise TypeError(
+            f"{op}: DTensors are not supported. Pass to_local() if only the rows are sharded, and "
+            "full_tensor() otherwise."
+        )
+
+
 def meta(tensor: Tensor | None) -> Any:
     """A stand-in for a dry run, which makes every rank raise the same error for a bad shape."""
     return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -148,6 +148,30 @@ def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
     return [position, *result[::-1]]
 
 
+def stable_argsort(keys: Tensor, dim: int, descending: bool) -> Tensor:
+    if not runtime.is_exporting():
+        return keys.sort(dim=dim, descending=descending, stable=True).indices
+    # ONNX has no stable sort, so number the runs of equal keys, and sort each by position.
+    values, positions = exportable(keys).sort(dim, descending)
+    before = shifted(values, 1, dim, 0)
+    runs = ((values != before) & ((values == values) | (before == before))).long().cumsum(dim)
+    return positions.gather(dim, (runs * keys.shape[dim] + positions).argsort(dim))
+
+
+def shifted(input: Tensor, by: int, dim: int, fill: Any) -> Tensor:
+    """``result[t] = input[t - by]`` along ``dim``, and ``fill`` where there is no such position."""
+    size = input.shape[dim]
+    if runtime.is_traced():  # no size may depend on whether `by` exceeds the input's
+        source = steps(input.ndim, dim, size, input.device) - by
+        moved = take(input, (source.clamp(0, size - 1),), dim)
+        return where((source >= 0) & (source < size), moved, fill)
+    count = min(abs(by), size)
+    blank = input.new_full(shapes.resized(input.shape, (dim,), (count,)), fill)
+    rest = input.narrow(dim, 0 if by > 0 else count, size - count)
+    with runtime.without_autocast(input):
+        return torch.cat([blank, rest] if by > 0 else [rest, blank], dim)
+
+
 def stable_order(keys: Tensor, dim: int) -> Tensor:
     """A stable ``argsort`` of small integers. They are made distinct, since ONNX has none."""
     size = keys.shape[dim]

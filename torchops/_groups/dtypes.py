@@ -64,11 +64,13 @@ def of_variance(op: str, input: Tensor, wanted: Any) -> tuple[torch.dtype, torch
     return of_sum(op, input.real, wanted, fractional=True)
 
 
-def of_scores(op: str, input: Tensor, wanted: Any) -> tuple[torch.dtype, torch.dtype]:
+def of_scores(
+    op: str, input: Tensor, wanted: Any, name: str = "input"
+) -> tuple[torch.dtype, torch.dtype]:
     dtype = _checked(op, input)
     if dtype.is_complex or dtype not in dtypes.ARITHMETIC:
         raise TypeError(
-            f"{op}: input must be floating, with 16 bits or more, but is {dtype}. "
+            f"{op}: {name} must be floating, with 16 bits or more, but is {dtype}. "
             "Convert it with .float()."
         )
     result, acc_dtype = of_sum(op, input, wanted, fractional=True)

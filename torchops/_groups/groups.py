@@ -18,8 +18,8 @@ from torchops._reduce.job import Job, Terms
 class Order(NamedTuple):
     """One grouped dim, rearranged so that each group's kept positions lie side by side."""
 
-    sequence: Tensor | None  # the position at each place, or None if they lie so already
-    places: Tensor | None  # each position's place: its rank in its group, from the group's start
+    sequence: Any  # the position at each place, or None if they lie so already
+    places: Any  # each position's place: its rank in its group, from the group's start
     slots: Tensor | None  # the segment at each place, or None if a row is one group
 
 
@@ -48,8 +48,8 @@ class Groups:
         """Groups of the same kind, with another given mask."""
         raise NotImplementedError
 
-    def slots(self) -> Tensor:
-        """For segments: each position's segment, or their count if it is in none."""
+    def slots(self) -> Any:
+        """Each position's group along the one grouped dim, or their count if it is in none."""
         raise NotImplementedError
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
@@ -136,6 +136,10 @@ class Groups:
         """``values`` at the positions that are in a group, and ``padding`` elsewhere."""
         mask = self.mask()
         return values if mask is None else self.tuned("fill", values, mask, padding)
+
+    def where(self, mask: Any, values: Tensor, other: Any) -> Tensor:
+        """``fill`` with a mask of the caller's, which is no larger than ``values``."""
+        return self.tuned("fill", values, mask, other)
 
     def tuned(self, how: str, input: Tensor, *arguments: Any) -> Any:
         """The result of a kernel that does a whole op, or None if the table has none for it."""

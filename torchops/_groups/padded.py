@@ -29,6 +29,9 @@ class Padded(Groups):
     def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Padded":
         return Padded(plan or self.plan, mask)
 
+    def slots(self) -> Any:
+        return None if self.mask_shape is None else (~self.mask()).long()
+
     def _along_groups(self, values: Tensor) -> Tensor:
         """``values``, expanded in the grouped dims."""
         plan, own = self.plan, values.shape
@@ -59,6 +62,8 @@ class Padded(Groups):
     def nonempty(self) -> Tensor | None:
         if self._lengths is not None or self._mask is None:
             return None if self._lengths is None else self._lengths > 0
+        if self.plan.route == "cpu":  # where `any` is five times slower
+            return self._mask.amax(self.plan.dims, True)
         return tensors.to(tensors.exportable(self._mask).any(self.plan.dims, True), torch.bool)
 
     def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
@@ -104,4 +109,4 @@ def _has_holes(mask: Tensor, dim: int) -> bool:
     size = mask.shape[dim]
     later_starts = mask.narrow(dim, 1, size - 1) & ~mask.narrow(dim, 0, size - 1)
     runs = int(later_starts.count_nonzero()) + int(mask.select(dim, 0).count_nonzero())
-    return runs > int(mask.any(dim).count_nonzero())
+    return runs > int(mask.amax(dim).count_nonzero())

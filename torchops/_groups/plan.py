@@ -83,7 +83,9 @@ def check_has_positions(op: str, plan: Plan) -> None:
         )
 
 
-def segment_dim(op: str, shape: Shape, given: int | Dims | None, batch: Shape, size: int) -> int:
+def segment_dim(
+    op: str, shape: Shape, given: int | Dims | None, batch: Shape, size: int, of: str = "size"
+) -> int:
     """The dim of an input of shape ``shape`` that segments of these sizes divide."""
     dims = (len(batch),) if given is None else arguments.dims(op, given, shape)
     dim = dims[0]
@@ -93,12 +95,14 @@ def segment_dim(op: str, shape: Shape, given: int | Dims | None, batch: Shape, s
         [a == 1 or b == 1 or a == b for a, b in zip(batch, shape[: len(batch)], strict=True)]
     )
     if not fits or not runtime.holds(shape[dim] == size):
-        short = fits and size < shape[dim]
+        fix = "Pass dim, or one value for each segment."
+        if of == "size":
+            fix = "Pass dim, or make the segments with size to leave the rest out."
+            fix = SHORT_OFFSETS + fix if fits and size < shape[dim] else fix
         raise ValueError(
-            f"{op}: segments of batch shape {tuple(batch)} and size {size} do not fit dim {dim} of "
+            f"{op}: segments of batch shape {tuple(batch)} and {of} {size} do not fit dim {dim} of "
             f"input {tuple(shape)}. Their batch dims are the input's leading dims, and dim must "
-            f"come after those and have that size. {SHORT_OFFSETS * short}Pass dim, or make the "
-            "segments with size to leave the rest out."
+            f"come after those and have that size. {fix}"
         )
     return dim
 

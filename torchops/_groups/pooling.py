@@ -43,10 +43,8 @@ def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
         arguments.flag(op, "keepdim", keepdim)
         if selection.segments is not None:
             raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
-    if isinstance(empty, str):
-        arguments.check_choice(op, "empty, if not a number,", empty, ("raise",))
-    elif type(empty) is not int or empty != 0:
-        request = request._replace(empty=arguments.number(op, "empty", empty, types[0]))
+    if type(empty) is not int or empty != 0:
+        request = request._replace(empty=checked_empty(op, empty, types[0]))
     if type(input) is Tensor or not (input.is_nested or sharded.is_sharded(input)):
         results = _finish(request, *make_groups(op, input, selection, types))
     elif input.is_nested:
@@ -58,6 +56,13 @@ def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
     else:
         results = pool_shards(op, types, partial(_finish, request), input, selection)
     return (results[0], results[1]) if return_indices else results[0]
+
+
+def checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(empty, str):
+        return arguments.number(op, "empty", empty, dtype)
+    arguments.check_choice(op, "empty, if not a number,", empty, ("raise",))
+    return empty
 
 
 def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> list[Tensor]:
@@ -74,7 +79,7 @@ def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None
         valid = groups.nonempty()
     if valid is not None and 0 not in plan.reduced:
         if isinstance(empty, str):
-            _refuse_empty_rows(op, valid, () if segmented else plan.dims)
+            refuse_empty_rows(op, valid, () if segmented else plan.dims)
         elif not bounds.is_known_true(valid):
             values = tensors.where(valid, values, empty)
             position = None if position is None else torch.where(valid, position, -1)
@@ -98,7 +103,7 @@ def _of_nothing(request: Pool, groups: Groups, input: Tensor, weights: Tensor | 
     return values, None, position
 
 
-def _refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
+def refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
     noun = "row" if dims else "segment"
     rule = 'keeps too little to pool, and empty="raise". Check the mask, or pass a number as empty.'
 

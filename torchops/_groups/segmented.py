@@ -78,7 +78,7 @@ class Segmented(Groups):
 
     def broadcast(self, values: Tensor, fill: Any = 0) -> Tensor:
         """Positions in no segment get ``fill``."""
-        if not (dtypes.is_fractional(values.dtype) and runtime.may_need_grad(values)):
+        if not (values.dtype in dtypes.ARITHMETIC and runtime.may_need_grad(values)):
             return scatter.broadcast(values, self.slots(), self._dim, fill)
         if self.plan.route == "cpu":
             return gradients.Broadcast.apply(values, self, fill)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, layout, runtime, shapes, tensors
-from torchops._core.arguments import Integer, TensorLike
+from torchops._core import arguments, bounds, layout, masks, runtime, shapes, tensors
+from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
 from torchops._groups import stored
 
@@ -23,10 +23,11 @@ SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, a
 class Segments:
     """Which positions of one dim belong together: packed sequences, graphs, words or spans.
 
-    Make one with :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets` or
-    :meth:`from_spans`, once for each batch, and pass it as ``segments=`` in every layer. It is
-    immutable, is checked when made, and keeps what it derives, such as the sort of unordered ids.
-    Leading dims of the arguments are batch dims. It is a pytree, and can be pickled.
+    Make one with :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets`,
+    :meth:`from_position_ids` or :meth:`from_spans`, once for each batch, and pass it as
+    ``segments=`` in every layer. It is immutable, is checked when made or loaded, and keeps what it
+    derives, such as the sort of unordered ids. Leading dims of the arguments are batch dims. It is
+    a pytree, and can be pickled.
 
     Example:
         >>> segments = torchops.Segments.from_lengths([2, 0, 1])
@@ -135,6 +136,51 @@ class Segments:
         room = first.new_empty((*first.shape[:-1], extent, 0))
         return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
 
+    @staticmethod
+    @public
+    def from_position_ids(
+        position_ids: TensorLike, count: Integer | None = None, *, mask: TensorLike | None = None
+    ) -> "Segments":
+        """From the position ids of a padding-free batch.
+
+        A segment starts wherever a kept position's id is not that of the kept one before plus 1,
+        so a sequence need not start at 0.
+
+        Args:
+            position_ids: Integers ``(*batch, N)``.
+            count: As in :meth:`from_ids`.
+            mask: The same shape. What it drops is in no segment.
+        """
+        op = "Segments.from_position_ids"
+        given = _checked(op, "position_ids", position_ids)
+        keep = None if mask is None else arguments.tensor(op, "mask", mask)
+        if keep is not None:
+            if keep.shape != given.shape:
+                raise ValueError(
+                    f"{op}: mask has shape {tuple(keep.shape)}. Give it the shape of position_ids, "
+                    f"{tuple(given.shape)}."
+                )
+            given = given if keep.is_cpu else arguments.on_device(op, "ids", given, keep.device)
+            keep = masks.boolean(op, keep, given.device)
+        seen = _steps(given) + 1 if keep is None else keep.long().cumsum(-1)
+        # The kept ids in sequence, from place 1. Place 0 takes the others.
+        places = seen if keep is None else seen * keep
+        sequence = tensors.with_spare(given, (-1,)).scatter(-1, places, given)
+        starts = (seen == 1) | (given != sequence.gather(-1, (seen - 1).clamp_min(0)) + 1)
+        numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
+        total = _size(op, "count", largest(numbers) if count is None else count, given)
+        bounds.require(
+            numbers <= total,
+            f"{op}: the position ids hold more than count sequences.",
+            lambda at: ValueError(
+                f"{op}: {bounds.subscript('position_ids', at)} starts sequence {total + 1}, but "
+                f"count is {total}. Pass a larger count, and a mask if there is padding."
+            ),
+        )
+        slots = (numbers - 1).clamp_max(total)
+        slots = slots if keep is None else torch.where(keep, slots, total)
+        return new({"_slots": slots, "_lengths": _histogram(slots, total)}, ordered=keep is None)
+
     @property
     def count(self) -> int:
         """How many segments there are in each row, ``S``."""
@@ -149,6 +195,11 @@ class Segments:
     def lengths(self) -> Tensor:
         """How many positions each segment has: int64 ``(*batch, S)``."""
         return self._lengths.clone()
+
+    @property
+    def max_length(self) -> int:
+        """The longest segment's length, or 0 if there is none. It synchronises once."""
+        return _kept(self, "max_length", lambda: largest(self._lengths))
 
     @property
     def offsets(self) -> Tensor:
@@ -170,6 +221,23 @@ class Segments:
         )
         rank = places - self.offsets.gather(-1, self._slots)
         return torch.where(self._slots < self.count, rank, -1)
+
+    @public
+    def broadcast(
+        self, values: Tensor, dim: Integer | None = None, fill_value: Number = 0
+    ) -> Tensor:
+        """Each segment's value at each of its positions: from a pool's shape back to its input's.
+
+        ``result[n] = values[ids[n]]``, and ``fill_value`` at positions in no segment. ``dim`` has
+        an entry for each segment, and is by default the first after their batch dims.
+
+        Example:
+            >>> torchops.Segments.from_ids([1, -1, 0, 1]).broadcast(torch.tensor([5, 7]))
+            tensor([7, 0, 5, 7])
+        """
+        from torchops._groups.selection import broadcast  # which imports this module
+
+        return broadcast("Segments.broadcast", self, values, dim, fill_value)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
         """The same segments on ``device``, moved as by ``Tensor.to``."""

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtypes, kernels, masks, tensors
+from torchops._core import arguments, dtypes, kernels, masks, shapes, sharded, tensors
 from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.groups import Groups
 from torchops._groups.padded import Padded
-from torchops._groups.plan import Plan, make_plan
+from torchops._groups.plan import Plan, make_plan, segment_dim
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
 
@@ -87,15 +87,23 @@ def make_groups(op: str, input: Tensor, selection: Selection, types: Dtypes) -> 
     return _by_segments(plan, segments.on_device(op, given, plan.device), input, mask, weights)
 
 
+def along_one_dim(op: str, input: Tensor, selection: Selection) -> Selection:
+    """For an op that follows an order: dim 1 by default, or 0 for a vector, or the segments'."""
+    sharded.refuse(op, input)
+    if selection.dim is not None:
+        return selection._replace(dim=arguments.integer(op, "dim", selection.dim))
+    if selection.segments is not None:
+        return selection
+    return selection._replace(dim=1 if input.ndim > 1 else 0)
+
+
 def make_elementwise_groups(
-    op: str, input: Tensor, selection: Selection, types: Dtypes, default_dim: int | None
+    op: str, input: Tensor, selection: Selection, types: Dtypes
 ) -> tuple[Groups, Tensor]:
     """For an op with a result at each position. The input has the result's shape."""
     if selection.segments is not None:
         selection = selection._replace(segments=segments.checked(op, selection.segments))
         segments.refuse_spans(op, selection.segments)
-    elif selection.dim is None:
-        selection = selection._replace(dim=default_dim)
     groups, lined_up, _ = make_groups(op, input, selection, types)
     return groups, input.expand(groups.plan.shape) if 0 in input.shape else lined_up
 
@@ -136,3 +144,20 @@ def _by_segments(plan: Plan, given: Segments, input: Tensor, mask: Any, weights:
     ]
     input = at_members(input.expand(*plan.shape) if batch_dims else input)
     return Segmented(plan, given, mask), input, weights
+
+
+def broadcast(op: str, given: Segments, values: Tensor, dim: Any, fill_value: Any) -> Tensor:
+    """``Segments.broadcast``: the groups are those of its result."""
+    arguments.check_dense(op, "values", values)
+    sharded.refuse(op, values)
+    segments.refuse_spans(op, segments.checked(op, given))
+    fill = arguments.number(op, "fill_value", fill_value, values.dtype)
+    dim = None if dim is None else arguments.integers(op, "dim", dim)
+    dim = segment_dim(op, values.shape, dim, given._slots.shape[:-1], given.count, "count")
+    route, device, dtype, grad, shape, _ = kernels.describe(values, None, given._slots)
+    call = route, device, dtype, grad, tuple(shapes.resized(shape, (dim,), (given.size,))), ()
+    sizes = given._lengths.shape, given.size
+    plan = make_plan(call, op, (dtype, dtypes.accumulator(dtype)), dim, None, None, None, sizes)
+    if route != "traced":
+        shapes.check_affordable(op, plan.shape, dtype.itemsize, "the segments' size")
+    return Segmented(plan, segments.on_device(op, given, device), None).broadcast(values, fill)

@@ -59,6 +59,40 @@ def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: 
     return gathers.read(tensors.with_spare(values, (dim,), fill), [index], dim, dim)
 
 
+def _kept_columns(mask: Tensor, offsets: Any, width: int) -> Tensor:
+    """Each row's kept columns, from place ``offsets`` of ``width``. Elsewhere, the mask's width."""
+    size = mask.shape[-1]
+    places = torch.where(mask, (mask.long().cumsum(-1) + (offsets - 1)).clamp(0, width), width)
+    columns = torch.arange(size, device=mask.device).expand(mask.shape)
+    blank = places.new_full((*mask.shape[:-1], width + 1), size)
+    return blank.scatter(-1, places, columns).narrow(-1, 0, width)
+
+
+def repad(
+    op: str, batch: Tensor, mask: Tensor, width: int, left: bool, fill: Any
+) -> tuple[Tensor, Tensor]:
+    """``mask`` is ``(B, T)``, on the host or on the batch's device."""
+    size, lengths = batch.shape[1], mask.sum(1)
+    if not runtime.is_traced():
+        shapes.check_affordable(op, (len(batch), width, *batch.shape[2:]), batch.itemsize, "size")
+    if not runtime.is_surely(width >= size):
+        _check_fit(op, "row", lengths, width, "pass a larger size")
+    mask, lengths = (arguments.on_device(op, "mask", t, batch.device) for t in (mask, lengths))
+    columns = _kept_columns(mask, width - lengths.unsqueeze(1) if left else 0, width)
+    return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), columns < size
+
+
+def _check_fit(op: str, noun: str, lengths: Tensor, width: int, fix: str) -> None:
+    bounds.require(
+        lengths <= width,
+        f"{op}: a {noun} is longer than size.",
+        lambda at: ValueError(
+            f"{op}: {noun} {at[-1]} has {int(lengths[tuple(at)])} positions, but size is {width}. "
+            f"Nothing is truncated: {fix}."
+        ),
+    )
+
+
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
     count = values.shape[0]
     bounds.require(
@@ -84,18 +118,11 @@ def pad_by_segments(
             f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first. "
             + segments.SHORT_OFFSETS.strip()
         )
-    width = segments.largest(lengths) if size is None else size
+    width = given.max_length if size is None else size
     if not runtime.is_traced():
         shape = (*lengths.shape, width, *values.shape[dim + 1 :])
         shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
-    bounds.require(
-        lengths <= width,
-        f"{op}: a segment is longer than size.",
-        lambda at: ValueError(
-            f"{op}: segment {at[-1]} has {int(lengths[tuple(at)])} positions, but size is {width}. "
-            "Nothing is truncated: pass a larger size."
-        ),
-    )
+    _check_fit(op, "segment", lengths, width, "pass a larger size")
     moved = segments.on_device(op, given, values.device)
     lengths = moved._lengths.unsqueeze(-1)
     rank = torch.arange(width, device=values.device)

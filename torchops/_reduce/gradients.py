@@ -1,13 +1,14 @@
-"""Derivatives for the tuned sums, which have none of their own, and for broadcasting back."""
+"""Derivatives for the tuned sums, for broadcasting back, and for ops that bring their own."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, tensors
+from torchops._core.derivatives import by_autograd
 from torchops._reduce import bitwise, blocks, bmm, few_launches, reference, scatter, table
 from torchops._reduce.job import MOMENTS, Groups, Job
 
@@ -34,7 +35,7 @@ class Sums(torch.autograd.Function):
         job, groups = ctx.job, ctx.groups.for_backward(mask, *grads)
         if weights is None and center is None:
             return _of_plain_sum(job, groups, grads[0], divisor), None, None, None, None
-        way = _by_autograd if groups.plan.route == "traced" else _first_order
+        way = _higher_order if groups.plan.route == "traced" else _first_order
         needs = ctx.needs_input_grad[:2]
         return *way(job, groups, input, weights, center, grads, needs), None, None, None
 
@@ -47,21 +48,16 @@ def _of_plain_sum(job: Job, groups: Groups, grad: Tensor, divisor: Tensor | None
     return (slope if job.segments is not None else groups.fill(slope)).expand(job.shape)
 
 
-def _by_autograd(
+def _higher_order(
     job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
 ) -> Sequence[Tensor | None]:
     """For a second derivative or batched gradients, differentiate the reference."""
     if input is None:
         slope = groups.broadcast(grads[0]) * groups.fill(weights)
         return groups.fill(slope).expand(job.shape), None
-    graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views, so that each gradient is a partial one even if the weights come from the input.
-        given: Any = [each if each is None else each.view_as(each) for each in (input, weights)]
-        sums = reference.run(job, groups, *given, center)
-    wanted = [each for each, need in zip(given, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(sums, wanted, grads, create_graph=graph))
-    return [next(found) if need else None for need in needs]
+    return by_autograd(
+        lambda x, w: reference.run(job, groups, x, w, center), (input, weights), grads
+    )
 
 
 def _first_order(
@@ -155,3 +151,39 @@ class Broadcast(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         groups = ctx.groups.for_backward(ctx.saved_tensors[0], grad)
         return groups.reduce(grad.contiguous(), "sum").sum_to_size(ctx.shape), None, None
+
+
+class Rule(NamedTuple):
+    """An op on groups, whose first derivative costs far less by hand than by autograd."""
+
+    reference: Callable[[Groups, Tensor], Tensor]  # in differentiable operators
+    forward: Callable[[Groups, Tensor], tuple[Tensor, ...]]  # the result, and what backward needs
+    backward: Callable[..., Tensor]  # of the groups, the input, the gradient, and those tensors
+
+    def apply(self, groups: Groups, input: Tensor) -> Tensor:
+        if groups.plan.route == "traced" and runtime.may_need_grad(input):
+            return self.reference(groups, input)
+        if runtime.records_grad(input):
+            return _ByRule.apply(input, groups, self)
+        return self.forward(groups, input)[0]
+
+
+class _ByRule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, groups: Groups, rule: Rule) -> Tensor:
+        result, *saved = rule.forward(groups, input)
+        ctx.save_for_backward(input, groups.given_mask(), *saved)
+        ctx.groups, ctx.rule = groups.with_mask(None), rule
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, mask, *saved = ctx.saved_tensors
+        groups = ctx.groups.for_backward(mask, grad)
+        if groups.plan.route == "traced":
+            return (
+                *by_autograd(lambda x: ctx.rule.reference(groups, x), [input], [grad]),
+                None,
+                None,
+            )
+        return ctx.rule.backward(groups, input, grad, *saved), None, None

@@ -18,11 +18,13 @@ from torchops._reduce import (
     bmm,
     embedding_bag,
     few_launches,
+    labels,
     listed_blocks,
     reference,
     small_input,
     softmax,
     sparse_mm,
+    topk,
 )
 from torchops._reduce.job import MOMENTS, Job, is_constant
 
@@ -46,6 +48,9 @@ MAX_BMM_RUNS = 32
 MIN_BMM_MATRIX_NUMEL = 400
 # From this many elements on, integer arithmetic beats `where`. A gradient needs a large input.
 MIN_BITWISE_NUMEL = 2**13
+# Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
+MIN_TOPK_NUMEL = 2**12
+MIN_TOPK_LENGTH = 32
 # Under torch.compile, a smaller input is summed faster than an operator of ours is called.
 MIN_OPERATOR_NUMEL = 2**18
 
@@ -254,6 +259,14 @@ TABLE: Table[Job] = Table(
         _ANY_DEVICE,
         jobs=("softmax", "log_softmax"),
         can=lambda job: job.segments is None and len(job.dims) == 1,
+    ),
+    Kernel("label_blocks", labels.log_probabilities, _ANY_DEVICE, jobs=("labels",)),
+    Kernel(
+        "topk",
+        topk.by_topk,
+        jobs=("topk",),
+        can=_is_padded_float,
+        pays=lambda job: job.numel >= MIN_TOPK_NUMEL and job.length >= MIN_TOPK_LENGTH,
     ),
     Kernel("bitwise", bitwise.fill, jobs=("fill",), can=_is_real, pays=_bitwise_pays),
     portable=reference.run,

@@ -10,7 +10,8 @@ from torchops.ops._copies import (
     copy_slice_to_element,
 )
 from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gathering, gathering_where
-from torchops.ops._packing import pack_padded, pad_packed
+from torchops.ops._logits import gathering_log_softmax
+from torchops.ops._packing import pack_padded, pad_packed, repad
 from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
 from torchops.ops._picks import (
     global_first_pool,
@@ -19,13 +20,16 @@ from torchops.ops._picks import (
     global_min_pool,
 )
 from torchops.ops._scattering import batch_scattering, batch_scattering_
+from torchops.ops._sequences import masked_cumsum, masked_shift
 from torchops.ops._softmax import (
     global_logsumexp_pool,
     masked_entropy,
     masked_log_softmax,
     masked_softmax,
 )
+from torchops.ops._standardizing import masked_standardize
 from torchops.ops._sums import global_avg_pool, global_prod_pool, global_sum_pool
+from torchops.ops._topk import masked_topk
 from torchops.ops._variance import global_std_pool, global_var_pool
 from torchops.ops._windows import batch_slice, batch_slice_update, batch_slice_update_
 
@@ -45,6 +49,7 @@ __all__ = [
     "copy_element_to_slice_",
     "copy_slice_to_element",
     "gathering",
+    "gathering_log_softmax",
     "gathering_where",
     "global_avg_pool",
     "global_first_pool",
@@ -56,11 +61,16 @@ __all__ = [
     "global_std_pool",
     "global_sum_pool",
     "global_var_pool",
+    "masked_cumsum",
     "masked_entropy",
     "masked_log_softmax",
+    "masked_shift",
     "masked_softmax",
+    "masked_standardize",
+    "masked_topk",
     "pack_padded",
     "pad_packed",
+    "repad",
     "sequence_mask",
     "stack_padded",
     "unstack_padded",

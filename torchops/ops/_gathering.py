@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, masks, sharded, tensors
@@ -190,8 +189,7 @@ def _gather(
     if dim is not None:
         dim = arguments.integer(op, "dim", dim)
     if ignored is not None:
-        ignored = arguments.integer(op, "ignore_index", ignored)
-        arguments.number(op, "ignore_index", ignored, torch.int64)
+        ignored = arguments.ignored(op, ignored)
     plan = make_plan(op, input, index, dim, arguments.integer(op, "batch_dims", batch_dims))
     if plan.route == "traced" and (sharded.is_sharded(input) or sharded.is_sharded(index)):
         return sharded.by_rows(

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks
+from torchops._core import arguments, masks, sharded
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
 from torchops._groups import segments as segmenting
@@ -37,12 +37,9 @@ def pack_padded(
     """
     op = "pack_padded"
     refuse_jit_trace(op, "the segments")
-    arguments.check_dense(op, "batch", batch)
-    if batch.ndim < 2:
-        raise ValueError(f"{op}: batch has shape {tuple(batch.shape)}. It needs (B, T, ...).")
+    rows, size = _checked_batch(op, batch)
     if mask is not None and lengths is not None:
         raise ValueError(f"{op}: got both mask and lengths. Pass only one of them.")
-    rows, size = batch.shape[:2]
     if lengths is not None:
         ends = arguments.positions(op, "lengths", lengths)
         arguments.check_per_row(op, "lengths", ends.shape, rows, None)
@@ -109,6 +106,50 @@ def pad_packed(
     return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
 
 
+@public
+def repad(
+    batch: Tensor,
+    mask: TensorLike,
+    *,
+    side: Literal["right", "left"] = "right",
+    size: Integer | None = None,
+    fill_value: Number = 0,
+) -> tuple[Tensor, Tensor]:
+    """Move all of each row's padding to one side, as between generation and training.
+
+    The kept positions stay in order, and holes close. It does not synchronise an accelerator.
+
+    Args:
+        batch: A tensor ``(B, T, ...)`` of any dtype.
+        mask: ``(B, T)``, marking the data. Sizes of 1 broadcast.
+        side: Where the padding goes.
+        size: The new padded size, by default ``T``. A row that keeps more is a ``ValueError``.
+        fill_value: What the padding holds.
+
+    Returns:
+        The batch, and a bool mask that is false on padding.
+
+    Example:
+        >>> torchops.repad(torch.tensor([[9, 1, 9, 2]]), [[0, 1, 0, 1]], size=3)
+        (tensor([[1, 2, 0]]), tensor([[ True,  True, False]]))
+    """
+    op = "repad"
+    rows, length = _checked_batch(op, batch)
+    sharded.refuse(op, batch)
+    arguments.check_choice(op, "side", side, ("right", "left"))
+    fill = arguments.number(op, "fill_value", fill_value, batch.dtype)
+    width = length if size is None else arguments.size(op, "size", size)
+    keep = _checked_mask(op, mask, rows, length).expand(rows, length)
+    return packing.repad(op, batch, keep, width, side == "left", fill)
+
+
+def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
+    arguments.check_dense(op, "batch", batch)
+    if batch.ndim < 2:
+        raise ValueError(f"{op}: batch has shape {tuple(batch.shape)}. It needs (B, T, ...).")
+    return batch.shape[0], batch.shape[1]
+
+
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
     given = arguments.tensor(op, "mask", mask)
     if rows == 0 and given.shape == (0,):  # the empty list has no other dims to show
@@ -120,7 +161,8 @@ def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
         or (shape[1] != 1 and shape[1] != size)
     ):
         raise ValueError(
-            f"{op}: mask has shape {tuple(shape)}. Give it the shape {(rows, size)}, or pass it "
-            "as lengths= if it holds lengths."
+            f"{op}: mask has shape {tuple(shape)}. Give it the shape {(rows, size)}, or "
+            + ("use sequence_mask" if op == "repad" else "pass it as lengths=")
+            + " if it holds lengths."
         )
     return masks.boolean(op, given, given.device)

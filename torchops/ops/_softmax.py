@@ -16,7 +16,7 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.job import Terms
 
-_EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
+EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
 @public
@@ -85,7 +85,9 @@ def _softmax(
     arguments.check_dense(op, "input", input)
     types = dtypes.of_scores(op, input, dtype)
     fill = arguments.number(op, "fill_value", fill, types[0])
-    groups, input = make_elementwise_groups(op, input, selection, types, default_dim=-1)
+    if selection.dim is None and selection.segments is None:
+        selection = selection._replace(dim=-1)
+    groups, input = make_elementwise_groups(op, input, selection, types)
     if 0 in input.shape:
         return input.to(types[0], copy=True)
     result = groups.tuned("log_softmax" if log else "softmax", input, fill)
@@ -142,7 +144,7 @@ def _peak(groups: Groups, input: Tensor) -> Tensor:
 
 def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
     peak = _peak(groups, input)
-    (total,) = groups.sum_terms(input, peak, _EXPONENTIALS)
+    (total,) = groups.sum_terms(input, peak, EXPONENTIALS)
     if not runtime.may_need_grad(total):
         return total.log() + peak, groups.nonempty(), None
     dead = total == 0  # it keeps nothing above -inf, and the logarithm's slope is infinite
@@ -186,10 +188,10 @@ def _entropy_gradient(deviations: Tensor, plain: Tensor, weighted: Tensor, out: 
     return torch.mul(deviations.exp_(), factor, out=out)
 
 
-_ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
+ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
 
 
 def _entropy(groups: Groups, input: Tensor, _: None) -> Answer:
-    total, weighted = groups.sum_terms(input, _peak(groups, input), _ENTROPY_TERMS)
+    total, weighted = groups.sum_terms(input, _peak(groups, input), ENTROPY_TERMS)
     total = total + (total == 0)
     return total.log() - weighted / total, None, None

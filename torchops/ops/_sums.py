@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, tensors
+from torchops._core import tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
@@ -12,6 +12,7 @@ from torchops._groups.groups import Groups
 from torchops._groups.pooling import Answer, Empty, Pool, or_one, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection
+from torchops._reduce.gradients import Rule
 
 
 @public
@@ -136,21 +137,41 @@ def global_prod_pool(
 
 
 def _product(groups: Groups, input: Tensor, _: None) -> Answer:
-    """PyTorch's own derivatives synchronise a GPU, and a scatter's has no second one at zeros.
+    if input.dtype not in ARITHMETIC:
+        return groups.reduce(input, "prod"), groups.nonempty(), None
+    return _PRODUCT.apply(groups, input), groups.nonempty(), None
 
-    So the product is written as a constant, times factors of 1 or 0 that have its derivatives.
-    """
-    plain = groups.reduce(input.detach(), "prod")
-    if input.dtype not in ARITHMETIC or not runtime.may_need_grad(input):
-        return plain, groups.nonempty(), None
+
+def _without_zeros(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Where the zeros are, the input with ones for them, its product, and how many there were."""
+    zero = input == 0
+    base = torch.where(zero, 1, input.detach())
+    return zero, base, groups.reduce(base, "prod"), groups.reduce(zero, "sum")
+
+
+def _product_gradient(groups: Groups, input: Tensor, grad: Tensor) -> Tensor:
+    """PyTorch's own synchronises a GPU to look for zeros."""
+    zero, base, others, count = _without_zeros(groups, input)
+    slope = groups.broadcast(grad * others.conj()) / base.conj()
+    # Only a group with no zero, or the one zero of a group, has a slope.
+    sloped = groups.broadcast(count) == zero
+    return groups.fill(torch.where(sloped, tensors.to(slope, input.dtype), 0))
+
+
+def _smooth_product(groups: Groups, input: Tensor) -> Tensor:
+    """A constant, times factors of 1 or 0 that have the product's derivatives, at zeros too."""
     x = groups.fill(tensors.to(input, groups.plan.acc_dtype), 1)
-    zero = x == 0
-    base = torch.where(zero, 1, x.detach())
+    zero, base, others, count = _without_zeros(groups, x)
     ratios = torch.where(zero | ~base.isfinite(), 0, (x - base) / base)
-    others = groups.reduce(base, "prod") * groups.reduce(ratios.log1p(), "sum").exp()
-    zeros, count = torch.where(zero, x, 0), groups.reduce(zero.to(x.dtype), "sum")
+    others = others * groups.reduce(ratios.log1p(), "sum").exp()
+    zeros = torch.where(zero, x, 0)
     single = groups.reduce(zeros, "sum")
     pair = (single * single - groups.reduce(zeros * zeros, "sum")) / 2
     values = others * ((count == 0) + single * (count == 1) + pair * (count == 2))
     # Without its zeros a product may overflow, where with them it did not.
-    return torch.where(others.isfinite() | (count == 0), values, plain), groups.nonempty(), None
+    return torch.where(others.isfinite() | (count == 0), values, groups.reduce(x.detach(), "prod"))
+
+
+_PRODUCT = Rule(
+    _smooth_product, lambda groups, x: (groups.reduce(x.detach(), "prod"),), _product_gradient
+)

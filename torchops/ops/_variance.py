@@ -91,7 +91,7 @@ class _Moments(NamedTuple):
     squares: Tensor  # sum(w * (x - mean) ** 2)
 
 
-def _moments(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor) -> _Moments:
+def moments(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor) -> _Moments:
     """Exactly 0 for a constant group, and accurate far from 0.
 
     That takes a center as close to the mean as the input's dtype allows.
@@ -110,7 +110,9 @@ def _moments(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor
         if half:
             return around(tensors.to(mean, input.dtype))
         # Few values often lie that close together by chance, which would waste the attempt.
-        if not groups.plan.grad and bounds.is_known_true(m >= _MIN_STEADY_COUNT):
+        if not (
+            runtime.records_grad(input) or runtime.records_grad(weights)
+        ) and bounds.is_known_true(m >= _MIN_STEADY_COUNT):
             (squares,) = groups.sum_terms(x, mean, SQUARES, w)
             if bounds.is_known_true(squares * _MAX_OFFSET**2 >= mean.square() * m):
                 return _Moments(mean, torch.zeros_like(mean), squares)
@@ -127,7 +129,7 @@ def _moments(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor
     return around(center + groups.sum_terms(x, center, DEVIATIONS, w)[0] / m)
 
 
-def _divisors(
+def divisors(
     groups: Groups, weights: Tensor | None, correction: float
 ) -> tuple[Any, Tensor, Tensor]:
     """Which groups have a variance, their mass, and their mass less the correction."""
@@ -144,15 +146,15 @@ def _divisors(
 
 
 def _variance(correction: float, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
-    valid, mass, divisor = _divisors(groups, weights, correction)
+    valid, mass, divisor = divisors(groups, weights, correction)
     groups = groups if valid is None else groups.only(valid)
-    squares = _moments(groups, input.real if input.is_complex() else input, weights, mass).squares
+    squares = moments(groups, input.real if input.is_complex() else input, weights, mass).squares
     if input.is_complex():
-        squares = squares + _moments(groups, input.imag, weights, mass).squares
+        squares = squares + moments(groups, input.imag, weights, mass).squares
     return squares / divisor, valid, None
 
 
-def _root(values: Tensor) -> Tensor:
+def root(values: Tensor) -> Tensor:
     """The square root, with a slope of 0 where its own is infinite."""
     if not runtime.may_need_grad(values):
         return values.sqrt()
@@ -162,4 +164,4 @@ def _root(values: Tensor) -> Tensor:
 
 def _deviation(correction: float, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     values, valid, _ = _variance(correction, groups, input, weights)
-    return _root(values), valid, None
+    return root(values), valid, None

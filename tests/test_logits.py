@@ -1,0 +1,82 @@
+"""Label log-probabilities at real sizes, against ``log_softmax`` in float64."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+from tests.table import Inputs
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "shifted": lambda x: torch.cat([x, x[:, :1]], 1)[:, :-1],
+    "time major": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "classes first": lambda x: x.mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (-100, 3), (0, 30), (1e4, 1)])
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "entropy"])
+def test_values_and_gradients_across_blocks(layout, dtype, offset, scale, plain, device):
+    inputs = Inputs(device=device)
+    clean = (inputs.data(3, 37, 1500) * scale + offset).to(dtype)
+    labels, mask = inputs.index(0, 1500, 3, 37), inputs.mask(3, 37)
+    if scale > 1:  # the labels' own logits give no warning of the others' size
+        clean.scatter_(2, labels[..., None], offset)
+    logits = LAYOUTS[layout](clean.masked_fill(~mask[..., None], math.nan)).requires_grad_()
+    options = {} if plain else {"temperature": 0.7, "return_entropy": True}
+    ours = torchops.gathering_log_softmax(logits, labels.where(mask, -7), mask, **options)
+    ours = [ours] if plain else ours
+
+    exact = clean.double().requires_grad_()
+    log_p = (exact / options.get("temperature", 1)).log_softmax(2)
+    theirs = [log_p.gather(2, labels[..., None])[..., 0], -(log_p.exp() * log_p).sum(2)]
+    theirs = [each * mask for each in theirs[: len(ours)]]
+    slopes = [inputs.data(3, 37).to(dtype) for _ in ours]
+    gradients = (
+        torch.autograd.grad(ours, logits, slopes)[0],
+        torch.autograd.grad(theirs, exact, [each.double() for each in slopes])[0],
+    )
+    rounding = max(0.51 * torch.finfo(dtype).eps, 1e-5)
+    for mine, other in [*zip(ours, theirs, strict=True), gradients]:
+        assert mine.dtype == dtype
+        assert_close(mine.double(), other, rtol=rounding, atol=2e-6)
+    assert not gradients[0][~mask].any()
+
+
+def test_skipped_labels_and_minus_infinity(target):
+    inf = math.inf
+    rows = [[1, 0, -inf], [1, 0, -inf], [math.nan] * 3, [-inf] * 3]
+    logits = torch.tensor(rows, requires_grad=True)
+    log_probs, entropy = torchops.gathering_log_softmax(
+        logits, [0, 2, -100, 1], ignore_index=-100, return_entropy=True
+    )
+    close = {"rtol": 0, "atol": 1e-4}
+    assert_close(log_probs, torch.tensor([-0.3133, -inf, 0, -inf]), **close)
+    assert_close(entropy, torch.tensor([0.5822, 0.5822, 0, 0]), **close)
+    (grad,) = torch.autograd.grad([log_probs, entropy], logits, [torch.ones(4)] * 2)
+    expected = [[0.0723, -0.0723, 0], [-0.9277, -0.0723, 1], [0, 0, 0], [0, 0, 0]]
+    assert_close(grad, torch.tensor(expected), **close)
+
+
+def test_a_certain_label_has_no_positive_log_probability(target):
+    logits = torch.zeros(200, 50)
+    logits[:, 0] = torch.linspace(20, 39, 200)
+    assert (torchops.gathering_log_softmax(logits, [0] * 200) <= 0).all()
+
+
+def test_repeated_labels_in_half_precision(target):
+    logits = torch.zeros(1, 2, dtype=torch.bfloat16, requires_grad=True)
+    torchops.gathering_log_softmax(logits, [[0] * 1000]).sum().backward()
+    assert logits.grad.tolist() == [[500, -500]]
+
+
+def test_the_entropy_alone_has_a_gradient(target):
+    logits = Inputs(device=target).data(3, 5).requires_grad_()
+    entropy = torchops.gathering_log_softmax(logits, [0, 1, 2], return_entropy=True)[1]
+    expected = torch.distributions.Categorical(logits=logits).entropy()
+    assert_close(*[torch.autograd.grad(each.sum(), logits) for each in (entropy, expected)])
