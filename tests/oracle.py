@@ -78,10 +78,18 @@ def gathering_where(x, mask, dim=0):
 
 
 def batch_scattering(
-    x, indices, updates, dim=None, batch_dims=1, *, reduce=None, out_of_range="raise"
+    x,
+    indices,
+    updates,
+    dim=None,
+    batch_dims=1,
+    *,
+    reduce=None,
+    out_of_range="raise",
+    ignore_index=None,
 ):
     dim, b = _dims_of(x, indices, dim, batch_dims)
-    shape, pairs = _places(x, indices[..., None], dim, b, out_of_range)
+    shape, pairs = _places(x, indices[..., None], dim, b, out_of_range, ignore_index)
     combine = {None: lambda old, new: new, "sum": np.add, "amax": np.maximum, "amin": np.minimum}
     result, updates = x.copy(), np.broadcast_to(updates, shape)
     for source, target in pairs:
@@ -135,7 +143,9 @@ class Segments:
         def members(row):
             return [[n for n in range(size) if ids[row][n] == s] for s in range(count)]
 
-        return Segments(ids.shape[:-1], count, size, members)
+        made = Segments(ids.shape[:-1], count, size, members)
+        made.ids = ids
+        return made
 
     @staticmethod
     def from_position_ids(position_ids, count=None, *, mask=None):
@@ -206,7 +216,7 @@ def _grouped(x, dim, segments, default):
     return x, [b] if dim is None else _sorted_dims(dim, x.ndim), segments
 
 
-def _pool(statistic, result_dtype=lambda x: x.dtype):
+def _pool(statistic, result_dtype=lambda x: x.dtype, end=None):
     def pool(
         x,
         mask=None,
@@ -215,12 +225,17 @@ def _pool(statistic, result_dtype=lambda x: x.dtype):
         lengths=None,
         segments=None,
         weights=None,
+        indices=None,
         keepdim=False,
         empty=0,
         dtype=None,
         return_indices=False,
         **more,
     ):
+        bad = np.zeros(x.shape, bool)
+        if indices is not None:
+            bad = gathering(np.zeros(x.shape, bool), indices, out_of_range="fill", fill_value=True)
+            x = gathering(x, indices, out_of_range="fill")
         x, dims, segments = _grouped(x, dim, segments, list(range(1, x.ndim - 1)))
         x = x if dtype is None else x.astype(np.result_type(x, float))
         if (
@@ -232,6 +247,8 @@ def _pool(statistic, result_dtype=lambda x: x.dtype):
         shape, groups = _groups(x, mask, dims, lengths, segments)
         result, winners = np.empty(shape, result_dtype(x)), np.full(shape, -1)
         scale = np.ones(x.shape, int) if weights is None else _aligned(weights, x.shape, dims)
+        if any(np.broadcast_to(bad, x.shape)[places].any() for _, places, _ in groups):
+            raise IndexError
         for row, places, positions in groups:
             with np.errstate(all="ignore"):
                 answer = statistic(x[places], scale[places], **more) if positions else None
@@ -240,7 +257,8 @@ def _pool(statistic, result_dtype=lambda x: x.dtype):
             result[row] = empty if answer is None else answer
             if return_indices and positions:
                 pairs = zip(positions, x[places], strict=True)
-                winners[row] = next(n for n, v in pairs if v == answer or v != v)
+                best = (n for n, v in pairs if v == answer or v != v)
+                winners[row] = next(best) if end is None else positions[end]
         if not keepdim and segments is None:
             result, winners = result.squeeze(tuple(dims)), winners.squeeze(tuple(dims))
         return (result, winners) if return_indices else result
@@ -349,23 +367,34 @@ def repad(batch, mask, *, side="right", size=None, fill_value=0):
     return pad_packed(*pack_padded(batch, mask), size=size, side=side, fill_value=fill_value)
 
 
-def pack_padded(batch, mask=None, *, lengths=None):
+def pack_padded(batch, mask=None, *, lengths=None, segments=None):
+    if segments is not None:
+        values = np.zeros((*segments.batch, segments.size, *batch.shape[mask.ndim :]), batch.dtype)
+        for row, members in segments.members.items():
+            for s, each in enumerate(members):
+                kept = batch[row][s][mask[row][s] != 0]
+                values[row][each[: len(kept)]] = kept
+        return values, segments
     keep = np.ones(batch.shape[:2], bool) if mask is None else mask != 0
     keep = keep if lengths is None else sequence_mask(lengths, batch.shape[1])
     return batch[keep], Segments.from_lengths(keep.sum(1))
 
 
-def pad_packed(values, segments=None, *, mask=None, size=None, side="right", fill_value=0):
+def pad_packed(
+    values, segments=None, *, mask=None, size=None, side="right", fill_value=0, truncate=False
+):
     if mask is not None:
         batch = np.full(mask.shape + values.shape[1:], fill_value, values.dtype)
         batch[mask != 0] = values
         return batch, mask != 0
     values, (dim,), segments = _grouped(values, None, segments, None)
-    mask = sequence_mask(segments.lengths, size, side=side)
+    most = size if truncate else None
+    lengths = segments.lengths if most is None else np.minimum(segments.lengths, most)
+    mask = sequence_mask(lengths, size, side=side)
     batch = np.full(mask.shape + values.shape[dim + 1 :], fill_value, values.dtype)
     for row, members in segments.members.items():
         for s, each in enumerate(members):
-            batch[row][s][mask[row][s]] = values[row][each]
+            batch[row][s][mask[row][s]] = values[row][each[:most]]
     return batch, mask
 
 
@@ -392,8 +421,8 @@ global_max_pool = _pool(lambda values, w: values.max())
 global_min_pool = _pool(lambda values, w: values.min())
 global_var_pool = _pool(_variance, lambda x: x.real.dtype)
 global_std_pool = _pool(_deviation, lambda x: x.real.dtype)
-global_first_pool = _pool(lambda values, w: values[0])
-global_last_pool = _pool(lambda values, w: values[-1])
+global_first_pool = _pool(lambda values, w: values[0], end=0)
+global_last_pool = _pool(lambda values, w: values[-1], end=-1)
 global_logsumexp_pool = _pool(lambda values, w: np.logaddexp.reduce(values))
 
 
@@ -458,7 +487,27 @@ def _window_places(x, starts, sizes, dims, policy):
             yield tuple(inner), None if None in outer else tuple(outer)
 
 
-def batch_slice(x, starts, size, dim=1, *, out_of_range="raise", fill_value=0):
+def batch_slice(x, starts, size, dim=1, *, out_of_range="raise", fill_value=0, lengths=None):
+    options = {"out_of_range": out_of_range, "fill_value": fill_value}
+    if np.ndim(starts) == 3:
+        each = [
+            batch_slice(x, s, size, dim, lengths=lengths, **options) for s in starts.swapaxes(0, 1)
+        ]
+        return np.stack(each, 1)
+    if lengths is not None and len(x):
+        dims, rows = _sorted_dims(dim, x.ndim), []
+        starts, lengths = (
+            np.broadcast_to(t.reshape(-1, len(dims)), (len(x), len(dims)))
+            for t in (starts, lengths)
+        )
+        if (lengths < 0).any() or (lengths > [x.shape[d] for d in dims]).any():
+            raise ValueError
+        for b in range(len(x)):
+            row = x[b : b + 1]
+            for d, length in zip(dims, lengths[b], strict=True):
+                row = row.take(range(length), d)
+            rows.append(batch_slice(row, starts[b], size, dim, **options))
+        return np.concatenate(rows)
     dims, sizes, shape = np.atleast_1d(dim), np.atleast_1d(size), np.array(x.shape)
     shape[dims] = sizes
     result = np.empty(shape, x.dtype)

@@ -136,6 +136,12 @@ def _scatters():
     yield Case("batch_scattering-amin", writes(0), scatter(reduce="amin"), "fib", IndexError)
     yield Case("batch_scattering_", writes(0), scatter(), checks=IndexError)
     yield Case("batch_scattering_-drop", writes(2), scatter(out_of_range="drop"))
+    yield Case("batch_scattering-ignore", writes(0), scatter(ignore_index=1), checks=IndexError)
+    yield Case(
+        "batch_scattering_-paged",
+        lambda i: (i.data(i.T, i.C), i.data(i.B, i.C), i.index(0, 3, i.B)),
+        scatter(batch_dims=0, ignore_index=1),
+    )
     yield Case("batch_scattering_-sum", writes(2), scatter(reduce="sum", out_of_range="drop"))
     yield Case("batch_scattering_-amax", writes(0), scatter(reduce="amax"), "fib", IndexError)
     yield Case(
@@ -256,6 +262,13 @@ def _segments():
         "fib",
         static=False,
     )
+    yield Case(
+        "global_avg_pool-segments from spans",
+        spans,
+        lambda op, x, a, b: op(x, segments=segments_for(x).from_spans(a, b, x.shape[1])),
+        "fc",
+        static=False,
+    )
     for op, options in (
         ("masked_softmax", {}),
         ("masked_log_softmax", {"fill_value": 1}),
@@ -269,6 +282,59 @@ def _segments():
         lambda op, x, lengths: op(x, dim=1, lengths=lengths, dtype=torch.float64),
         "f",
         ValueError,
+    )
+
+
+def _gathered_pools():
+    def table(i):
+        return i.data((i.B + 1) * i.T + 1, i.C)
+
+    def bags(i):
+        """The first row is dropped, and its indices are out of range."""
+        indices = i.index(0, i.T, i.B, i.T)
+        indices[:1] = -1
+        return table(i), i.mask(), indices
+
+    def edges(i):
+        return i.index(-1, 3, i.T + i.B), i.index(0, i.T, i.T + i.B)
+
+    def by_edges(op, x, targets, sources, **options):
+        return op(x, indices=sources, segments=segments_for(x).from_ids(targets, 3), **options)
+
+    kinds = {"avg": "fc", "sum": "fcib", "max": "fib", "last": "fcib", "std": "fc"}
+    for name, kind in kinds.items():
+        op = f"global_{name}_pool"
+        yield Case(f"{op}-gathered", bags, lambda op, x, mask, i: op(x, mask, indices=i), kind)
+        yield Case(
+            f"{op}-gathered segments", lambda i: (i.data(i.T, i.C), *edges(i)), by_edges, kind
+        )
+    yield Case(
+        "global_avg_pool-gathered with weights",
+        lambda i: (table(i), i.weights(i.B, i.T), i.index(0, i.T, i.B, i.T)),
+        lambda op, x, weights, indices: op(x, indices=indices, weights=weights),
+        "fc",
+        IndexError,
+    )
+    for name, tail in (("heads", lambda i: (2,)), ("channels", lambda i: (2, i.C))):
+        yield Case(
+            f"global_sum_pool-gathered segments with weights for {name}",
+            lambda i, tail=tail: (i.data(i.T, 2, i.C), i.weights(i.T + i.B, *tail(i)), *edges(i)),
+            lambda op, x, weights, *edges: by_edges(op, x, *edges, weights=weights),
+            "fc",
+        )
+    yield Case(
+        "global_min_pool-gathered segments with indices",
+        lambda i: (i.data(i.T, i.C), *edges(i)),
+        lambda op, *tensors: by_edges(op, *tensors, return_indices=True),
+        "fib",
+    )
+    yield Case(
+        "global_last_pool-indices", lambda i: (i.data(), i.mask()), passing(return_indices=True)
+    )
+    yield Case(
+        "global_first_pool-segments with indices",
+        lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
+        lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, 3), return_indices=True),
     )
 
 
@@ -372,6 +438,25 @@ def _packs():
         lambda i: (i.data(i.B, i.T), rolled(i)[1]),
         passing(size=3),
     )
+    yield Case(
+        "pad_packed-segments truncated",
+        lambda i: (i.data(i.T, i.B), i.index(-1, 3, i.T)),
+        lambda op, x, ids: op(
+            x, segments_for(x).from_ids(ids, 3), size=2, side="left", truncate=True
+        ),
+    )
+
+    def unpadded(op, batch, ids):
+        segments = segments_for(batch).from_ids(ids, 3)
+        pad = (oracle if isinstance(batch, np.ndarray) else torchops).pad_packed
+        mask = pad(segments.ids, segments, size=2, side="left", truncate=True)[1]
+        return op(batch, mask, segments=segments)[0]
+
+    yield Case(
+        "pack_padded-back through segments",
+        lambda i: (i.data(i.B, 3, 2, i.C), i.index(-1, 3, i.B, i.T)),
+        unpadded,
+    )
     yield Case("pad_packed-mask", rolled, lambda op, x, mask: op(x, mask=mask, fill_value=1))
     yield Case(
         "pad_packed-segments",
@@ -441,6 +526,19 @@ def _windows():
             lambda i: wild(i)[::2],
             passing(size=3, out_of_range=policy, fill_value=1),
         )
+    yield Case(
+        "batch_slice-several crops",
+        lambda i: (i.data(i.B, i.T, i.C, i.T + 1), i.index(0, i.T - 2, i.B, 5, 2)),
+        passing(size=(3, 2), dim=(3, 1)),
+        checks=IndexError,
+    )
+    for policy, several in (("reflect", ()), ("fill", (2, 1)), ("clamp", ())):
+        yield Case(
+            f"batch_slice-{policy} within lengths",
+            lambda i, k=several: (i.data(), i.index(-4, i.T, i.B, *k), i.index(1, i.T + 1, i.B)),
+            lambda op, x, starts, n, p=policy: op(x, starts, 3, out_of_range=p, lengths=n),
+            checks=ValueError,
+        )
     for end in ("", "_"):
         op = f"batch_slice_update{end}"
         yield Case(
@@ -486,6 +584,7 @@ FAMILIES = (
     _scatters,
     _pools,
     _segments,
+    _gathered_pools,
     _sequences,
     _logits,
     _packs,

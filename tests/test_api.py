@@ -71,10 +71,11 @@ def test_modules_pass_on_dtype_and_return_indices():
     assert [t.item() for t in torchops.nn.GlobalMaxPool(return_indices=True)(x)] == [4, 1]
 
 
-def test_every_call_that_release_0_1_took_still_binds():
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_every_call_that_a_release_took_still_binds(release):
     """Positional parameters keep their places, and all keep their names and defaults."""
     now = dict(line.rstrip(")").split("(", 1) for line in public_api())
-    for line in (DATA / "api-0.1.txt").read_text().splitlines():
+    for line in (DATA / f"api-{release}.txt").read_text().splitlines():
         name, old = line.rstrip(")").split("(", 1)
         assert now[name].split(", *")[0] == old.split(", *")[0]
         assert set(old.split(", ")) <= set(now[name].split(", "))

@@ -196,3 +196,29 @@ def test_one_huge_segment_among_tiny_ones_costs_no_more_than_its_positions(route
 
     logarithm = math.log(200_000) / math.log(20_000) if op == "masked_cumsum" else 1
     assert allocated(200_000) <= 11 * logarithm * allocated(20_000)
+
+
+@pytest.mark.parametrize("name", ["sum", "avg", "max", "min"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+@pytest.mark.parametrize("form", ["edges", "weights", "bags", "spans", "nan"])
+def test_a_gathered_pool_never_builds_the_gathered_tensor(name, dtype, form):
+    inputs, count = Inputs(dtype=dtype), 100_000
+    table = inputs.data(500, 256).requires_grad_(dtype.is_floating_point)
+    options = {"indices": inputs.index(0, 500, count), "segments": inputs.index(-1, 400, count)}
+    if form == "bags":
+        options = {"indices": inputs.index(0, 500, 400, 250), "mask": inputs.mask(400, 250)}
+    if form == "spans":
+        starts = inputs.index(0, 250, 400)
+        options = {"segments": torchops.Segments.from_spans(starts, starts + 250, 500)}
+    if form == "nan" and dtype.is_floating_point:
+        table.data[3] = torch.nan
+    if name in ("sum", "avg"):
+        options |= {} if dtype.is_floating_point else {"dtype": torch.float32}
+        options |= {"weights": inputs.weights(count).requires_grad_()} if form == "weights" else {}
+
+    def run():
+        result = getattr(torchops, f"global_{name}_pool")(table, **options)
+        if result.requires_grad:
+            result.sum().backward()
+
+    assert peak(run) < count * table[0].nbytes / 4

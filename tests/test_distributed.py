@@ -94,7 +94,11 @@ def keep_row_shards(rank):
 
     def covered(case):
         reads = case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
-        return reads and "segments" not in case.name and case.name[-7:] != "indices"
+        return (
+            reads
+            and not any(word in case.name for word in ("segments", "gathered"))
+            and case.name[-7:] != "indices"
+        )
 
     for case in filter(covered, DIFFERENTIABLE):
         for rows in (4, 5, 1):  # even shards, uneven ones, and an empty one

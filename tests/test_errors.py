@@ -12,6 +12,7 @@ X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
 INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
 HUGE = 10**12
 BAGS = torchops.Segments.from_offsets([0, 2, 4])
+LATE = torchops.Segments.from_spans([2], [4], 4)
 SPANS = torchops.Segments.from_spans([0], [1], 2)
 
 
@@ -148,6 +149,22 @@ BAD_CALLS = [
     bad(ValueError, "dim=(0, 1)", "masked_standardize", ROWS),
     bad(ValueError, "std_eps is -1.0", "masked_standardize", X, std_eps=-1),
     bad(ValueError, "row 0 has 3 positions", "repad", X, ROWS, size=2),
+    bad(
+        IndexError, "indices[0, 1] is 2", "global_avg_pool", ROWS, [[1, 1, 0]], indices=[[0, 2, 9]]
+    ),
+    bad(IndexError, "input has 0 rows", "global_max_pool", ROWS[:0], indices=[[0]]),
+    bad(
+        IndexError, "indices[3] is 7", "global_sum_pool", ROWS, indices=[9, 9, 0, 7], segments=LATE
+    ),
+    bad(IndexError, "ignore_index=-1", "batch_scattering", ROWS, [[-1]], 0),
+    bad(IndexError, "is -2", "batch_scattering_", ROWS, [[-1, -2]], 0, ignore_index=-1),
+    bad(ValueError, "truncate=True", "pad_packed", ROWS, [0, 0], size=1),
+    bad(ValueError, "keeps 3 positions, but its", "pack_padded", X, ROWS, segments=[0, 1]),
+    bad(ValueError, "do not fit Segments", "pack_padded", X, ROWS.T, segments=BAGS),
+    bad(ValueError, "pass the mask", "pack_padded", X, segments=BAGS),
+    bad(ValueError, "shape (2, 5, 1)", "batch_slice", X, torch.zeros(2, 5, 2).long(), 1),
+    bad(IndexError, "row 1, whose length in dim 1 is 2", "batch_slice", X, 1, 2, lengths=[3, 2]),
+    bad(IndexError, '"fill"', "batch_slice", X, 0, 2, lengths=[3, 0], out_of_range="wrap"),
     # Absurd sizes.
     bad(ValueError, "512 GiB", "masked_topk", ROWS, k=HUGE),
     bad(ValueError, "512 GiB", "repad", X, ROWS, size=HUGE),

@@ -17,7 +17,7 @@ from tests.table import CASES, Inputs
 OURS = (TypeError, ValueError, IndexError)
 REAL = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 ANY = [*REAL, torch.complex64, torch.int32, torch.int64, torch.bool]
-POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp"]
+POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp", "prod"]
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
@@ -138,6 +138,7 @@ def test_scatters(d, reduce, policy, route):
         b,
         reduce=reduce,
         out_of_range=policy,
+        ignore_index=d.draw(st.sampled_from([None, -1, 1])),
     )
 
 
@@ -178,7 +179,13 @@ def test_pools(name, d, shape, route):
         batch = d.draw(some_ones(shape[: d.draw(st.integers(0, dim))]))
         options["segments"] = d.draw(data([*batch, shape[dim]], torch.uint8)).long() % 5 - 1
         options["keepdim"] = False
-    if name in ("max", "min"):
+    if d.draw(st.sampled_from([False, False, True])):  # the same shape, as rows of a table
+        count, rows = d.draw(st.integers(0, len(shape))), d.draw(sizes)
+        x = d.draw(data([rows, *shape[count:]], dtype))
+        options["indices"] = d.draw(integers(shape[:count], rows))
+        if not all(shape):  # nothing is read, so the op may or may not look at the indices
+            options["indices"], x = options["indices"] * 0, d.draw(data([1, *shape[count:]], dtype))
+    if name in ("max", "min", "first", "last"):
         options["return_indices"] = d.draw(st.booleans())
     if (fractional or name == "sum") and dtype in REAL and d.draw(st.booleans()):
         quarters = d.draw(data(d.draw(mask_shapes(shape, dims)), torch.uint8))
@@ -254,6 +261,7 @@ def test_repadding(d, shape, dtype, side, route):
 def test_padding_a_packed_batch(d, shape, rest, dtype, left, route):
     ids = d.draw(data(shape, torch.uint8)).long() % 5 - 1
     options = {"size": d.draw(st.sampled_from([None, 2, 6])), "side": "left" if left else "right"}
+    options["truncate"] = d.draw(st.booleans())
     check("pad_packed", route, d.draw(data(shape + rest, dtype)), ids, fill_value=1, **options)
 
 
@@ -269,6 +277,20 @@ def windows(draw):
 @given(windows(), reads, routes)
 def test_window_reads(call, policy, route):
     check("batch_slice", route, *call, out_of_range=policy, fill_value=1)
+
+
+@given(st.data(), windows(), reads, routes)
+def test_several_windows_a_row_and_windows_within_lengths(d, call, policy, route):
+    x, starts, size, dims = call
+    options = {"out_of_range": policy, "fill_value": 1}
+    if d.draw(st.booleans()):
+        starts = torch.stack([starts, starts.flip(0), starts // 2][: d.draw(st.integers(1, 3))], 1)
+    if len(x) and d.draw(st.booleans()):
+        padded = torch.tensor([x.shape[dim] for dim in sorted(k % x.ndim for k in dims)])
+        options["lengths"] = padded - d.draw(data([len(x), len(dims)], torch.uint8)) % 3 % (
+            padded + 1
+        )
+    check("batch_slice", route, x, starts, size, dims, **options)
 
 
 @given(st.data(), windows(), writes, st.sampled_from(["", "_"]), routes)
@@ -373,7 +395,7 @@ def test_a_row_ignores_other_rows_and_its_padding(name, d, lengths, first, seed,
         assert not any(gradient[~mask].any() for gradient in gradients)
         for b, keep in enumerate(mask):
             if not keep.any():
-                assert not result[b].any()
+                assert (result[b] == (name == "prod")).all()
                 continue
             alone = run(x[b, keep][None], weights[b, keep][None], None)
             in_batch = [result[b], *[gradient[b, keep] for gradient in gradients]]

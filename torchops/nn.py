@@ -49,8 +49,11 @@ class _Pool(torch.nn.Module):
         *,
         lengths: TensorLike | None = None,
         segments: Segments | TensorLike | None = None,
+        indices: TensorLike | None = None,
     ) -> Any:
-        return self._function(input, mask, lengths=lengths, segments=segments, **self._options())
+        return self._function(
+            input, mask, lengths=lengths, segments=segments, indices=indices, **self._options()
+        )
 
 
 class _TypedPool(_Pool):
@@ -80,9 +83,16 @@ class _WeightedPool(_TypedPool):
         lengths: TensorLike | None = None,
         segments: Segments | TensorLike | None = None,
         weights: TensorLike | None = None,
+        indices: TensorLike | None = None,
     ) -> Tensor:
         return self._function(
-            input, mask, lengths=lengths, segments=segments, weights=weights, **self._options()
+            input,
+            mask,
+            lengths=lengths,
+            segments=segments,
+            weights=weights,
+            indices=indices,
+            **self._options(),
         )
 
 
@@ -103,7 +113,7 @@ class _VariancePool(_WeightedPool):
         return {**super()._options(), "correction": self.correction}
 
 
-class _ExtremePool(_Pool):
+class _PickingPool(_Pool):
     return_indices: bool = False  # for pickles that lack it
 
     def __init__(
@@ -140,13 +150,13 @@ class GlobalSumPool(_WeightedPool):
     _function = staticmethod(ops.global_sum_pool)
 
 
-class GlobalMaxPool(_ExtremePool):
+class GlobalMaxPool(_PickingPool):
     """:func:`torchops.global_max_pool` as a module."""
 
     _function = staticmethod(ops.global_max_pool)
 
 
-class GlobalMinPool(_ExtremePool):
+class GlobalMinPool(_PickingPool):
     """:func:`torchops.global_min_pool` as a module."""
 
     _function = staticmethod(ops.global_min_pool)
@@ -164,13 +174,13 @@ class GlobalStdPool(_VariancePool):
     _function = staticmethod(ops.global_std_pool)
 
 
-class GlobalFirstPool(_Pool):
+class GlobalFirstPool(_PickingPool):
     """:func:`torchops.global_first_pool` as a module."""
 
     _function = staticmethod(ops.global_first_pool)
 
 
-class GlobalLastPool(_Pool):
+class GlobalLastPool(_PickingPool):
     """:func:`torchops.global_last_pool` as a module."""
 
     _function = staticmethod(ops.global_last_pool)

@@ -4,7 +4,7 @@ Check a tensor where the caller left it, and move it afterwards: on the host a c
 """
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -93,22 +93,34 @@ def are_within(values: Tensor, highest: int) -> bool:
     return least.item() >= 0 and most.item() <= highest
 
 
-def within_period(positions: Tensor, size: int, policy: str) -> Tensor:
+def _at_least(size: Any, least: int) -> Any:
+    per_row = isinstance(size, Tensor)
+    return size.clamp_min(least) if per_row else runtime.longest([size, least])
+
+
+def within_period(positions: Tensor, size: int | Tensor, policy: str) -> Tensor:
     """``positions`` modulo the period of a policy in ``PERIODIC``."""
-    period = size if policy == "wrap" else 2 * size
-    if policy == "reflect":
-        period = runtime.longest([period - 2, 1])
-    return positions % positions.new_full((), period)  # ONNX's remainder takes no symbolic scalar
+    period = _at_least(size if policy == "wrap" else 2 * size - 2 * (policy == "reflect"), 1)
+    # ONNX's remainder takes no symbolic scalar.
+    return positions % (period if isinstance(period, Tensor) else positions.new_full((), period))
 
 
-def resolve(positions: Tensor, size: int, policy: str) -> tuple[Tensor, Tensor | None]:
-    """Apply any policy but "raise": usable positions and, where some are to be ignored, a mask."""
+def resolve(positions: Tensor, size: int | Tensor, policy: str) -> tuple[Tensor, Tensor | None]:
+    """Apply any policy but "raise": usable positions and, where some are to be ignored, a mask.
+
+    ``size`` may be a tensor that gives each row its own.
+    """
     if policy in PERIODIC:
         near = within_period(positions, size, policy)
         if policy == "wrap":
             return near, None
         return torch.minimum(near, 2 * size - (2 if policy == "reflect" else 1) - near), None
-    usable = positions.clamp(0, runtime.longest([size - 1, 0]))
+    last = _at_least(size - 1, 0)
+    usable = (
+        positions.clamp_min(0).minimum(last)
+        if isinstance(last, Tensor)
+        else positions.clamp(0, last)
+    )
     return usable, None if policy == "clamp" else (positions >= 0) & (positions < size)
 
 

@@ -31,6 +31,7 @@ _REORDERS_WRITES = torch.__version__ < "2.12"
 _MODES = torch._C._TorchDispatchModeKey
 _is_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
+_is_batched_gradient: Any = torch._C._functorch.is_legacy_batchedtensor
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -53,7 +54,9 @@ def route(*tensors: Tensor | None) -> Route:
     """The route of a call whose data is ``tensors``."""
     if is_dynamo_compiling() or _is_tracing() or _are_transforms_active():
         return "traced"
-    if forward_ad._current_level >= 0 and is_transformed(*tensors):
+    if _is_batched_gradient(tensors[0]) or (
+        forward_ad._current_level >= 0 and is_transformed(*tensors)
+    ):
         return "traced"
     result: Route = "cpu"
     if _count_dispatch_modes():
@@ -128,7 +131,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 def backward_route(*grads: Tensor) -> Route:
     """The route of a backward pass: "traced" too if it builds a graph, or has batched gradients."""
-    if torch.is_grad_enabled() or any(map(torch._C._functorch.is_legacy_batchedtensor, grads)):
+    if torch.is_grad_enabled() or any(map(_is_batched_gradient, grads)):
         return "traced"
     return route(*grads)
 

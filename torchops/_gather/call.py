@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, runtime, tensors
@@ -22,7 +21,8 @@ def gather(
 ) -> Tensor:
     """Read one dim at indices as the user gave them."""
     if ignored is not None:
-        return _gather_ignoring(op, input, index, plan, policy, fill, ignored)
+        index, wanted, policy = _ignoring(op, index, plan, policy, "fill", ignored)
+        return _filled(gather(op, input, index, plan, policy, fill, None), wanted, plan, fill)
     if policy != "raise" or not _kernel_checks(index, plan):
         return gather_nd(op, input, (index,), plan, policy, fill)
     try:
@@ -42,16 +42,16 @@ def _kernel_checks(index: Tensor, plan: Plan) -> bool:
     )
 
 
-def _gather_ignoring(
-    op: str, input: Tensor, index: Tensor, plan: Plan, policy: str, fill: Any, ignored: int
-) -> Tensor:
+def _ignoring(
+    op: str, index: Tensor, plan: Plan, policy: str, fix: str, ignored: int
+) -> tuple[Tensor, Tensor, str]:
+    """The index with 0 for ``ignored``, which entries to use, and the policy for those."""
     wanted = index != ignored
-    if plan.shape[plan.dim] == 0 and policy != "fill" and 0 not in plan.batch:
-        message = f"{op}: dim {plan.dim} of input has size 0, so only ignore_index can be read."
+    if plan.shape[plan.dim] == 0 and policy != fix and 0 not in plan.batch:
+        message = f"{op}: dim {plan.dim} of input has size 0, so only ignore_index is in range."
         bounds.require(~wanted, message, lambda at: IndexError(message))
-        policy = "fill"
-    result = gather(op, input, torch.where(wanted, index, 0), plan, policy, fill, None)
-    return _filled(result, arguments.on_device(op, "indices", wanted, plan.device), plan, fill)
+        policy = fix
+    return index * wanted, arguments.on_device(op, "indices", wanted, plan.device), policy
 
 
 def gather_nd(
@@ -86,9 +86,14 @@ def scatter(
     plan: Plan,
     reduce: str | None,
     policy: str,
+    ignored: int | None,
     in_place: bool,
 ) -> Tensor:
+    wanted = None
+    if ignored is not None:
+        index, wanted, policy = _ignoring(op, index, plan, policy, "drop", ignored)
     (index,), live = indices.resolve(op, (index,), plan, policy, "drop")
+    live = bounds.both(live, wanted)
     if not in_place:
         table = kernels.OVERWRITE if reduce is None and live is None else kernels.COMBINE
         return table.run(plan, input, portable.fold(index, live, updates, plan, reduce))

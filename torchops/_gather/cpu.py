@@ -121,10 +121,14 @@ def scatter(input: Tensor, writes: Writes) -> Tensor:
     return portable.put(input, writes)
 
 
-def scatter_(input: Tensor, writes: Writes) -> None:
-    """One ``scatter_``, which writes each line in order. Skipped writes need the portable way."""
+def scatter_(input: Tensor, writes: Writes) -> Any:
+    """One ``scatter_``, which writes each line in order. All lines must skip the same writes."""
     index, live, updates, dim, _ = writes
-    if live is not None and not live.all():
-        portable.scatter_(input, writes)
-    else:
-        tensors.raw(input).scatter_(dim, index.expand(updates.shape), tensors.raw(updates))
+    updates = tensors.raw(updates)
+    if live is not None and live.numel() == live.shape[dim]:
+        kept = live.view(-1).nonzero().view(-1)
+        index, updates = index.index_select(dim, kept), updates.index_select(dim, kept)
+    elif live is not None and not live.all():
+        return NotImplemented
+    tensors.raw(input).scatter_(dim, index.expand(updates.shape), updates)
+    return None

@@ -21,6 +21,8 @@ def check(op: str, index: Tensor, plan: Plan, fix: str, column: int | None = Non
             hint = f"If each index is a position in dim {rank}, pass batch_dims={rank}."
         if value == -100 and column is None and fix == "fill":
             hint = "If it marks a label to skip, pass ignore_index=-100."
+        if value == -1 and fix == "drop":
+            hint = 'If it marks padding, pass ignore_index=-1, or out_of_range="drop".'
         name = bounds.subscript("indices", at if column is None else [*at, column])
         return IndexError(
             f"{op}: {name} is {value}, but dim {dim} of input {tuple(input)} has size "

@@ -75,6 +75,13 @@ class Groups:
         """``values``, expanded until each position has its own."""
         raise NotImplementedError
 
+    def at_members(self, values: Tensor, full: bool = False) -> Tensor:
+        """A tensor laid out like the user's input, at the positions that these groups count.
+
+        Unless it is ``full``, a size of 1 broadcasts.
+        """
+        return values
+
     def locate(self, position: Tensor) -> Tensor:
         """``position`` as the user counts it."""
         return position
@@ -114,7 +121,7 @@ class Groups:
         Only a sum takes ``weights``, and only it and the mean have derivatives. They come in the
         plan's ``acc_dtype`` or, if ``rounded`` allows, in the input's.
         """
-        job = self._job(how, input, weights, None, rounded)
+        job = self.job(how, input, weights, None, rounded)
         if job.grad and table.is_tuned(job):
             return gradients.Sums.apply(input, weights, None, job, self)
         return table.run(job, self, input, weights, None)
@@ -123,7 +130,7 @@ class Groups:
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
     ) -> Sequence[Tensor]:
         """The weighted sum of each of ``terms`` of ``input - center``, for a constant center."""
-        job = self._job("sum", input, weights, terms)
+        job = self.job("sum", input, weights, terms)
         if job.grad and table.is_tuned(job):
             return gradients.Sums.apply(input, weights, center, job, self)
         return table.run(job, self, input, weights, center)
@@ -143,16 +150,17 @@ class Groups:
 
     def tuned(self, how: str, input: Tensor, *arguments: Any) -> Any:
         """The result of a kernel that does a whole op, or None if the table has none for it."""
-        job = self._job(how, input)
+        job = self.job(how, input)
         return table.run(job, self, input, *arguments)
 
-    def _job(
+    def job(
         self,
         how: str,
         input: Tensor,
         weights: Tensor | None = None,
         terms: Terms | None = None,
         rounded: bool = False,
+        index_dims: int = 0,
     ) -> Job:
         """In eager mode the plan keeps each job, and so the kernel that was chosen for it."""
         plan = self.plan
@@ -160,7 +168,7 @@ class Groups:
         strides = () if plan.route == "traced" else input.stride()
         tensor = input.dtype, grad and torch.is_grad_enabled(), input.shape, strides
         operands = self.mask_shape, None if weights is None else weights.shape, self.slots_shape
-        key = how, terms, rounded, tensor, operands
+        key = how, terms, rounded, tensor, operands, index_dims
         job = None if plan.route == "traced" else plan.chosen.get(key)
         if job is None:
             acc_dtype = plan.acc_dtype if input.is_complex() else dtypes.real(plan.acc_dtype)
@@ -168,7 +176,7 @@ class Groups:
             for dim in plan.dims:
                 reduced[dim] = plan.reduced[dim]
             fields: Any = *tensor, how, terms, acc_dtype, rounded, plan.dims, *operands, reduced
-            job = Job(plan.route, plan.device, *fields)
+            job = Job(plan.route, plan.device, *fields, index_dims=index_dims)
             if plan.route != "traced":
                 plan.chosen[key] = job
         return job

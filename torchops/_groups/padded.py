@@ -62,7 +62,7 @@ class Padded(Groups):
     def nonempty(self) -> Tensor | None:
         if self._lengths is not None or self._mask is None:
             return None if self._lengths is None else self._lengths > 0
-        if self.plan.route == "cpu":  # where `any` is five times slower
+        if self.plan.route == "cpu" and self._mask.numel():  # where `any` is five times slower
             return self._mask.amax(self.plan.dims, True)
         return tensors.to(tensors.exportable(self._mask).any(self.plan.dims, True), torch.bool)
 

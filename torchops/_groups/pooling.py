@@ -34,11 +34,12 @@ class Pool(NamedTuple):
     keepdim: bool
     empty: Any
     return_indices: bool = False
+    lazy: bool = False  # whether the statistic only reduces and picks, so needs no gathered tensor
 
 
 def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
     """The pooled values or, with ``return_indices``, those and their positions."""
-    op, _, types, keepdim, empty, return_indices = request
+    op, _, types, keepdim, empty, return_indices, lazy = request
     if keepdim is not False:
         arguments.flag(op, "keepdim", keepdim)
         if selection.segments is not None:
@@ -46,11 +47,13 @@ def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
     if type(empty) is not int or empty != 0:
         request = request._replace(empty=checked_empty(op, empty, types[0]))
     if type(input) is Tensor or not (input.is_nested or sharded.is_sharded(input)):
-        results = _finish(request, *make_groups(op, input, selection, types))
+        results = _finish(request, *make_groups(op, input, selection, types, lazy))
+    elif selection.indices is not None:
+        raise TypeError(f"{op}: with indices, input must be a plain dense tensor.")
     elif input.is_nested:
 
         def packed(values: Tensor, inner: Selection) -> list[Tensor]:
-            return _finish(request, *make_groups(op, values, inner, types))
+            return _finish(request, *make_groups(op, values, inner, types, lazy))
 
         results = pool_jagged(op, packed, input, selection, keepdim)
     else:
@@ -67,7 +70,7 @@ def checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:
 
 def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> list[Tensor]:
     """Take the statistic, and give groups without an answer ``empty``."""
-    op, statistic, (dtype, _), keepdim, empty, _ = request
+    op, statistic, (dtype, _), keepdim, empty, _, _ = request
     plan, segmented = groups.plan, groups.slots_shape is not None
     if 0 in plan.shape and not segmented:
         values, valid, position = _of_nothing(request, groups, input, weights)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
+from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.groups import Groups, Order
 from torchops._groups.plan import Plan
@@ -19,6 +20,7 @@ class Segmented(Groups):
 
     def __init__(self, plan: Plan, given: Segments, mask: Tensor | None) -> None:
         self.plan, self._given, self._mask, self._dim = plan, given, mask, plan.dims[0]
+        self.batch_dims = given._slots.ndim - 1
         self.mask_shape = None if mask is None else mask.shape
         self.slots_shape = self._aligned_shape(given._slots.shape)
         self._slots: Tensor | None = None
@@ -71,10 +73,21 @@ class Segmented(Groups):
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
         return tensors.take(input, (position,), self._dim)
 
+    def members(self) -> Tensor | None:
+        return None if self._given._members is None else self._aligned(self._given._members)
+
+    def at_members(self, values: Tensor, full: bool = False) -> Tensor:
+        dim, members = self._dim, self._given._members
+        if not full and values.shape[dim] == 1:
+            return values
+        values = tensors.with_spare(values, (dim,)) if self.plan.shape[dim] == 0 else values
+        if members is None:
+            return values
+        return gathers.read(values, [tensors.savable(members)], dim, self.batch_dims)
+
     def locate(self, position: Tensor) -> Tensor:
-        if self._given._members is None:
-            return position
-        return scatter.read(self._aligned(self._given._members), position, self._dim)
+        members = self.members()
+        return position if members is None else scatter.read(members, position, self._dim)
 
     def broadcast(self, values: Tensor, fill: Any = 0) -> Tensor:
         """Positions in no segment get ``fill``."""

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtypes, kernels, masks, shapes, sharded, tensors
-from torchops._gather import call as gathers
+from torchops._core import arguments, dtypes, kernels, masks, runtime, shapes, sharded, tensors
 from torchops._groups import segments
+from torchops._groups.gathered import Gathered, checked_index
 from torchops._groups.groups import Groups
 from torchops._groups.padded import Padded
 from torchops._groups.plan import Plan, make_plan, segment_dim
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
+from torchops._reduce.job import is_constant
 
 Dtypes: TypeAlias = tuple[torch.dtype, torch.dtype]  # of the result, and of sums
 Grouped: TypeAlias = tuple[Groups, Tensor, Tensor | None]  # with the input and weights lined up
@@ -26,11 +27,12 @@ class Selection(NamedTuple):
     lengths: Any
     segments: Any
     weights: Any = None
+    indices: Any = None
 
 
 def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> tuple[Any, ...]:
     """The same arguments as tensors and ``Segments``, on the devices where they were."""
-    mask, dim, lengths, given, weights = selection
+    mask, dim, lengths, given, weights, indices = selection
     if lengths is not None:
         if mask is not None or given is not None:
             other = "segments" if mask is None else "mask"
@@ -42,6 +44,7 @@ def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> tuple[An
         lengths,
         None if given is None else segments.checked(op, given),
         None if weights is None else _weights(op, weights, acc_dtype),
+        None if indices is None else arguments.positions(op, "indices", indices),
     )
 
 
@@ -58,33 +61,109 @@ def _weights(op: str, weights: Any, acc_dtype: torch.dtype) -> Tensor:
     return given
 
 
-def make_groups(op: str, input: Tensor, selection: Selection, types: Dtypes) -> Grouped:
-    mask, dim, lengths, given, weights = converted(op, selection, types[1])
+def make_groups(
+    op: str, input: Tensor, selection: Selection, types: Dtypes, lazy: bool = False
+) -> Grouped:
+    """``lazy`` allows groups that read the input as a table, for indices or spans."""
+    mask, dim, lengths, given, weights, index = converted(op, selection, types[1])
     if weights is not None:
         if isinstance(selection.weights, Tensor):
             arguments.check_same_device(op, "weights", weights, "input", input.device)
         types = types[0], torch.promote_types(types[1], weights.dtype)
-    plan = make_plan(
-        kernels.describe(input, weights, mask, lengths, None if given is None else given._slots),
-        op,
-        types,
-        dim,
+    slots = None if given is None else given._slots
+    call = kernels.describe(input, weights, mask, lengths, slots, index)
+    if index is not None:
+        if input.ndim == 0:
+            raise ValueError(f"{op}: input is a scalar, so it has no rows to read at indices.")
+        call = *call[:4], (*index.shape, *input.shape[1:]), ()
+    shapes_given = (
         None if mask is None else mask.shape,
         None if lengths is None else lengths.shape,
         None if weights is None else weights.shape,
         None if given is None else (given._lengths.shape, given.size),
     )
+    plan = make_plan(call, op, types, dim, *shapes_given)
+    groups = _groups(op, plan, mask, lengths, given)
     if weights is not None:
         weights = arguments.on_device(op, "weights", weights, plan.device).view(*plan.weights)
+        weights = groups.at_members(weights)
+    if index is None:
+        return (
+            (groups, input, weights)
+            if given is None
+            else _of_segments(groups, input, weights, lazy)
+        )
+
+    on_host = all([t is None or t.is_cpu for t in (mask, lengths, slots)])
+    if on_host and not input.is_cpu and runtime.is_readable(index):  # there a check is free
+        host = make_plan(("cpu", index.device, *call[2:]), op, types, dim, *shapes_given)
+        _lined_up_index(op, _groups(op, host, mask, lengths, given), index, input)
+    index = _lined_up_index(
+        op, groups, arguments.on_device(op, "indices", index, plan.device), input
+    )
+    table = input if input.shape[0] else tensors.with_spare(input, (0,))
+    return _of_table(groups, table, index, weights, lazy)
+
+
+def _groups(op: str, plan: Plan, mask: Any, lengths: Any, given: Segments | None) -> Groups:
     if lengths is not None:
-        return _by_lengths(op, plan, lengths), input, weights
+        return _by_lengths(op, plan, lengths)
     if mask is not None:
         if plan.route != "cpu" or mask.dtype != torch.bool:
             mask = masks.boolean(op, mask, plan.device)
         mask = mask.view(*plan.mask)
     if given is None:
-        return Padded(plan, mask), input, weights
-    return _by_segments(plan, segments.on_device(op, given, plan.device), input, mask, weights)
+        return Padded(plan, mask)
+    given = segments.on_device(op, given, plan.device)
+    if given._slots.shape[-1] == 0:  # one position in no segment makes this case ordinary
+        given = segments.with_spare(given)
+    groups = Segmented(plan, given, None)
+    return groups if mask is None else groups.with_mask(groups.at_members(mask))
+
+
+def _lined_up_index(op: str, groups: Groups, index: Tensor, table: Tensor) -> Tensor:
+    """The checked index of each position, with the gathered tensor's rank."""
+    count, plan = index.ndim, groups.plan
+    index = index.expand(plan.shape[:count]).view(*plan.shape[:count], *[1] * (table.ndim - 1))
+    index = groups.at_members(index, True) if plan.dims[0] < count else index
+    return checked_index(op, groups, index, count, table.shape[0])
+
+
+def _may_stay_lazy(groups: Groups, count: int) -> bool:
+    """Whether each group is a list of whole rows of the table."""
+    plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
+    if plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
+        return False
+    return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
+
+
+def _of_table(groups: Groups, table: Tensor, index: Tensor, weights: Any, lazy: bool) -> Grouped:
+    count, plan = index.ndim - table.ndim + 1, groups.plan
+    gathered: Any = Gathered(groups, index, count)
+    # A strided table would be copied, which is worse than gathering fewer rows than it has.
+    if (
+        lazy
+        and _may_stay_lazy(groups, count)
+        and (table.is_contiguous() or index.numel() > len(table))
+    ):
+        return gathered, table.contiguous(), weights
+    input = gathered.read(table)
+    if plan.dims[0] < count or groups.slots_shape is None:
+        return groups, input, weights
+    return groups, groups.at_members(input.expand(*plan.shape), True), weights
+
+
+def _of_segments(groups: Any, input: Tensor, weights: Any, lazy: bool) -> Grouped:
+    """Spans are a gathered pool of the input's own rows."""
+    (dim,), members = groups.plan.dims, groups.members()
+    if lazy and members is not None and _may_stay_lazy(groups, dim + 1):
+        leading = input.shape[: dim + 1]
+        firsts = torch.arange(0, leading.numel(), leading[-1], device="cpu")
+        index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
+        if input.is_contiguous() or index.numel() > leading.numel():
+            return _of_table(groups, input.flatten(0, dim), index, weights, lazy)
+    input = input.expand(*groups.plan.shape) if groups.batch_dims else input
+    return groups, groups.at_members(input, True), weights
 
 
 def along_one_dim(op: str, input: Tensor, selection: Selection) -> Selection:
@@ -126,24 +205,6 @@ def _by_lengths(op: str, plan: Plan, lengths: Tensor) -> Groups:
     for dim, each in zip(dims[1:], ends[1:], strict=True):
         mask = mask & (tensors.steps(len(shape), dim, shape[dim], plan.device) < each)
     return Padded(plan, mask)
-
-
-def _by_segments(plan: Plan, given: Segments, input: Tensor, mask: Any, weights: Any) -> Grouped:
-    (dim,), batch_dims = plan.dims, given._slots.ndim - 1
-    if given._slots.shape[-1] == 0:  # one position in no segment makes this case ordinary
-        given = segments.with_spare(given)
-
-    def at_members(values: Tensor) -> Tensor:
-        values = tensors.with_spare(values, (dim,)) if plan.shape[dim] == 0 else values
-        if given._members is None:
-            return values
-        return gathers.read(values, [tensors.savable(given._members)], dim, batch_dims)
-
-    mask, weights = [
-        t if t is None or t.shape[dim] == 1 else at_members(t) for t in (mask, weights)
-    ]
-    input = at_members(input.expand(*plan.shape) if batch_dims else input)
-    return Segmented(plan, given, mask), input, weights
 
 
 def broadcast(op: str, given: Segments, values: Tensor, dim: Any, fill_value: Any) -> Tensor:

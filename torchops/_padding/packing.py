@@ -109,7 +109,13 @@ def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tenso
 
 
 def pad_by_segments(
-    op: str, values: Tensor, given: Segments, size: int | None, left: bool, fill: Any
+    op: str,
+    values: Tensor,
+    given: Segments,
+    size: int | None,
+    left: bool,
+    fill: Any,
+    truncate: bool,
 ) -> tuple[Tensor, Tensor]:
     lengths, dim = given._lengths, given._lengths.ndim - 1
     if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], given.size):
@@ -122,11 +128,12 @@ def pad_by_segments(
     if not runtime.is_traced():
         shape = (*lengths.shape, width, *values.shape[dim + 1 :])
         shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
-    _check_fit(op, "segment", lengths, width, "pass a larger size")
+    if not truncate:
+        _check_fit(op, "segment", lengths, width, "pass a larger size, or truncate=True")
     moved = segments.on_device(op, given, values.device)
     lengths = moved._lengths.unsqueeze(-1)
     rank = torch.arange(width, device=values.device)
-    rank = rank - (width - lengths) if left else rank
+    rank = rank - (width - lengths).clamp_min(0) if left else rank
     mask = (rank >= 0) & (rank < lengths)
     source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
     lookup = moved._members  # which are always in order
@@ -135,3 +142,29 @@ def pad_by_segments(
     if lookup is not None:
         source = tensors.with_spare(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
     return _read_or_fill(values, source, mask, dim, fill), mask
+
+
+def unpad(op: str, batch: Tensor, mask: Tensor, given: Segments) -> Tensor:
+    """Undo ``pad_by_segments``. ``mask`` has the shape of the segments' lengths and a last dim."""
+    dim, width = mask.ndim - 2, mask.shape[-1]
+    moved, keep = (
+        segments.on_device(op, given, batch.device),
+        arguments.on_device(op, "mask", mask, batch.device),
+    )
+    on_host = mask.is_cpu and given._lengths.is_cpu
+    kept, lengths = (mask.sum(-1), given._lengths) if on_host else (keep.sum(-1), moved._lengths)
+    bounds.require(
+        kept <= lengths,
+        f"{op}: a row of the mask keeps more positions than its segment has.",
+        lambda at: ValueError(
+            f"{op}: {bounds.subscript('mask', at)} keeps {int(kept[tuple(at)])} positions, but its "
+            f"segment has {int(lengths[tuple(at)])}. Pass the mask that pad_packed returned."
+        ),
+    )
+    # A spare row and a spare column take the positions in no segment, and those that were cut off.
+    columns = tensors.with_spare(_kept_columns(keep, 0, width), (dim, dim + 1), width)
+    slots, ranks = tensors.savable(moved._slots), moved.positions.clamp(0, width)
+    column = columns.flatten(-2).gather(-1, slots * (width + 1) + ranks)
+    return _read_or_fill(
+        batch.flatten(dim, dim + 1), slots * width + column, column < width, dim, 0
+    )

@@ -1,7 +1,7 @@
 """Groups as lists of table rows, so that a CPU kernel never reads padding."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -48,6 +48,9 @@ def _listing(job: Job, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
 def make_bags(job: Job, groups: Groups, input: Tensor) -> Bags:
     (places, bounds), rows = _listing(job, groups), job.rows
     input = input.detach() if input.requires_grad else input
+    if job.index_dims:
+        index = _per_place(job, cast(Any, groups).index)
+        return Bags(input.view(-1, rows.width), index[places], bounds, places)
     table = input.as_strided((rows.span, rows.width), (rows.width, 1))
     if rows.steps is None:
         return Bags(table, places, bounds, places)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,9 +74,13 @@ class Job(kernels.Plan):
     weights: Shape | None
     segments: Shape | None
     reduced: list[int]  # the result's shape, with the reduced dims kept
+    # If not 0, the input is a table. `shape` is that of its rows at an index with this many dims.
+    index_dims: int = field(kw_only=True)
 
     def __post_init__(self) -> None:
         self.kind = self.how
+        # Whether its groups are lists of positions, which no view of the input shows.
+        self.is_listed = self.segments is not None or self.index_dims > 0
         if self.route != "traced":  # what follows is for eager kernels alone
             self.numel = math.prod(self.shape)
             self.length = math.prod(map(self.shape.__getitem__, self.dims))
@@ -99,7 +103,7 @@ class Job(kernels.Plan):
 
     @cached_property
     def matrices(self) -> Matrices | None:
-        return None if self.segments is not None else _matrices(self)
+        return None if self.is_listed else _matrices(self)
 
 
 def is_constant(operand: Shape | None, dims: Dims) -> bool:
@@ -109,6 +113,8 @@ def is_constant(operand: Shape | None, dims: Dims) -> bool:
 
 def _channels(job: Job) -> Dims:
     """The innermost dims that are contiguous, and along which all is kept or dropped together."""
+    if job.index_dims:
+        return tuple(range(job.index_dims, len(job.shape)))
     shape, strides, width = job.shape, job.strides, 1
     rest = sorted([d for d, n in enumerate(shape) if n > 1 and strides[d]], key=strides.__getitem__)
     channels: Dims = ()

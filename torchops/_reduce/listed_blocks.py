@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import tensors
+from torchops._core import dtypes, runtime, tensors
 from torchops._reduce import scatter
 from torchops._reduce.bags import Bags, as_table, make_bags, shaped
 from torchops._reduce.embedding_bag import add_in_runs
@@ -32,14 +32,14 @@ def _blocks(job: Job, bags: Bags) -> Iterator[tuple[Tensor, slice, np.ndarray, T
         yield block, slice(first, last), own, ids, places[start:stop]
 
 
-def total(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     bags, functions = make_bags(job, groups, input), (job.terms or DEVIATIONS).functions
     shape, exact = (len(bags.bounds) - 1, job.rows.width), scatter.exact(job.acc_dtype, job.device)
     totals = [input.new_zeros(shape, dtype=exact) for _ in functions]
     if center is not None:
         center = as_table(job, center.to(job.acc_dtype), job.reduced)
     if weights is not None:
-        weights = as_table(job, weights.detach().to(job.acc_dtype), list(job.shape))
+        weights = as_table(job, weights.detach().to(dtypes.real(job.acc_dtype)), list(job.shape))
     for block, met, bounds, ids, places in _blocks(job, bags):
         block = tensors.to(block, job.acc_dtype)
         if center is not None:
@@ -56,3 +56,28 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) ->
     if job.terms is not None:
         return results
     return results[0].div_(groups.divisor()) if job.how == "mean" else results[0]
+
+
+def _extreme(job: Job, bags: Bags) -> Tensor:
+    how = "amax" if job.how.endswith("max") else "amin"
+    shape = len(bags.bounds) - 1, job.rows.width
+    best = bags.table.new_full(shape, dtypes.identity(how, job.dtype))
+    with runtime.without_autocast(best):
+        for block, met, _, ids, _ in _blocks(job, bags):
+            block = block.view(len(ids), -1)
+            best[met].scatter_reduce_(0, ids[:, None].expand_as(block), block, how)
+    if job.how == how:
+        return shaped(job, best)
+    positions = best.new_full(shape, job.length - 1, dtype=torch.int64)
+    for block, met, _, ids, places in _blocks(job, bags):
+        block = block.view(len(ids), -1)
+        wins = (block == best[met].index_select(0, ids)) | (block != block)
+        offered = torch.where(wins, places[:, None] % job.length, job.length - 1)
+        positions[met].scatter_reduce_(0, ids[:, None].expand_as(block), offered, "amin")
+    return shaped(job, positions)
+
+
+def reduce(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+    if job.how in ("sum", "mean"):
+        return _sums(job, groups, input, weights, center)
+    return _extreme(job, make_bags(job, groups, input))

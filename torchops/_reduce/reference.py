@@ -13,6 +13,9 @@ from torchops._reduce.job import Groups, Job
 
 def run(job: Job, groups: Groups, input: Tensor, *arguments: Any) -> Any:
     """None for a job that is a whole op, whose own arithmetic is its reference."""
+    if job.index_dims:
+        gathered: Any = groups
+        groups, input = gathered.groups, gathered.read(input)
     function = _FUNCTIONS.get(job.how)
     return None if function is None else function(job, groups, input, *arguments)
 

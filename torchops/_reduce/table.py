@@ -76,7 +76,7 @@ def _is_selective(job: Job) -> bool:
 
 def _is_usual_batch(job: Job) -> bool:
     """Whether the input is a contiguous ``(B, T, C)`` with a ``(B, T)`` mask, pooled over ``T``."""
-    if job.dims != (1,) or len(job.shape) != 3 or job.segments is not None:
+    if job.dims != (1,) or len(job.shape) != 3 or job.is_listed:
         return False
     rows, length, channels = job.shape
     return job.mask == (rows, length, 1) and job.strides == (length * channels, channels, 1)
@@ -99,6 +99,8 @@ def _small_end_can(job: Job) -> bool:
 
 
 def _listing_pays(job: Job, numel: int, segment_width: int = 1) -> bool:
+    if job.index_dims:  # which saves the gathered tensor
+        return True
     if job.segments is None:
         return job.numel >= numel and job.rows.width >= MIN_LISTED_CHANNELS
     if job.numel < MIN_LISTED_SEGMENTS_NUMEL:
@@ -114,9 +116,9 @@ def _bag_can(job: Job) -> bool:
 
 
 def _bag_pays(job: Job) -> bool:
-    if job.segments is None and job.dtype in dtypes.HALVES:
+    if not job.is_listed and job.dtype in dtypes.HALVES:
         return job.length <= embedding_bag.MAX_HALF_TERMS and _listing_pays(job, MIN_HALF_BAG_NUMEL)
-    return (job.segments is not None or _is_selective(job)) and _listing_pays(job, MIN_BAG_NUMEL)
+    return (job.is_listed or _is_selective(job)) and _listing_pays(job, MIN_BAG_NUMEL)
 
 
 def _bmm_can(job: Job) -> bool:
@@ -136,7 +138,7 @@ def _bmm_pays(job: Job) -> bool:
 
 
 def _sparse_pays(job: Job) -> bool:
-    if job.segments is None and (job.mask is None or job.how in POSITIONS):
+    if not job.is_listed and (job.mask is None or job.how in POSITIONS):
         return False
     return _listing_pays(job, MIN_SPARSE_NUMEL, MIN_SPARSE_WIDTH if job.how in EXTREMES else 1)
 
@@ -146,6 +148,10 @@ def _blocks_pay(job: Job) -> bool:
     if _is_selective(job) or job.terms is not None or job.how in POSITIONS:
         return _is_large(job)
     return job.how in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
+
+
+def _listed_blocks_pay(job: Job) -> bool:
+    return job.index_dims > 0 or (job.how in SUMS and _is_large(job) and _listing_pays(job, 0))
 
 
 def _bitwise_pays(job: Job) -> bool:
@@ -159,7 +165,7 @@ def _on_accelerator(job: Job) -> bool:
 
 
 def _is_padded_float(job: Job) -> bool:
-    return job.segments is None and job.weights is None and job.dtype.is_floating_point
+    return not job.is_listed and job.weights is None and job.dtype.is_floating_point
 
 
 def _half_moments_can(job: Job) -> bool:
@@ -217,15 +223,15 @@ TABLE: Table[Job] = Table(
         "blocks",
         blocks.reduce,
         jobs=SUMS + EXTREMES + POSITIONS,
-        can=lambda job: job.segments is None and _is_real(job),
+        can=lambda job: not job.is_listed and _is_real(job),
         pays=_blocks_pay,
     ),
     Kernel(
         "listed_blocks",
-        listed_blocks.total,
-        jobs=SUMS,
-        can=lambda job: job.segments is not None and _is_real(job),
-        pays=lambda job: _is_large(job) and _listing_pays(job, 0),
+        listed_blocks.reduce,
+        jobs=SUMS + EXTREMES + POSITIONS,
+        can=lambda job: job.index_dims > 0 or (job.is_listed and _is_real(job)),
+        pays=_listed_blocks_pay,
     ),
     Kernel(
         "masked_sum",
@@ -248,7 +254,7 @@ TABLE: Table[Job] = Table(
         few_launches.in_one_buffer,
         _ANY_DEVICE,
         jobs=("sum",),
-        can=lambda job: job.dtype.is_floating_point,
+        can=lambda job: job.dtype.is_floating_point and not job.index_dims,
         pays=_one_buffer_pays,
     ),
     # Inductor needs float64 to add accurately, which makes it slower than the kernels above.

@@ -11,7 +11,10 @@ from torchops._slices import kernels, portable
 from torchops._slices.plan import Plan
 
 
-def read(op: str, input: Tensor, given: Tensor, plan: Plan, policy: str, fill: Any) -> Tensor:
+def read(
+    op: str, input: Tensor, given: Tensor, lengths: Any, plan: Plan, policy: str, fill: Any
+) -> Tensor:
+    rooms = None if lengths is None else _checked_rooms(op, given, lengths, plan, policy)
     # On an accelerator, a gather along one dim is its own check.
     trusted = not given.is_cpu and plan.route == "eager" and len(plan.dims) == 1
     trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
@@ -19,13 +22,47 @@ def read(op: str, input: Tensor, given: Tensor, plan: Plan, policy: str, fill: A
     if policy == "raise" or not plan.has_positions:
         return kernels.READ.run(plan, input, starts, plan)
 
-    positions, inside = _resolve(starts, plan, policy)
+    positions, inside = _resolve(starts, plan, policy, rooms)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
         input = tensors.with_spare(input, plan.dims)
     source, coordinates = portable.as_gather(input, positions, plan.dims)
-    result = portable.from_gather(gathers.read(source, coordinates, plan.dims[0], 1), plan.dims)
+    gathered = gathers.read(source, coordinates, plan.dims[0], 1)
+    result = portable.from_gather(gathered, plan.dims, plan.count is not None)
     keep = portable.inside_all(inside, plan.dims, input.ndim)
     return result if keep is None else tensors.where(keep, result, fill)
+
+
+def _checked_rooms(op: str, starts: Tensor, given: Tensor, plan: Plan, policy: str) -> list[Tensor]:
+    """Each row's true size in each window dim, lined up with the starts, on the input's device."""
+    flat, rooms = len(plan.dims) == 1 and given.ndim < 2, []
+    arguments.check_per_row(
+        op, "lengths", given.shape, plan.shape[0], None if flat else len(plan.dims)
+    )
+    given = given if flat else given.reshape(given.shape[0], len(plan.dims))
+    for number, dim in enumerate(plan.dims):
+        room = masks.check_lengths(op, given, plan.shape[dim], None if flat else number).flatten()
+        room = room if plan.count is None else room.unsqueeze(1)
+        if policy != "fill" and plan.has_positions:
+            _check_room(op, starts, room, plan, number, policy)
+        rooms.append(arguments.on_device(op, "lengths", room, plan.device))
+    return rooms
+
+
+def _check_room(op: str, given: Tensor, room: Tensor, plan: Plan, number: int, policy: str) -> None:
+    dim, size, column = plan.dims[number], plan.sizes[number], plan.columns[number]
+    start = given if column is None else given.select(-1, column)
+    if start.device != room.device:
+        start, room = (arguments.on_device(op, "lengths", t, plan.device) for t in (start, room))
+    start, room = torch.broadcast_tensors(start, room)
+    advice = 'To let it overhang, pass out_of_range="fill".'
+    bounds.require(
+        (start >= 0) & (start <= room - size) if policy == "raise" else room > 0,
+        f"{op}: a window does not fit its row's length. {advice}",
+        lambda at: IndexError(
+            f"{op}: a window of size {size} from {int(start[tuple(at)])} does not fit row {at[0]}, "
+            f"whose length in dim {dim} is {int(room[tuple(at)])}. {advice}"
+        ),
+    )
 
 
 def write(
@@ -60,7 +97,7 @@ def _starts(op: str, given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]
         arguments.check_same_device(op, "starts", given, "input", plan.device)
     starts = []
     for dim, size, column in zip(plan.dims, plan.sizes, plan.columns, strict=True):
-        start = given if column is None else given.select(1, column)
+        start = given if column is None else given.select(-1, column)
         if fix is not None and plan.has_positions:
             start = _check_start(op, start, plan, dim, size, column, fix)
         if plan.route != "cpu":
@@ -122,18 +159,19 @@ def _checked_lengths(op: str, starts: Tensor, given: Tensor, plan: Plan, policy:
 
 
 def _resolve(
-    starts: list[Tensor], plan: Plan, policy: str
+    starts: list[Tensor], plan: Plan, policy: str, rooms: list[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Each dim's positions under ``policy``, and which of them are inside the input."""
     positions, inside = [], []
-    for start, size, dim in zip(starts, plan.sizes, plan.dims, strict=True):
-        room = plan.shape[dim]
+    for number, (start, size) in enumerate(zip(starts, plan.sizes, strict=True)):
+        padded = plan.shape[plan.dims[number]]
+        room: Any = padded if rooms is None else rooms[number].unsqueeze(-1)
         # A far start comes close first, so that adding to it cannot overflow.
         if policy in bounds.PERIODIC:
-            near = bounds.within_period(start, room, policy)
+            near = bounds.within_period(start.unsqueeze(-1), room, policy)
         else:
-            near = start.clamp(-size, room)
-        usable, ok = bounds.resolve(portable.positions_from([near], [size])[0], room, policy)
+            near = start.unsqueeze(-1).clamp(-size, padded)
+        usable, ok = bounds.resolve(near + torch.arange(size, device=start.device), room, policy)
         positions.append(usable)
         inside.append(ok)
     return positions, inside

@@ -15,11 +15,12 @@ def _every_window(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> tuple[
     """A view with a window at every memory offset, and the offset of each row's own."""
     shape, strides, window = plan.shape, input.stride(), plan.window[1:]
     offsets = layout.offsets(shape[:1], strides[:1])
+    offsets = offsets if plan.count is None else offsets[:, None]
     for start, dim in zip(starts, plan.dims, strict=True):
         offsets = offsets + layout.array(start) * strides[dim]
     count = layout.span(shape, strides) - layout.span(window, strides[1:]) + 1
     view = tensors.indexable(input).as_strided((count, *window), (1, *strides[1:]))
-    return view, torch.from_numpy(offsets)
+    return view, torch.from_numpy(offsets.ravel())
 
 
 def _in_pieces(view: Tensor, offsets: Tensor) -> Tensor:
@@ -50,7 +51,8 @@ def _read(
 ) -> Tensor:
     if plan.grad:
         return _Read.apply(input, plan, select, *starts)
-    return tensors.restored(select(*_every_window(input, starts, plan)), input.dtype)
+    result = tensors.restored(select(*_every_window(input, starts, plan)), input.dtype)
+    return result if plan.count is None else result.unflatten(0, (plan.shape[0], plan.count))
 
 
 def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:

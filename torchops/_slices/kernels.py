@@ -20,11 +20,16 @@ MIN_PIECE_WIDTH = 64
 
 
 def _moves_something(plan: Plan) -> bool:
-    return 0 not in plan.window
+    return 0 not in plan.window and plan.count != 0
+
+
+def _can_copy_blocks(plan: Plan) -> bool:
+    """Its backward writes each window's gradient, where overlapping ones would need adding up."""
+    return _moves_something(plan) and not (plan.grad and plan.count is not None)
 
 
 def _is_one_dim(plan: Plan) -> bool:
-    return len(plan.dims) == 1 and _moves_something(plan)
+    return len(plan.dims) == 1 and plan.count is None and _moves_something(plan)
 
 
 def _pieces_pay(plan: Plan) -> bool:
@@ -35,12 +40,12 @@ def _pieces_pay(plan: Plan) -> bool:
 
 READ: Table[Plan] = Table(
     "read windows",
-    Kernel("pieces", cpu.read_pieces, can=_moves_something, pays=_pieces_pay),
+    Kernel("pieces", cpu.read_pieces, can=_can_copy_blocks, pays=_pieces_pay),
     Kernel(
         "index_select",
         cpu.read,
-        can=_moves_something,
-        pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_READ_NUMEL,
+        can=_can_copy_blocks,
+        pays=lambda plan: not _is_one_dim(plan) or math.prod(plan.window) >= MIN_READ_NUMEL,
     ),
     Kernel(
         "direct",

@@ -17,6 +17,7 @@ class Plan(kernels.Plan):
     sizes: list[int]  # the window's, in each of `dims`
     columns: list[int | None]  # which column of the starts each of `dims` has
     has_positions: bool
+    count: int | None  # windows in each row, if they have a dim of their own
 
 
 def make_plan(
@@ -63,8 +64,16 @@ def _plan(
         )
     if ragged and len(given) > 1:
         raise ValueError(f"{op}: lengths needs one window dim, but dim is {dim}. Pass one dim.")
-    several = isinstance(dim, tuple)
-    arguments.check_per_row(op, "starts", starts, shape[0], len(given) if several else None)
+    count = starts[1] if len(starts) == 3 and updates is None else None
+    if count is None:
+        width = len(given) if isinstance(dim, tuple) else None
+        hint = " Several windows a row take (B, K, n)." if updates is None else ""
+        arguments.check_per_row(op, "starts", starts, shape[0], width, hint)
+    elif (starts[0] != 1 and starts[0] != shape[0]) or starts[2] != len(given):
+        raise ValueError(
+            f"{op}: starts has shape {tuple(starts)}. For {count} windows a row, give it the shape "
+            f"{(shape[0], count, len(given))}: one column for each dim."
+        )
     if updates is None:
         window: Shape = shapes.resized(shape, given, arguments.sizes(op, size, len(given)))
     else:
@@ -72,15 +81,17 @@ def _plan(
 
     dims = tuple(sorted(given))
     sizes = [window[d] for d in dims]
-    has_positions = shape[0] != 0 and 0 not in sizes
+    has_positions = shape[0] != 0 and 0 not in sizes and count != 0
     fix = "fill" if updates is None else "drop"
     if has_positions and policy != fix and not ragged:
         for d in dims:
             _check_length(op, shape, d, window[d], policy, fix)
-    if (policy != "raise" or not has_positions) and not runtime.is_traced():
-        shapes.check_affordable(op, window, dtype.itemsize, "the window's size")
-    columns = [given.index(d) if len(starts) == 2 else None for d in dims]
-    return Plan(*call, window, dims, sizes, columns, has_positions)
+    if (policy != "raise" or not has_positions or count) and not runtime.is_traced():
+        shapes.check_affordable(
+            op, (*window, count) if count else window, dtype.itemsize, "the window's size"
+        )
+    columns = [given.index(d) if len(starts) > 1 else None for d in dims]
+    return Plan(*call, window, dims, sizes, columns, has_positions, count)
 
 
 def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:

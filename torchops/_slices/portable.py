@@ -1,7 +1,8 @@
 """Windows that start at a different place in each row.
 
 ``dims`` is ascending. ``starts`` holds one ``(rows,)`` tensor for each of them and ``positions``
-one ``(rows, length)`` tensor, where ``rows`` is the batch size or 1.
+one ``(rows, length)`` tensor, where ``rows`` is the batch size or 1. For reading ``K`` windows a
+row, both have ``K`` as their dim 1.
 """
 
 from collections.abc import Sequence
@@ -18,14 +19,14 @@ from torchops._slices.plan import Plan
 
 def positions_from(starts: Sequence[Tensor], sizes: Shape) -> list[Tensor]:
     return [
-        start.unsqueeze(1) + torch.arange(size, device=start.device)
+        start.unsqueeze(-1) + torch.arange(size, device=start.device)
         for start, size in zip(starts, sizes, strict=True)
     ]
 
 
 def _spread(per_dim: Tensor, dim: int, rank: int) -> Tensor:
-    """A ``(rows, length)`` tensor with its rows at dim 0 and its length at ``dim``."""
-    return per_dim.reshape(per_dim.shape[0], *shapes.along(rank, dim, per_dim.shape[1])[1:])
+    """Positions with their length at ``dim`` of a window that has ``rank`` dims."""
+    return per_dim.reshape(*per_dim.shape[:-1], *shapes.along(rank, dim, per_dim.shape[-1])[1:])
 
 
 def inside_all(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor | None:
@@ -47,16 +48,18 @@ def as_gather(
     return tensors.adjacent(input, dims), list(torch.broadcast_tensors(*grid))
 
 
-def from_gather(result: Tensor, dims: Dims) -> Tensor:
+def from_gather(result: Tensor, dims: Dims, several: bool) -> Tensor:
+    dims = (1, *[dim + 1 for dim in dims]) if several else dims
+    first = dims[1] - 1 if several else dims[0]
     if len(dims) == 1:
         return result
-    return result.movedim(tuple(range(dims[0], dims[0] + len(dims))), dims).contiguous()
+    return result.movedim(tuple(range(first, first + len(dims))), dims).contiguous()
 
 
 def read_at(input: Tensor, positions: Sequence[Tensor], dims: Dims) -> Tensor:
     source, coordinates = as_gather(input, positions, dims)
     plan = make_plan("", source, coordinates[0], dims[0], 1, len(dims))
-    return from_gather(gathers.gather(source, coordinates, plan), dims)
+    return from_gather(gathers.gather(source, coordinates, plan), dims, positions[0].ndim > 2)
 
 
 def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:

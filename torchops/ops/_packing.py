@@ -1,6 +1,6 @@
 """From a padded batch to a packed one, and back."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from torchops._core import arguments, masks, sharded
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
+from torchops._groups import jagged
 from torchops._groups import segments as segmenting
 from torchops._groups.segments import Segments
 from torchops._padding import packing
@@ -15,7 +16,11 @@ from torchops._padding import packing
 
 @public
 def pack_padded(
-    batch: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
+    batch: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
 ) -> tuple[Tensor, Segments]:
     """Drop a batch's padding, and join its rows end to end.
 
@@ -26,6 +31,8 @@ def pack_padded(
         batch: A tensor ``(B, T, ...)`` of any dtype.
         mask: ``(B, T)``, marking the data. Sizes of 1 broadcast. By default, all is kept.
         lengths: In place of ``mask``, for right padding: integers ``(B,)``.
+        segments: To undo ``pad_packed(values, segments)``, given the mask that it returned. Values
+            go back to their own positions, and the rest get 0. This does not synchronise.
 
     Returns:
         The values ``(N, ...)``, and their :class:`Segments`.
@@ -38,6 +45,8 @@ def pack_padded(
     op = "pack_padded"
     refuse_jit_trace(op, "the segments")
     rows, size = _checked_batch(op, batch)
+    if segments is not None:
+        return _unpad(op, batch, mask, lengths, segments)
     if mask is not None and lengths is not None:
         raise ValueError(f"{op}: got both mask and lengths. Pass only one of them.")
     if lengths is not None:
@@ -51,6 +60,29 @@ def pack_padded(
     return packing.pack(op, batch, keep.expand(rows, size))
 
 
+def _unpad(
+    op: str, batch: Tensor, mask: Any, lengths: Any, segments: Any
+) -> tuple[Tensor, Segments]:
+    if mask is None or lengths is not None:
+        raise ValueError(
+            f"{op}: with segments, pass the mask that pad_packed returned, and no lengths."
+        )
+    keep = arguments.tensor(op, "mask", mask)
+    if isinstance(segments, Segments) or keep.ndim < 2:
+        given = segmenting.checked(op, segments)
+    else:  # the mask says how many there are, so the ids need not be read
+        given = segmenting.from_ids(op, segments, keep.shape[-2])
+    segmenting.refuse_spans(op, given)
+    rows = tuple(given._lengths.shape)
+    if tuple(keep.shape[:-1]) != rows or batch.shape[: keep.ndim] != keep.shape:
+        raise ValueError(
+            f"{op}: batch {tuple(batch.shape)} and mask {tuple(keep.shape)} do not fit {given}. "
+            f"Both must start with {rows} and the padded size, as pad_packed returns them."
+        )
+    values = packing.unpad(op, batch, masks.boolean(op, keep, keep.device), given)
+    return values, segmenting.on_device(op, given, batch.device)
+
+
 @public
 def pad_packed(
     values: Tensor,
@@ -60,19 +92,23 @@ def pad_packed(
     size: Integer | None = None,
     side: Literal["right", "left"] = "right",
     fill_value: Number = 0,
+    truncate: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Give each segment of a packed batch a padded row: the inverse of :func:`pack_padded`.
+    """Give each segment of a packed batch a padded row.
 
-    Given ``mask`` or ``size``, it does not synchronise an accelerator.
+    ``pack_padded(batch, mask, segments=segments)`` undoes it. Given ``mask`` or ``size``, it does
+    not synchronise an accelerator.
 
     Args:
         values: A tensor ``(N, ...)`` of any dtype, after the segments' batch dims if they have any.
+            Or a jagged nested tensor, with no ``segments`` or ``mask``.
         segments: :class:`Segments`, or ids. Row ``s`` holds segment ``s``, in order of position.
         mask: In place of ``segments``: the ``(B, T)`` mask that the values were packed with. They
             go back where they were, so it takes no ``side``.
         size: The padded size, by default the longest segment's. A longer one is a ``ValueError``.
         side: Where the padding goes.
         fill_value: What the padding holds.
+        truncate: Whether a longer segment keeps its first ``size`` positions instead.
 
     Returns:
         The batch, and a bool mask that is false on padding.
@@ -83,25 +119,34 @@ def pad_packed(
         tensor([[2, 0],
                 [1, 3]])
     """
-    op = "pad_packed"
+    op, ragged = "pad_packed", 0
+    if getattr(values, "layout", None) == torch.jagged:
+        if segments is not None or mask is not None:
+            raise ValueError(f"{op}: a jagged tensor has its own rows. Pass no segments or mask.")
+        values, segments, ragged = jagged.unpacked(values)
+        values = values.movedim(ragged, 0)
     arguments.check_dense(op, "values", values)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, values.dtype)
     width = None if size is None else arguments.size(op, "size", size)
+    arguments.flag(op, "truncate", truncate)
     if values.ndim == 0:
         raise ValueError(f"{op}: values is a scalar. It needs the shape (N, ...).")
     if segments is not None and mask is None:
         given = segmenting.checked(op, segments)
-        return packing.pad_by_segments(op, values, given, width, side == "left", fill)
+        batch, keep = packing.pad_by_segments(
+            op, values, given, width, side == "left", fill, truncate
+        )
+        return batch.movedim(1, ragged + 1).contiguous() if ragged else batch, keep
     if segments is not None or mask is None:
         raise ValueError(f"{op}: pass either segments or mask, and not both.")
     keep = arguments.tensor(op, "mask", mask)
     if keep.ndim != 2:
         raise ValueError(f"{op}: mask has shape {tuple(keep.shape)}. It needs (B, T).")
-    if side != "right" or (width is not None and width != keep.shape[1]):
+    if side != "right" or truncate or (width is not None and width != keep.shape[1]):
         raise ValueError(
             f"{op}: mask {tuple(keep.shape)} already says where each value goes. "
-            "Pass size and side only with segments."
+            "Pass size, side and truncate only with segments."
         )
     return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
 

@@ -25,6 +25,7 @@ class _Picking(Protocol):
         dim: Integers | None = None,
         lengths: TensorLike | None = None,
         segments: Segments | TensorLike | None = None,
+        indices: TensorLike | None = None,
         keepdim: bool = False,
         empty: Empty = 0,
         return_indices: Literal[False] = False,
@@ -39,6 +40,7 @@ class _Picking(Protocol):
         dim: Integers | None = None,
         lengths: TensorLike | None = None,
         segments: Segments | TensorLike | None = None,
+        indices: TensorLike | None = None,
         keepdim: bool = False,
         empty: Empty = 0,
         return_indices: Literal[True],
@@ -53,6 +55,7 @@ class _Picking(Protocol):
         dim: Integers | None = None,
         lengths: TensorLike | None = None,
         segments: Segments | TensorLike | None = None,
+        indices: TensorLike | None = None,
         keepdim: bool = False,
         empty: Empty = 0,
         return_indices: bool,
@@ -72,6 +75,7 @@ def global_max_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -89,7 +93,7 @@ def global_max_pool(
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
         tensor([-3.])
     """
-    selection = Selection(mask, dim, lengths, segments)
+    selection = Selection(mask, dim, lengths, segments, None, indices)
     return _pick("global_max_pool", "max", input, selection, keepdim, empty, return_indices)
 
 
@@ -102,6 +106,7 @@ def global_min_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -119,10 +124,11 @@ def global_min_pool(
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
         tensor([-5.])
     """
-    selection = Selection(mask, dim, lengths, segments)
+    selection = Selection(mask, dim, lengths, segments, None, indices)
     return _pick("global_min_pool", "min", input, selection, keepdim, empty, return_indices)
 
 
+@_typed_by_return_indices
 @public
 def global_first_pool(
     input: Tensor,
@@ -131,24 +137,27 @@ def global_first_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
-) -> Tensor:
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Take the first kept position of each row, wherever its padding is.
 
     ``result[b, c] = input[b, t, c]`` for the first kept ``t`` in row-major order. Nothing else of
     ``input`` is read, and it may have any dtype. The other arguments are those of
-    :func:`global_avg_pool`.
+    :func:`global_max_pool`.
 
     Example:
         >>> x = torch.tensor([[9, 9, 5, 6], [1, 2, 9, 9]])
         >>> torchops.global_first_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([5, 1])
     """
-    selection = Selection(mask, dim, lengths, segments)
-    return _pick("global_first_pool", "first", input, selection, keepdim, empty, False)
+    selection = Selection(mask, dim, lengths, segments, None, indices)
+    return _pick("global_first_pool", "first", input, selection, keepdim, empty, return_indices)
 
 
+@_typed_by_return_indices
 @public
 def global_last_pool(
     input: Tensor,
@@ -157,22 +166,24 @@ def global_last_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
-) -> Tensor:
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Take the last kept position of each row, wherever its padding is.
 
     ``result[b, c] = input[b, t, c]`` for the last kept ``t`` in row-major order. Nothing else of
     ``input`` is read, and it may have any dtype. The other arguments are those of
-    :func:`global_avg_pool`.
+    :func:`global_max_pool`.
 
     Example:
         >>> x = torch.tensor([[9, 9, 5, 6], [1, 2, 9, 9]])
         >>> torchops.global_last_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([6, 2])
     """
-    selection = Selection(mask, dim, lengths, segments)
-    return _pick("global_last_pool", "last", input, selection, keepdim, empty, False)
+    selection = Selection(mask, dim, lengths, segments, None, indices)
+    return _pick("global_last_pool", "last", input, selection, keepdim, empty, return_indices)
 
 
 def _pick(
@@ -189,7 +200,7 @@ def _pick(
         arguments.check_comparable(op, input.dtype)
         statistic = _extreme
     arguments.flag(op, "return_indices", wanted)
-    request = Pool(op, partial(statistic, which, wanted), types, keepdim, empty, wanted)
+    request = Pool(op, partial(statistic, which, wanted), types, keepdim, empty, wanted, True)
     return pool(request, input, selection)
 
 
@@ -209,4 +220,5 @@ def _end(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -> An
     if not wanted and (values := groups.tuned(which, input)) is not None:
         return values, None, None
     position, valid = groups.end(last=which == "last")
-    return groups.pick(input, position), valid, None
+    values = groups.pick(input, position)
+    return values, valid, groups.locate(position).expand(values.shape).clone() if wanted else None

@@ -22,6 +22,7 @@ def batch_scattering(
     *,
     reduce: Literal["sum", "amax", "amin"] | None = None,
     out_of_range: WritePolicy = "raise",
+    ignore_index: Integer | None = None,
 ) -> Tensor:
     """Return a copy of ``input`` with ``updates`` at the places :func:`batch_gathering` reads.
 
@@ -40,6 +41,8 @@ def batch_scattering(
             ``"amin"`` combine all writes with ``input``'s own value; ties share the gradient.
         out_of_range: What an index outside ``0 <= i < size`` does: ``"raise"``, ``"drop"`` or
             ``"wrap"``.
+        ignore_index: Writes to this one index, such as a slot of -1, are dropped. Any other
+            follows ``out_of_range``.
 
     Example:
         >>> x, updates = torch.zeros(1, 3), torch.tensor([[5.0, 6.0]])
@@ -49,7 +52,9 @@ def batch_scattering(
         tensor([[ 0., 11.,  0.]])
     """
     op = "batch_scattering"
-    return _scatter(op, input, indices, updates, dim, batch_dims, reduce, out_of_range, False)
+    return _scatter(
+        op, input, indices, updates, dim, batch_dims, reduce, out_of_range, ignore_index, False
+    )
 
 
 @public
@@ -62,6 +67,7 @@ def batch_scattering_(
     *,
     reduce: Literal["sum", "amax", "amin"] | None = None,
     out_of_range: WritePolicy = "raise",
+    ignore_index: Integer | None = None,
 ) -> Tensor:
     """:func:`batch_scattering` in place: the write into a paged key-value cache.
 
@@ -70,11 +76,13 @@ def batch_scattering_(
 
     Example:
         >>> cache, new = torch.zeros(4), torch.tensor([7.0, 8.0])
-        >>> torchops.batch_scattering_(cache, [2, -1], new, batch_dims=0, out_of_range="drop")
+        >>> torchops.batch_scattering_(cache, [2, -1], new, batch_dims=0, ignore_index=-1)
         tensor([0., 0., 7., 0.])
     """
     op = "batch_scattering_"
-    return _scatter(op, input, indices, updates, dim, batch_dims, reduce, out_of_range, True)
+    return _scatter(
+        op, input, indices, updates, dim, batch_dims, reduce, out_of_range, ignore_index, True
+    )
 
 
 def _scatter(
@@ -86,6 +94,7 @@ def _scatter(
     batch_dims: Integer,
     reduce: str | None,
     policy: str,
+    ignored: Integer | None,
     in_place: bool,
 ) -> Tensor:
     arguments.check_dense(op, "input", input)
@@ -103,9 +112,10 @@ def _scatter(
         values = updates
     else:
         values = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
+    skipped = None if ignored is None else arguments.ignored(op, ignored)
     given = None if dim is None else arguments.integer(op, "dim", dim)
     count = arguments.integer(op, "batch_dims", batch_dims)
     plan = make_plan(op, input, index, given, count, updates=values)
     if isinstance(updates, Tensor):
         check_updates(op, values.shape, plan)
-    return call.scatter(op, input, index, values, plan, reduce, policy, in_place)
+    return call.scatter(op, input, index, values, plan, reduce, policy, skipped, in_place)

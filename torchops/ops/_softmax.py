@@ -117,6 +117,7 @@ def global_logsumexp_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
@@ -133,7 +134,7 @@ def global_logsumexp_pool(
     """
     op = "global_logsumexp_pool"
     request = Pool(op, _log_sum_exp, dtypes.of_scores(op, input, dtype), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments))
+    return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
 
 
 def _peak(groups: Groups, input: Tensor) -> Tensor:

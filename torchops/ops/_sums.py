@@ -24,6 +24,7 @@ def global_avg_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
@@ -47,6 +48,9 @@ def global_avg_pool(
             first after their batch dims, is pooled apart, and ``dim`` stays with their count.
         weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
             to 0 is empty. A weight of 0 does not hide a NaN; a mask does.
+        indices: Pool ``gathering(input, indices)``, which the other arguments then describe. An
+            index that is not kept is neither read nor checked. In eager mode on the CPU, the sum,
+            average, max, min, first and last do not build that tensor.
         keepdim: Whether the pooled dims stay, with size 1.
         empty: The result, with a zero gradient, of a row that keeps nothing. ``"raise"`` makes
             such a row a ``ValueError``.
@@ -60,8 +64,10 @@ def global_avg_pool(
         tensor([-1.0000,  4.5000])
     """
     op = "global_avg_pool"
-    request = Pool(op, _mean, dtypes.of_sum(op, input, dtype, fractional=True), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+    request = Pool(
+        op, _mean, dtypes.of_sum(op, input, dtype, fractional=True), keepdim, empty, lazy=True
+    )
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -85,6 +91,7 @@ def global_sum_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
@@ -101,8 +108,8 @@ def global_sum_pool(
     """
     op = "global_sum_pool"
     types = dtypes.of_sum(op, input, dtype, fractional=weights is not None)
-    request = Pool(op, _sum, types, keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+    request = Pool(op, _sum, types, keepdim, empty, lazy=True)
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
 def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -117,6 +124,7 @@ def global_prod_pool(
     dim: Integers | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None,
     keepdim: bool = False,
     empty: Empty = 1,
     dtype: torch.dtype | None = None,
@@ -133,7 +141,7 @@ def global_prod_pool(
     """
     op = "global_prod_pool"
     request = Pool(op, _product, dtypes.of_sum(op, input, dtype, fractional=False), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments))
+    return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
 
 
 def _product(groups: Groups, input: Tensor, _: None) -> Answer:

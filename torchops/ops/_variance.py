@@ -31,6 +31,7 @@ def global_var_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
+    indices: TensorLike | None = None,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
@@ -51,7 +52,7 @@ def global_var_pool(
     op = "global_var_pool"
     statistic = partial(_variance, arguments.real(op, "correction", correction))
     request = Pool(op, statistic, dtypes.of_variance(op, input, dtype), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
 @public
@@ -63,6 +64,7 @@ def global_std_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
+    indices: TensorLike | None = None,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
@@ -80,7 +82,7 @@ def global_std_pool(
     op = "global_std_pool"
     statistic = partial(_deviation, arguments.real(op, "correction", correction))
     request = Pool(op, statistic, dtypes.of_variance(op, input, dtype), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights))
+    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
 class _Moments(NamedTuple):

@@ -19,20 +19,25 @@ def batch_slice(
     *,
     out_of_range: ReadPolicy = "raise",
     fill_value: Number = 0,
+    lengths: TensorLike | None = None,
 ) -> Tensor:
     """Cut a window of one size from each row, each at its own start.
 
-    ``result[b] = input[b].narrow(dim - 1, starts[b], size)``. The result has ``input``'s rank.
+    ``result[b] = input[b].narrow(dim - 1, starts[b], size)``.
 
     Args:
         input: A batch along dim 0, of any dtype.
         starts: Integers of shape ``(B,)``, or ``(1,)`` or ``()`` for all rows. For a crop over
-            ``n`` dims, ``(B, n)`` or ``(1, n)``, with the columns in the order of ``dim``.
+            ``n`` dims, ``(B, n)`` or ``(1, n)``, with the columns in the order of ``dim``. With
+            ``(B, K, n)``, each row gives ``K`` windows, as a new dim 1 of the result.
         size: The window's length, or a sequence of ``n`` lengths.
         dim: The dim to cut, or a sequence of ``n`` dims. Never the batch dim.
         out_of_range: What each position outside the input does: ``"raise"``, ``"fill"``,
             ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. The start stays where it is.
         fill_value: What ``"fill"`` reads. It passes no gradient.
+        lengths: Each row's true size in the window's dims, shaped as for :func:`global_avg_pool`.
+            ``out_of_range`` applies there, so padding is never read. A row of length 0 needs
+            ``"fill"``.
 
     Example:
         >>> x = torch.tensor([[10, 20, 30], [40, 50, 60]])
@@ -48,14 +53,17 @@ def batch_slice(
     arguments.check_choice(op, "out_of_range", out_of_range, bounds.READ_POLICIES)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
     given = arguments.positions(op, "starts", starts)
+    ends = None if lengths is None else arguments.positions(op, "lengths", lengths)
     if sharded.is_sharded(input):
         return sharded.by_rows(
-            lambda x, s: batch_slice(x, s, size, dim, out_of_range=out_of_range, fill_value=fill),
-            (input, given),
+            lambda x, s, n=None: batch_slice(
+                x, s, size, dim, out_of_range=out_of_range, fill_value=fill, lengths=n
+            ),
+            (input, given) if ends is None else (input, given, ends),
             batched=True,
         )
     plan = make_plan(op, input, given, dim, out_of_range, size=size)
-    return call.read(op, input, given, plan, out_of_range, fill)
+    return call.read(op, input, given, ends, plan, out_of_range, fill)
 
 
 @public

@@ -1,0 +1,106 @@
+"""Gathered pools where ``embedding_bag`` is wrong, and the round trips of packing."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchops
+from tests.helpers import with_gradients
+from tests.table import Inputs
+from torchops import Segments
+
+POOLS = ["avg", "sum", "prod", "max", "min", "var", "std", "first", "last", "logsumexp"]
+
+
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("form", ["mask", "lengths", "segments", "spans", "channels"])
+def test_it_is_the_pool_of_the_gathered_tensor_at_real_sizes(name, form, device):
+    inputs, pool = Inputs(device=device), getattr(torchops, f"global_{name}_pool")
+    table, indices = 1 + inputs.data(300, 2, 40).round() / 16, inputs.index(0, 300, 20, 200)
+    starts = inputs.index(0, 50, 20, 7)
+    options = {
+        "mask": {"mask": inputs.mask(20, 200), "dim": 1},
+        "lengths": {"lengths": inputs.index(0, 21, 200), "dim": 0},
+        "segments": {"segments": inputs.index(-1, 9, 20, 200), "mask": inputs.mask(20, 200)},
+        "spans": {"segments": Segments.from_spans(starts, starts * 4, 200)},
+        "channels": {"mask": inputs.mask(20, 200, 2), "dim": (1, 2)},
+    }[form]
+    data = [table, inputs.weights(20, 200, 2)][: 1 + (name in ("avg", "sum", "var"))]
+
+    def run(x, *weights, **more):
+        return pool(x, **options, **more, **({"weights": weights[0]} if weights else {}))
+
+    assert_close(
+        with_gradients(lambda *ts: run(*ts, indices=indices), data),
+        with_gradients(lambda x, *weights: run(x[indices], *weights), data),
+    )
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_an_index_that_is_not_kept_is_neither_read_nor_checked(name, target):
+    table = torch.tensor([[math.nan], [2.0], [4.0]], requires_grad=True)
+    module = next(m for m in torchops.nn.__all__ if m.lower() == f"global{name}pool")
+    pool = getattr(torchops.nn, module)()
+    result = pool(table, [[1, 0, 0, 1], [0] * 4], indices=[[1, 0, 99, 2], [-1] * 4])
+    assert_close(result[0], pool(table[None, 1:])[0])
+    assert torch.autograd.grad(result.sum(), table)[0][0] == 0
+
+
+def test_a_nan_wins_a_gathered_maximum(target):
+    table = torch.tensor([[1.0], [math.nan], [5.0]])
+    assert torchops.global_max_pool(table, indices=[[0, 1, 2, 1]]).isnan().all()
+    assert torchops.global_max_pool(table, indices=[[0, 1, 2, 1]], return_indices=True)[1] == 1
+
+
+def test_long_gathered_sums_and_their_gradients_stay_accurate():
+    table, zeros = torch.full((1, 2), 0.1, requires_grad=True), torch.zeros(1, 2_000_000).long()
+    total = torchops.global_sum_pool(table, indices=zeros)
+    total.backward(table.detach())
+    assert_close([total, table.grad], [torch.full((1, 2), 200_000.0)] * 2, rtol=1e-5, atol=0)
+
+
+def test_a_half_precision_table_s_gradient_adds_up_in_float32(target):
+    table = torch.ones(1, 3, dtype=torch.bfloat16, requires_grad=True)
+    for pool in (torchops.global_avg_pool, torchops.global_max_pool):
+        result = pool(table, indices=torch.zeros(1000, 3).long())
+        assert torch.autograd.grad(result.sum(), table)[0].tolist() == [[1000] * 3]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_unordered_ids_go_there_and_back(target, side):
+    values, ids = torch.tensor([1, 2, 3, 4, 5]), [1, 0, 1, -1, 1]
+    padded = torchops.pad_packed(values, ids, side=side)
+    assert torchops.pack_padded(*padded, segments=ids)[0].tolist() == [1, 2, 3, 0, 5]
+    cut = torchops.pad_packed(values, ids, size=2, side=side, truncate=True)
+    assert cut[0][1].tolist() == [1, 3]
+    assert torchops.pack_padded(*cut, segments=ids)[0].tolist() == [1, 2, 3, 0, 0]
+    nothing = torchops.pad_packed(values, ids, size=0, truncate=True)
+    assert not torchops.pack_padded(*nothing, segments=ids)[0].any()
+
+
+def test_a_jagged_tensor_is_padded(device):
+    x, offsets = Inputs(device=device).data(7, 3), torch.tensor([0, 2, 2, 7], device=device)
+
+    def jagged(x, *lengths):
+        return torch.nested.nested_tensor_from_jagged(x, offsets, *lengths)
+
+    expected = with_gradients(lambda x: torchops.pad_packed(x, Segments.from_offsets(offsets)), [x])
+    assert_close(with_gradients(lambda x: torchops.pad_packed(jagged(x)), [x]), expected)
+    assert_close(torchops.pad_packed(jagged(x).transpose(1, 2))[0], expected[0][0].mT)
+    holes = jagged(x, torch.tensor([1, 0, 3], device=device))
+    assert_close(torchops.pad_packed(holes, size=2, truncate=True)[0][2], x[2:4])
+
+
+def test_windows_within_lengths_never_read_padding(target):
+    x = torch.tensor([[1, 2, math.nan, math.nan], [3, 4, 5, math.nan]])
+    for policy, expected in {
+        "wrap": [[2, 1, 2, 1], [4, 5, 3, 4]],
+        "reflect": [[2, 1, 2, 1], [4, 5, 4, 3]],
+        "clamp": [[2, 2, 2, 2], [4, 5, 5, 5]],
+        "fill": [[2, 0, 0, 0], [4, 5, 0, 0]],
+    }.items():
+        assert (
+            torchops.batch_slice(x, 1, 4, lengths=[2, 3], out_of_range=policy).tolist() == expected
+        )
