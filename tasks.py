@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent
 PINNED_TORCH = "torch==2.13.0"
 # The oldest and the newest that we support: (interpreter on PATH, requirement).
 VERSIONS = [("python3.10", "torch==2.9.0"), ("python3.13", "torch")]
+XLA_VERSION = "2.9.0"  # torch_xla needs the torch of its own version
 PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
 OFFLINE_EXAMPLES = [
     "quickstart",
@@ -20,7 +21,9 @@ OFFLINE_EXAMPLES = [
     "masked_autoencoder",
     "attentive_statistics",
     "graph_attention",
-    "policy_loss",
+    "graph_convolution",
+    "mixture_of_experts",
+    "policy_optimization",
 ]
 
 
@@ -77,8 +80,11 @@ def lint(arguments: list[str]) -> None:
 
 def examples(arguments: list[str]) -> None:
     """run the named examples, or all that download no model"""
-    python = environment("graphs", *([] if set(arguments) <= set(OFFLINE_EXAMPLES) else ["models"]))
-    for name in arguments or OFFLINE_EXAMPLES:
+    names, extras = arguments or OFFLINE_EXAMPLES, ["graphs"]
+    extras += ["trainers"] * ("policy_optimization" in names)
+    extras += ["models"] * (not set(names) <= set(OFFLINE_EXAMPLES))
+    python = environment(*extras)
+    for name in names:
         run(python, f"examples/{name}.py")
 
 
@@ -90,6 +96,14 @@ def bench(arguments: list[str]) -> None:
 def gpu(arguments: list[str]) -> None:
     """test and time an accelerator, offline, with this Python and the torch that it has"""
     run(sys.executable, "-m", "benchmarks.accelerator", *arguments)
+
+
+def xla(arguments: list[str]) -> None:
+    """run the table of cases on XLA's CPU backend, which is an install of several GB"""
+    python = environment("test", name=".venv-xla", torch=f"torch=={XLA_VERSION}")
+    run(python, "-m", "pip", "install", "--quiet", f"torch_xla=={XLA_VERSION}")
+    os.environ["PJRT_DEVICE"] = "CPU"
+    run(python, "-m", *PYTEST, "-m", "xla", "tests/test_xla.py", *arguments)
 
 
 def sweep(arguments: list[str]) -> None:
@@ -108,7 +122,20 @@ def docs(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    every = (quickstart, test, lint, examples, bench, gpu, sweep, report, docs, versions, install)
+    every = (
+        quickstart,
+        test,
+        lint,
+        examples,
+        bench,
+        gpu,
+        xla,
+        sweep,
+        report,
+        docs,
+        versions,
+        install,
+    )
     tasks = {task.__name__: task for task in every}
     parser = argparse.ArgumentParser(
         description=__doc__,

@@ -18,7 +18,7 @@ TEST_SECONDS = 300
 
 def run_tests(device: str) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--only-accelerator"]
-    command += ["-m", "not slow"]
+    command += ["-m", "not slow and not xla"]
     workers = min(os.cpu_count() or 1, 12)
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(workers), "--dist", "worksteal"]

@@ -22,6 +22,7 @@ Call = Callable[[], Any]
 _SLOW_CALL = 0.03
 # glibc returns a rival's freed memory, which may be gigabytes, during one of the next few calls.
 _WARM_UP_CALLS = 4
+_CYCLES_PER_SECOND = 2e9  # about a GPU's clock
 
 
 def bind(
@@ -95,6 +96,34 @@ def race(
     }
 
 
+def host_and_device(call: Call, device: str, count: int = 4) -> dict[str, Any]:
+    """The milliseconds that a call takes to queue, and that the device takes to run it.
+
+    On CUDA the calls queue up behind a pause, so neither side waits for the other. ``apart`` is
+    false where that did not work: the call synchronises, or filled the queue, or this is no GPU.
+    """
+    module = getattr(torch, device)
+    pause = 4 * count * _seconds(call, 1, device) + 1e-3
+    if device == "cuda":
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int(pause * _CYCLES_PER_SECOND))
+        first.record()
+    begin = time.perf_counter()
+    for _ in range(count):
+        call()
+    host = time.perf_counter() - begin
+    apart = device == "cuda" and not first.query()
+    if device == "cuda":
+        last.record()
+    module.synchronize()
+    busy = first.elapsed_time(last) if device == "cuda" else (time.perf_counter() - begin) * 1e3
+    return {
+        "host_ms": round(host * 1e3 / count, 4),
+        "device_ms": round(busy / count, 4),
+        "apart": apart,
+    }
+
+
 def peak_mib(call: Call, device: str) -> float:
     """The most that PyTorch has allocated at once during a call, beyond its inputs."""
     if device == "cuda":
@@ -125,6 +154,7 @@ def describe(device: str) -> dict[str, Any]:
         "tensorflow_cpu",
         "torch_scatter",
         "torch-geometric",
+        "trl",
     )
     versions = {d.name: d.version for d in metadata.distributions() if d.name in wanted}
     return {

@@ -129,3 +129,39 @@ def stacking(shape: tuple[int, ...], like: Tensor) -> Problem:
         lambda *e: torchops.stack_padded(e)[0],
         {"pad_sequence": padded_with_mask},
     )
+
+
+def crops(shape: tuple[int, ...], like: Tensor) -> Problem:
+    """32 crops of 32 by 32 from each image."""
+    rows = torch.arange(shape[0], device=like.device)[:, None]
+
+    def by_unfolding(x: Tensor, starts: Tensor) -> Tensor:
+        return x.unfold(2, 32, 1).unfold(3, 32, 1)[rows, :, starts[..., 0], starts[..., 1]]
+
+    return Problem(
+        [values(shape, like)],
+        [torch.randint(shape[2] - 31, (shape[0], 32, 2), device=like.device)],
+        lambda x, starts: torchops.batch_slice(x, starts, (32, 32), dim=(2, 3)),
+        {"unfold": by_unfolding},
+    )
+
+
+def paged_write(shape: tuple[int, ...], like: Tensor) -> Problem:
+    """32 slots, of which a quarter are -1."""
+
+    def by_mask(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
+        live = slots >= 0
+        cache[slots[live]] = new[live]
+        return cache
+
+    slots = torch.randperm(shape[0])[:32]
+    slots[::4] = -1
+    return Problem(
+        [values(shape, like), values((32, *shape[1:]), like)],
+        [slots.to(like.device)],
+        lambda cache, new, slots: torchops.batch_scattering_(
+            cache, slots, new, 0, 0, ignore_index=-1
+        ),
+        {"boolean indexing": by_mask},
+        in_place=True,
+    )

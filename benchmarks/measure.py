@@ -45,7 +45,7 @@ def _functions(setting: Setting, problem: Problem, device: str) -> dict[str, Fun
     functions |= {f"idiom: {name}": idiom for name, idiom in problem.idioms.items()}
     if setting.rivals:
         functions |= problem.rivals
-        if problem.foreign:
+        if problem.foreign or problem.compiles:
             functions["torch.compile"] = torch.compile(next(iter(problem.idioms.values())))
     if device != "cpu" or setting.scale == "quick":
         functions |= {f"candidate: {name}": each for name, each in problem.candidates.items()}
@@ -79,8 +79,11 @@ def measure(setting: Setting, device: str, rounds: int) -> dict[str, Any]:
         del ours
 
     times = harness.race(calls | outsiders, rounds, device)
-    for name in list(calls)[:2] if device != "mps" else ():
-        times[name]["mib"] = harness.peak_mib(calls[name], device)
+    for name, call in calls.items():
+        if device != "mps":
+            times[name]["mib"] = harness.peak_mib(call, device)
+        if device != "cpu" or setting.scale == "quick":
+            times[name] |= harness.host_and_device(call, device)
     return {**setting._asdict(), "contenders": times}
 
 

@@ -160,3 +160,37 @@ def softmax(shape: Shape, like: Tensor) -> Problem:
         "add": lambda x, m: (x + keys(m).to(x.dtype).log()).softmax(-1),
     }
     return Problem([values(shape, like)], [mask], torchops.masked_softmax, idioms)
+
+
+def log_softmax(shape: Shape, like: Tensor) -> Problem:
+    idioms = {"log_softmax": lambda x: x.log_softmax(-1)}
+    return Problem([values(shape, like)], [], torchops.masked_log_softmax, idioms)
+
+
+def product(shape: Shape, like: Tensor) -> Problem:
+    return Problem(
+        [1 + values(shape, like) / 64],
+        [right_padding(shape, (1,), like)],
+        torchops.global_prod_pool,
+        {"prod": lambda x, mask: x.masked_fill(~mask[..., None], 1).prod(1)},
+        compiles=True,
+    )
+
+
+def attentive(shape: Shape, like: Tensor) -> Problem:
+    """The weighted mean and deviation of ``(B, C, T)`` audio, with a weight for each value."""
+    mask = right_padding(shape, (2,), like)
+
+    def ours(x: Tensor, weights: Tensor) -> Tensor:
+        pools = torchops.global_avg_pool, torchops.global_std_pool
+        return torch.cat([pool(x, mask, dim=2, weights=weights) for pool in pools], 1)
+
+    def idiom(x: Tensor, weights: Tensor) -> Tensor:
+        w = weights * mask[:, None]
+        w = w / w.sum(2, True)
+        mean = (w * x).sum(2)
+        return torch.cat([mean, (w * (x - mean[..., None]).square()).sum(2).sqrt()], 1)
+
+    return Problem(
+        [values(shape, like), values(shape, like).sigmoid()], [], ours, {"multiply": idiom}
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from benchmarks import indexed, packed, padded
+from benchmarks import gathered, indexed, packed, padded, training
 from benchmarks.problem import Problem
 
 
@@ -22,8 +22,11 @@ LARGE, MEDIUM, TINY = (64, 512, 768), (32, 128, 384), (8, 32, 64)
 IMAGES, AUDIO = (32, 256, 56, 56), (16, 512, 3000)
 # Segments, their length, and channels.
 SEQUENCES, GRAPHS, EDGES = (64, 512, 768), (2048, 60, 128), (20_000, 16, 64)
+LOGITS, TOKENS = (8, 128, 50_257), (64, 2048)
 
 WORKLOADS = [
+    Workload("label log-probabilities", training.log_probabilities(), LOGITS, halves=True),
+    Workload("message passing", gathered.message_passing, (20_000, 20, 64), scales=True),
     Workload("average, large", padded.pool("avg"), LARGE, halves=True, scales=True),
     Workload("max, large", padded.pool("max"), LARGE, halves=True, scales=True),
     Workload("std, large", padded.pool("std"), LARGE, halves=True),
@@ -36,6 +39,24 @@ WORKLOADS = [
     Workload("scatter", indexed.scattering, (64, 196, 768)),
     Workload("last token", padded.last_token, LARGE, False),
     Workload("weighted average, large", padded.weighted, LARGE),
+    Workload(
+        "label log-probabilities, masked", training.log_probabilities(True), LOGITS, halves=True
+    ),
+    Workload("label log-probabilities, entropy", training.with_entropy, LOGITS),
+    Workload("entropy", training.entropy, (256, 4096)),
+    Workload("returns", training.returns(holes=False), TOKENS, False, scales=True),
+    Workload("returns, with holes", training.returns(holes=True), TOKENS, False),
+    Workload("standardize", training.standardize, MEDIUM, scales=True),
+    Workload("shift", training.shift, TOKENS, False, scales=True),
+    Workload("repad", training.repad, TOKENS, False),
+    Workload("top-k", training.top_k, (256, 4096), False, scales=True),
+    Workload("product", padded.product, MEDIUM),
+    Workload("embedding bags", gathered.bags, (1024, 100, 128)),
+    Workload("overlapping spans", gathered.spans, (8192, 768), False),
+    Workload("crops", indexed.crops, (16, 3, 224, 224), False),
+    Workload("paged cache write", indexed.paged_write, (16_384, 8, 128), False),
+    Workload("attentive statistics", padded.attentive, (32, 1536, 200)),
+    Workload("log-softmax, no mask", padded.log_softmax, (256, 32_000), False, halves=True),
     Workload("average, medium", padded.pool("avg"), MEDIUM, halves=True),
     Workload("max, medium", padded.pool("max"), MEDIUM, halves=True),
     Workload("std, medium", padded.pool("std"), MEDIUM),

@@ -47,8 +47,7 @@ def with_torchops(model, batch):
         h = layer.lin(x).view(-1, HEADS, WIDTH)
         scores = (h * layer.att_src).sum(2)[source] + (h * layer.att_dst).sum(2)[target]
         attention = torchops.masked_softmax(leaky_relu(scores, 0.2), segments=incoming)
-        messages = torchops.gathering(h, source)
-        x = torchops.global_sum_pool(messages, segments=incoming, weights=attention)
+        x = torchops.global_sum_pool(h, indices=source, segments=incoming, weights=attention)
         x = elu(x.flatten(1) + layer.bias)
     readout = [p(x, segments=graphs) for p in (torchops.global_avg_pool, torchops.global_max_pool)]
     return model.classify(torch.cat(readout, 1))

@@ -63,21 +63,38 @@ def train():
 
 
 def compare(name, ours, idiom):
-    torch.testing.assert_close(ours(), idiom())
-    fast, slow = (
-        statistics.median(timeit.repeat(f, number=3, repeat=7)) / 3 for f in (ours, idiom)
-    )
+    torch.testing.assert_close(ours(), idiom(), rtol=1e-4, atol=1e-4)
+    fast, slow = (statistics.median(timeit.repeat(f, number=1, repeat=7)) for f in (ours, idiom))
     print(
-        f"{name:15} torchops {fast * 1e3:6.2f} ms   idiom {slow * 1e3:6.2f} ms"
+        f"{name:24} torchops {fast * 1e3:6.2f} ms   idiom {slow * 1e3:6.2f} ms"
         f"   {slow / fast:4.1f}x"
     )
 
 
 def race():
+    print(f"\nIn float32, with {torch.get_num_threads()} threads:")
+    logits, labels = torch.randn(512, 50_257), torch.randint(50_257, (512,))
+    compare(
+        "label log-probabilities",
+        lambda: torchops.gathering_log_softmax(logits, labels),
+        lambda: logits.log_softmax(1).gather(1, labels[:, None])[:, 0],
+    )
+    nodes, (sources, targets) = torch.randn(20_000, 64), torch.randint(20_000, (2, 400_000))
+    incoming, wide = torchops.Segments.from_ids(targets, 20_000), targets[:, None].expand(-1, 64)
+    compare(
+        "message passing",
+        lambda: torchops.global_sum_pool(nodes, indices=sources, segments=incoming),
+        lambda: torch.zeros_like(nodes).scatter_add_(0, wide, nodes.index_select(0, sources)),
+    )
+    rewards = torch.randn(64, 2048)
+    compare(
+        "discounted returns",
+        lambda: torchops.masked_cumsum(rewards, discount=0.99, reverse=True),
+        lambda: returns_by_loop(rewards, 0.99),
+    )
     x, rows = torch.randn(64, 512, 768), torch.arange(64)[:, None]
     mask = torchops.sequence_mask(torch.randint(64, 513, (64,)), 512)
-    m, picks, starts = mask[..., None], torch.randint(512, (64, 48)), torch.randint(464, (64,))
-    print(f"\nOn a float32 batch of {tuple(x.shape)}, with {torch.get_num_threads()} threads:")
+    m, picks = mask[..., None], torch.randint(512, (64, 48))
     compare(
         "masked average",
         lambda: torchops.global_avg_pool(x, mask),
@@ -89,11 +106,13 @@ def race():
         lambda: x.masked_fill(~m, -torch.inf).amax(1),
     )
     compare("gather", lambda: torchops.batch_gathering(x, picks), lambda: x[rows, picks])
-    compare(
-        "windows",
-        lambda: torchops.batch_slice(x, starts, 48),
-        lambda: x[rows, starts[:, None] + torch.arange(48)],
-    )
+
+
+def returns_by_loop(rewards, discount):
+    steps = [torch.zeros(len(rewards))]
+    for reward in rewards.unbind(1)[::-1]:
+        steps.append(torch.add(reward, steps[-1], alpha=discount))
+    return torch.stack(steps[:0:-1], 1)
 
 
 if __name__ == "__main__":

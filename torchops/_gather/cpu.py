@@ -122,13 +122,21 @@ def scatter(input: Tensor, writes: Writes) -> Tensor:
 
 
 def scatter_(input: Tensor, writes: Writes) -> Any:
-    """One ``scatter_``, which writes each line in order. All lines must skip the same writes."""
+    """One ``scatter_``, which writes each line in order, but cannot skip a write."""
     index, live, updates, dim, _ = writes
-    updates = tensors.raw(updates)
-    if live is not None and live.numel() == live.shape[dim]:
-        kept = live.view(-1).nonzero().view(-1)
-        index, updates = index.index_select(dim, kept), updates.index_select(dim, kept)
-    elif live is not None and not live.all():
+    if live is not None and not live.all():
         return NotImplemented
-    tensors.raw(input).scatter_(dim, index.expand(updates.shape), updates)
+    tensors.raw(input).scatter_(dim, index.expand(updates.shape), tensors.raw(updates))
     return None
+
+
+def copy_rows_(input: Tensor, writes: Writes) -> None:
+    """For an index that all rows share. ``index_copy_`` writes in any order, so no place twice."""
+    index, live, updates, dim, _ = writes
+    places = index.flatten().tolist()
+    wanted = [True] * len(places) if live is None else live.flatten().tolist()
+    last = {place: number for number, place in enumerate(places) if wanted[number]}
+    targets, sources = torch.from_numpy(np.array([list(last), list(last.values())], np.int64))
+    rows = tensors.indexable(updates)
+    rows = rows if len(last) == len(places) else rows.index_select(dim, sources)
+    tensors.indexable(input).index_copy_(dim, targets, rows)

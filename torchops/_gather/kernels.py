@@ -19,6 +19,8 @@ MIN_ROW_WIDTH = 8
 MIN_LINE_READS = 8
 # Elements that a row's lines write between them. More than this fall out of the cache.
 MAX_STRIDED_OUTPUT = 2**15
+# Elements in each write. Narrower ones are not worth a step of Python each.
+MIN_COPIED_WIDTH = 128
 # Reads in all. With fewer, sorting them for the backward pass costs more than it saves.
 MIN_SORTED_READS = 2**16
 
@@ -111,6 +113,12 @@ COMBINE: Table[Plan] = Table(
 # In place with a `reduce`, the portable kernel runs.
 OVERWRITE_IN_PLACE: Table[Plan] = Table(
     "overwrite in place",
+    Kernel(
+        "index_copy",
+        cpu.copy_rows_,
+        can=lambda plan: not plan.grad and math.prod(plan.index[: plan.batch_dims]) == 1,
+        pays=lambda plan: plan.width >= MIN_COPIED_WIDTH,
+    ),
     Kernel("direct", cpu.scatter_, can=lambda plan: not plan.grad),
     portable=portable.scatter_,
 )

@@ -34,6 +34,7 @@ class Groups:
     plan: Plan
     mask_shape: Shape | None  # of `given_mask`
     slots_shape: Shape | None = None
+    _count: Tensor | None = None
     _divisor: Tensor | None = None
 
     def given_mask(self) -> Any:

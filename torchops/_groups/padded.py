@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import dtypes, masks, runtime, shapes, tensors
 from torchops._groups.groups import Groups, Order
 from torchops._groups.plan import Plan
 
@@ -49,7 +50,9 @@ class Padded(Groups):
         if self._mask is None:
             length = shapes.product([plan.shape[dim] for dim in plan.dims])
             return torch.full([1] * len(plan.shape), length, device=plan.device)
-        return self._along_groups(self._mask).sum(plan.dims, True)
+        if self._count is None:
+            self._count = self._along_groups(self._mask).sum(plan.dims, True)
+        return self._count
 
     def divisor(self) -> Tensor:
         plan, counted = self.plan, self._lengths is None and self._mask is not None
@@ -106,7 +109,6 @@ class Padded(Groups):
 
 def _has_holes(mask: Tensor, dim: int) -> bool:
     """Whether some row keeps more than one run of positions."""
-    size = mask.shape[dim]
-    later_starts = mask.narrow(dim, 1, size - 1) & ~mask.narrow(dim, 0, size - 1)
-    runs = int(later_starts.count_nonzero()) + int(mask.select(dim, 0).count_nonzero())
-    return runs > int(mask.amax(dim).count_nonzero())
+    kept = masks.as_bytes(mask).numpy().view(bool).swapaxes(0, dim)
+    runs = np.count_nonzero(kept[1:] > kept[:-1]) + np.count_nonzero(kept[0])
+    return bool(runs > np.count_nonzero(kept.any(0)))

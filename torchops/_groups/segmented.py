@@ -25,7 +25,6 @@ class Segmented(Groups):
         self.slots_shape = self._aligned_shape(given._slots.shape)
         self._slots: Tensor | None = None
         self._in_segment: Tensor | None = None
-        self._count: Tensor | None = None
 
     def _aligned_shape(self, shape: Any) -> tuple[int, ...]:
         rest = shapes.along(len(self.plan.shape), self._dim, shape[-1])[len(shape) - 1 :]

@@ -61,7 +61,6 @@ class Sharded(Groups):
         self._starts = [split.offset(dim, size) for dim, size in zip(dims, sizes, strict=True)]
         self._own = [local.plan.shape[dim] for dim in dims]
         self._has_part = has_part  # if not, `local` is one position of padding
-        self._count: Tensor | None = None
 
     def given_mask(self) -> Any:
         return self._local.given_mask()

@@ -1,5 +1,6 @@
 """From a padded batch to its elements or to a packed one, and back."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
     for dim, lines in zip(dims, _kept_lines(op, mask), strict=True):
         kept = arguments.on_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
         # tolist fails under torch.func in torch 2.9.
-        per_row = kept.split([int(count) for count in lines.sum(1)]) if elements else ()
+        ends = [0, *[int(end) for end in lines.sum(1).cumsum(0)]]
+        # XLA ends the process if an index comes from split.
+        per_row = [kept.narrow(0, start, end - start) for start, end in pairwise(ends)]
         elements = [e.index_select(dim, index) for e, index in zip(elements, per_row, strict=True)]
     return [tensors.restored(element, batch.dtype) for element in elements]
 

@@ -14,15 +14,17 @@ _BLOCK_NUMEL = 2**18
 def _fused(job: Job, scores: Tensor, dtype: torch.dtype) -> Tensor:
     """The kernels widen half precision and round once, except for the CPU's logarithm."""
     (dim,), log = job.dims, job.how == "log_softmax"
-    fused = torch.log_softmax if log else torch.softmax
+    fused: Any = torch.log_softmax if log else torch.softmax
     if dtype == job.dtype and (dtype == job.acc_dtype or not (log and scores.is_cpu)):
         return fused(scores, dim, dtype=dtype)
     if job.route != "cpu" or job.numel <= _BLOCK_NUMEL or not scores.is_contiguous():
         return tensors.to(fused(scores, dim, dtype=job.acc_dtype), dtype)
     result, rows = torch.empty_like(scores, dtype=dtype), scores.view(-1, *job.shape[dim:])
     step = max(_BLOCK_NUMEL * len(rows) // job.numel, 1)
+    buffer = torch.empty_like(rows[:step], dtype=job.acc_dtype)
     for block, out in zip(rows.split(step), result.view_as(rows).split(step), strict=True):
-        out.copy_(fused(block.to(job.acc_dtype), 1))
+        wide = (buffer if len(block) == len(buffer) else buffer[: len(block)]).copy_(block)
+        out.copy_(fused(wide, 1, out=wide))
     return result
 
 

@@ -96,7 +96,9 @@ def _softmax(
 
     # A group of nothing but -inf counts as padding. One with +inf is NaN throughout, as in PyTorch.
     peak = tensors.to(groups.reduce(input.detach(), "amax"), types[1])
-    scores = groups.fill(input - groups.broadcast(peak.nan_to_num(0, torch.inf, 0)), -torch.inf)
+    scores = groups.fill(
+        input - groups.broadcast(peak.clamp_min(torch.finfo(peak.dtype).min)), -torch.inf
+    )
     terms = scores.exp()
     total = groups.reduce(terms, "sum")
     total = total + (total == 0)

@@ -85,7 +85,9 @@ def _standardized(
     deviations = input - groups.broadcast(center)
     if runtime.may_need_grad(input):  # or padding's NaN would reach the scale's gradient
         deviations = groups.fill(deviations)
-    result = torch.addcmul(groups.broadcast(-shift * scale), deviations, groups.broadcast(scale))
+    out = deviations if groups.plan.route == "cpu" and not deviations.requires_grad else None
+    level = groups.broadcast(-shift * scale)
+    result = torch.addcmul(level, deviations, groups.broadcast(scale), out=out)
     saved = center, shift, scale, deviation, mass, divisor
     return groups.fill(tensors.to(result, input.dtype)), *saved
 

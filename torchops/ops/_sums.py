@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import tensors
+from torchops._core import bounds, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
@@ -153,7 +153,7 @@ def _product(groups: Groups, input: Tensor, _: None) -> Answer:
 def _without_zeros(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Where the zeros are, the input with ones for them, its product, and how many there were."""
     zero = input == 0
-    base = torch.where(zero, 1, input.detach())
+    base = groups.where(~zero, input.detach(), 1)
     return zero, base, groups.reduce(base, "prod"), groups.reduce(zero, "sum")
 
 
@@ -162,8 +162,8 @@ def _product_gradient(groups: Groups, input: Tensor, grad: Tensor) -> Tensor:
     zero, base, others, count = _without_zeros(groups, input)
     slope = groups.broadcast(grad * others.conj()) / base.conj()
     # Only a group with no zero, or the one zero of a group, has a slope.
-    sloped = groups.broadcast(count) == zero
-    return groups.fill(torch.where(sloped, tensors.to(slope, input.dtype), 0))
+    sloped = bounds.both(groups.mask(), groups.broadcast(count) == zero)
+    return groups.where(sloped, tensors.to(slope, input.dtype), 0)
 
 
 def _smooth_product(groups: Groups, input: Tensor) -> Tensor:

@@ -1,0 +1,150 @@
+"""The helpers of language-model trainers, beside the idioms and TRL's own."""
+
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import torchops
+from benchmarks.padded import right_padding
+from benchmarks.problem import Function, Problem, values
+
+Shape = tuple[int, ...]
+DISCOUNT = 0.99
+
+
+def _trl(**rivals: Callable[..., Tensor]) -> dict[str, Function]:
+    """Each rival takes TRL's helpers first."""
+    if not importlib.util.find_spec("trl"):
+        return {}
+    from trl.trainer import utils
+
+    return {name: lambda *given, f=f: f(utils, *given) for name, f in rivals.items()}
+
+
+def log_probabilities(masked: bool = False) -> Callable[[Shape, Tensor], Problem]:
+    def build(shape: Shape, like: Tensor) -> Problem:
+        labels = torch.randint(shape[2], shape[:2], device=like.device)
+        mask = right_padding(shape, (1,), like) if masked else None
+
+        def idiom(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+            picked = x.log_softmax(2, dtype=dtype).gather(2, labels[..., None])[..., 0]
+            return (picked if mask is None else picked * mask).to(x.dtype)
+
+        problem = Problem(
+            [values(shape, like)],
+            [],
+            lambda x: torchops.gathering_log_softmax(x, labels, mask),
+            {"log_softmax": idiom},
+            _trl(TRL=lambda trl, x: trl.selective_log_softmax(x, labels, row_mask=mask)),
+            compiles=True,
+        )
+        if like.dtype != torch.float32:
+            problem.idioms["in float32"] = lambda x: idiom(x, torch.float32)
+        return problem
+
+    return build
+
+
+def with_entropy(shape: Shape, like: Tensor) -> Problem:
+    labels = torch.randint(shape[2], shape[:2], device=like.device)
+
+    def idiom(x: Tensor) -> Tensor:
+        log_p = x.log_softmax(2)
+        return torch.cat(
+            [log_p.gather(2, labels[..., None])[..., 0], -(log_p.exp() * log_p).sum(2)]
+        )
+
+    return Problem(
+        [values(shape, like)],
+        [],
+        lambda x: torch.cat(torchops.gathering_log_softmax(x, labels, return_entropy=True)),
+        {"log_softmax": idiom},
+        _trl(TRL=lambda trl, x: torch.cat(trl.selective_log_softmax_and_entropy(x, labels))),
+        compiles=True,
+    )
+
+
+def entropy(shape: Shape, like: Tensor) -> Problem:
+    def idiom(x: Tensor, mask: Tensor) -> Tensor:
+        log_p = x.masked_fill(~mask, -1e4).log_softmax(1)
+        return -(log_p.exp() * log_p).sum(1)
+
+    given = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(*given, torchops.masked_entropy, {"log_softmax": idiom}, compiles=True)
+
+
+def returns(holes: bool) -> Callable[[Shape, Tensor], Problem]:
+    def build(shape: Shape, like: Tensor) -> Problem:
+        mask = (torch.rand(shape) < 0.7).to(like.device) if holes else None
+
+        def loop(rewards: Tensor) -> Tensor:
+            running, steps = rewards.new_zeros(len(rewards)), []
+            for t, reward in reversed(list(enumerate(rewards.unbind(1)))):
+                step = torch.add(reward, running, alpha=DISCOUNT)
+                running = step if mask is None else torch.where(mask[:, t], step, running)
+                steps.append(running)
+            result = torch.stack(steps[::-1], 1)
+            return result if mask is None else result * mask
+
+        return Problem(
+            [values(shape, like)],
+            [],
+            lambda x: torchops.masked_cumsum(x, mask, discount=DISCOUNT, reverse=True),
+            {"loop": loop},
+        )
+
+    return build
+
+
+def standardize(shape: Shape, like: Tensor) -> Problem:
+    def two_passes(x: Tensor, mask: Tensor) -> Tensor:
+        m = mask[..., None]
+        count = m.sum(1, True)
+        deviations = (x - (x * m).sum(1, True) / count) * m
+        return deviations * (deviations.square().sum(1, True) / count + 1e-5).rsqrt()
+
+    given = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(*given, torchops.masked_standardize, {"two passes": two_passes}, compiles=True)
+
+
+def shift(shape: Shape, like: Tensor) -> Problem:
+    """Unlike ours, the idiom is wrong for a mask with holes."""
+
+    def roll(x: Tensor, mask: Tensor) -> Tensor:
+        keep = mask & mask.roll(-1, 1)
+        keep[:, -1] = False
+        return torch.where(keep, x.roll(-1, 1), 0)
+
+    given = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(
+        *given, lambda x, m: torchops.masked_shift(x, m, by=-1), {"roll": roll}, compiles=True
+    )
+
+
+def repad(shape: Shape, like: Tensor) -> Problem:
+    def by_sorting(x: Tensor, mask: Tensor) -> Tensor:
+        order = (~mask).argsort(dim=1, stable=True)
+        return x.gather(1, order) * mask.gather(1, order)
+
+    left = right_padding(shape, (1,), like).flip(1)
+    left[0] = True  # TRL cuts off the columns that no row uses
+    return Problem(
+        [values(shape, like) * left],
+        [left],
+        lambda x, mask: torchops.repad(x, mask)[0],
+        {"argsort": by_sorting},
+        _trl(TRL=lambda trl, x, mask: trl.flush_left(mask.long(), x)[1]),
+        compiles=True,
+    )
+
+
+def top_k(shape: Shape, like: Tensor) -> Problem:
+    return Problem(
+        [values(shape, like)],
+        [right_padding(shape, (1,), like)],
+        lambda x, mask: torchops.masked_topk(x, mask, k=16)[0],
+        {"topk": lambda x, mask: x.masked_fill(~mask, -torch.inf).topk(16)[0]},
+        compiles=True,
+    )
