@@ -16,14 +16,20 @@ from benchmarks.workloads import BY_NAME
 ROOT = Path(__file__).parents[1]
 USUAL = ("float32", "1x", "default")
 HEADLINES = {
+    "label log-probabilities": "label log-probabilities",
+    "label log-probabilities + backward": "the same with backward",
+    "message passing": "message passing",
+    "message passing + backward": "the same with backward",
+    "returns": "discounted returns",
     "average, large": "masked average",
     "max, large": "masked max",
-    "std, large": "masked std",
     "token gather": "token gather",
-    "segment average, edges": "segment average, unordered",
+    "top-k": "masked top 16",
     "segment max, sequences": "segment max, ordered",
     "average, tiny": "masked average, tiny",
 }
+
+RIVALS = ("TRL", "PyG", "torch.compile")
 
 Row = dict[str, Any]
 
@@ -47,6 +53,13 @@ def label(row: Row) -> str:
 
 def ours(row: Row, key: str = "ms") -> float:
     return row["contenders"]["torchops"][key]
+
+
+def memory(row: Row) -> list[str]:
+    """Our peak, and the usual idiom's."""
+    return [
+        f"{each['mib']:.{1 if each['mib'] < 10 else 0}f}" for each in row["contenders"].values()
+    ][:2]
 
 
 def select(rows: list[Row], **wanted: Any) -> list[Row]:
@@ -79,19 +92,36 @@ def main_table(rows: list[Row]) -> str:
             f"{ours(row):.3g}",
             times(speedup(row, "usual")),
             *[times(each and speedup(each)) for each in (row, both, half, twin(rows, row))],
+            " / ".join(memory(row)),
         ]
 
     header = ["Workload", "ms", "Usual", "Fastest", "With backward", "bfloat16", "Default malloc"]
-    return table(header, map(cells, select(rows, allocator="keep", backward=False)))
+    return table([*header, "MiB"], map(cells, select(rows, allocator="keep", backward=False)))
 
 
 def headline_table(rows: list[Row]) -> str:
     lines = []
     for name, title in HEADLINES.items():
-        (row,) = select(rows, workload=name, allocator="keep", backward=False)
+        (row,) = [row for row in select(rows, allocator="keep") if label(row) == name]
         ratios = [times(speedup(row, over)) for over in ("usual", "idiom")]
-        lines.append([title, f"`{BY_NAME[name].shape}`", *ratios])
-    return table(["Call", "Shape", "Against the usual idiom", "Against the fastest"], lines)
+        lines.append([title, f"`{BY_NAME[row['workload']].shape}`", *ratios, *memory(row)])
+    return table(["Call", "Shape", "Usual", "Fastest", "Our MiB", "Usual MiB"], lines)
+
+
+def rival_table(rows: list[Row]) -> str:
+    """The ops for which another library has a helper."""
+    lines = []
+    for row in select(rows, rivals=True):
+        found = {name: each for name, each in row["contenders"].items() if name in RIVALS}
+        if found.keys() - {"torch.compile"}:
+            cells = [
+                f"{times(found[name]['ms'] / ours(row))}, {found[name]['mib']:.0f} MiB"
+                if name in found
+                else ""
+                for name in RIVALS
+            ]
+            lines.append([label(row), f"{ours(row):.3g}", memory(row)[0], *cells])
+    return table(["Workload", "ms", "MiB", *RIVALS], lines)
 
 
 def sweep_summary(cells: list[Row]) -> str:
@@ -149,6 +179,7 @@ def rewritten(text: str, results: Row, sweep: Row) -> str:
         "machine": machine_line(results["machine"]),
         "headlines": headline_table(rows),
         "main": main_table(rows),
+        "rivals": rival_table(rows),
         "sweep": sweep_summary(sweep["rows"]),
     }
     return re.sub(

@@ -48,6 +48,7 @@ def pytest_addoption(parser):
     parser.addoption("--differential", type=int, default=360, metavar="N", help="seeds to run")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k, which spares the work for what they drop
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _repeats_kernels(item)]
     if config.getoption("--only-accelerator"):

@@ -24,10 +24,10 @@ def for_each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-def sampled(cases, names):
-    """``for_each``, with all but the named cases left to the thorough tier."""
-    marked = [pytest.param(c, marks=[pytest.mark.thorough] * (c.name not in names)) for c in cases]
-    return pytest.mark.parametrize("case", marked, ids=str)
+def some(name, values, usual, **options):
+    """Parametrize, with all values but those named in ``usual`` left to the thorough tier."""
+    marked = [pytest.param(v, marks=[pytest.mark.thorough] * (str(v) not in usual)) for v in values]
+    return pytest.mark.parametrize(name, marked, ids=str, **options)
 
 
 def listed(result):

@@ -25,7 +25,8 @@ def public_api():
         module = getattr(torchops.nn, name)
         lines += [f"nn.{name}{signature(module)}", f"nn.{name}.forward{signature(module.forward)}"]
     makers = [name for name in vars(torchops.Segments) if name.startswith("from_")]
-    return lines + [f"Segments.{n}{signature(getattr(torchops.Segments, n))}" for n in makers]
+    methods = [*makers, "broadcast", "to"]
+    return lines + [f"Segments.{n}{signature(getattr(torchops.Segments, n))}" for n in methods]
 
 
 def test_names_and_signatures():
@@ -71,7 +72,7 @@ def test_modules_pass_on_dtype_and_return_indices():
     assert [t.item() for t in torchops.nn.GlobalMaxPool(return_indices=True)(x)] == [4, 1]
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
 def test_every_call_that_a_release_took_still_binds(release):
     """Positional parameters keep their places, and all keep their names and defaults."""
     now = dict(line.rstrip(")").split("(", 1) for line in public_api())
@@ -81,8 +82,22 @@ def test_every_call_that_a_release_took_still_binds(release):
         assert set(old.split(", ")) <= set(now[name].split(", "))
 
 
-def test_pickled_segments_load():
-    stored = pickle.loads((DATA / "segments-0.2.pickle").read_bytes())
+@pytest.mark.parametrize("release", ["0.2", "0.3"])
+def test_pickled_modules_keep_their_newer_options_and_functions_their_paths(release):
+    stored = pickle.loads((DATA / f"modules-{release}.pickle").read_bytes())
+    x = torch.tensor([[[1.0], [4.0]]])
+    assert stored["GlobalAvgPool"](x).dtype == torch.float64
+    assert [t.item() for t in stored["GlobalMaxPool"](x)] == [4, 1]
+    assert stored["GlobalLastPool"](x[0], indices=[[1, 0]]).tolist() == [[1]]
+    assert all(each is getattr(torchops, each.__name__) for each in stored.pop("functions"))
+    assert all(
+        type(each) is getattr(torchops.nn, name) and len(each(x)) for name, each in stored.items()
+    )
+
+
+@pytest.mark.parametrize("release", ["0.2", "0.3"])
+def test_pickled_segments_load(release):
+    stored = pickle.loads((DATA / f"segments-{release}.pickle").read_bytes())
     x = torch.tensor([1, 2, 4])
     sums = {
         name: torchops.global_sum_pool(x, segments=each).tolist() for name, each in stored.items()

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, loss, run_python, sampled, spoiled, with_gradients
+from tests.helpers import for_each, loss, run_python, some, spoiled, with_gradients
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
 # All different, since PyTorch takes sizes that are equal at first to be equal for good. The last
@@ -54,7 +54,11 @@ def check_compiled(case, backend, device):
     assert counts[-1] == (counts[1] if case.op == "masked_cumsum" else 1)
 
 
-@sampled(STATIC, ["batch_gathering", "global_avg_pool", "global_max_pool-segments", "batch_slice"])
+@some(
+    "case",
+    STATIC,
+    ["batch_gathering", "global_avg_pool"],
+)
 def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)
 

@@ -93,7 +93,8 @@ def keep_row_shards(rank):
         return distribute_tensor(tensor, mesh, [placement])
 
     def covered(case):
-        reads = case.op.startswith(("batch_gathering", "global_")) or case.op == "batch_slice"
+        reads = case.op.startswith(("batch_gathering", "global_", "masked_entropy"))
+        reads = reads or case.op == "batch_slice"
         return (
             reads
             and not any(word in case.name for word in ("segments", "gathered"))
@@ -220,8 +221,9 @@ def pool_across_shards(rank):
         lambda: torchops.masked_shift(shards, by=1),
         lambda: torchops.masked_topk(shards, k=1),
         lambda: torchops.repad(shards, torch.ones(4, 3)),
+        lambda: torchops.global_sum_pool(shards, indices=[[0]]),
     ):
-        with pytest.raises(TypeError, match="DTensors are not supported"):
+        with pytest.raises(TypeError, match=r"DTensors are not supported|plain dense tensor"):
             refused()
 
     x, ids = Inputs(6, 5, 4).data(6, 4), [0, 2, 2, -1, 0, 2]

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, listed, sampled, spoiled, with_gradients
+from tests.helpers import for_each, listed, some, spoiled, with_gradients
 from tests.table import BY_NAME, STATIC, Inputs
 
 TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
@@ -43,7 +43,11 @@ def export(case, **options):
     ), others
 
 
-@sampled(STATIC, ["batch_gathering", "global_std_pool", "global_max_pool-segments", "batch_slice"])
+@some(
+    "case",
+    STATIC,
+    ["batch_gathering", "global_std_pool", "global_max_pool-segments", "batch_slice"],
+)
 def test_export(case, device):
     program, tensors = export(case, device=device)
     assert "torchops" not in str(program.graph)

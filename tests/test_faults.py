@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, on_route, with_gradients
+from tests.helpers import for_each, on_route, some, with_gradients
 from tests.table import CASES, Inputs
 from torchops import Segments
 from torchops._core import arguments, runtime
@@ -99,7 +99,7 @@ def test_a_correction_of_nan_is_refused(pool):
         pool(torch.ones(1, 3, 1), correction=math.nan)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@some("compiled", [False, True], ["False"])
 @pytest.mark.parametrize("name", ["global_avg_pool", "global_max_pool", "masked_softmax"])
 def test_segments_made_in_inference_mode(name, compiled):
     makers = [
@@ -137,6 +137,7 @@ def test_a_jagged_input_and_mask_that_were_moved_apart():
         torchops.masked_softmax(jagged(x, [0, 2, 3]))
 
 
+@pytest.mark.thorough
 def test_spans_do_not_compile_again_for_each_size():
     def pool(x, starts, ends):
         return torchops.global_sum_pool(x, segments=Segments.from_spans(starts, ends, x.shape[0]))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torchops
 from tests import oracle
-from tests.helpers import KERNELS, assert_matches, leaves, listed, on_route, to_numpy
+from tests.helpers import KERNELS, assert_matches, leaves, listed, on_route, some, to_numpy
 from tests.table import CASES, Inputs
 
 OURS = (TypeError, ValueError, IndexError)
@@ -152,7 +152,7 @@ def mask_shapes(draw, shape, dims):
     return draw(some_ones(draw(st.sampled_from(choices))))
 
 
-@pytest.mark.parametrize("name", POOLS)
+@some("name", POOLS, ["avg", "max"])
 @given(st.data(), shapes(1, 4), routes)
 def test_pools(name, d, shape, route):
     fractional = name in ("avg", "var", "std")
@@ -219,7 +219,7 @@ SEQUENCE_OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("op", SEQUENCE_OPTIONS)
+@some("op", SEQUENCE_OPTIONS, ["masked_cumsum"])
 @given(st.data(), shapes(1, 3), st.sampled_from(REAL), routes)
 def test_ops_along_a_row_or_segment(op, d, shape, dtype, route):
     x, dim = d.draw(data(shape, dtype)), d.draw(st.integers(0, len(shape) - 1))
@@ -367,7 +367,7 @@ def test_a_wrong_argument_never_reaches_pytorch(op):
             )
 
 
-@pytest.mark.parametrize("name", POOLS)
+@some("name", POOLS, ["avg", "max"])
 @given(st.data(), st.lists(st.integers(0, 6), min_size=1, max_size=4), st.booleans(), seeds, routes)
 def test_a_row_ignores_other_rows_and_its_padding(name, d, lengths, first, seed, route):
     inputs, pool = Inputs(seed=seed), getattr(torchops, f"global_{name}_pool")

@@ -18,6 +18,10 @@ from torchops._reduce import blocks, listed_blocks
 SIZES = (2, 3, 4, 5, 2)
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def subsets(dims):
     return [each for n in range(1, len(dims) + 1) for each in itertools.combinations(dims, n)]
 
@@ -75,7 +79,7 @@ def masks_and_weights(inputs, shape, dims):
 
 
 POOLED = [(rank, dims) for rank in range(1, 5) for dims in subsets(range(rank))]
-POOLED += [(5, dims) for dims in random.Random(0).sample(subsets(range(5)), 8)]
+POOLED += [thorough(5, dims) for dims in random.Random(0).sample(subsets(range(5)), 8)]
 # Between them these ask for every kind of reduction.
 WEIGHTED = ["global_avg_pool", "global_var_pool"]
 OTHERS = [
@@ -108,7 +112,9 @@ def test_pools_over_masks_lengths_and_weights(rank, dims):
     walk(inputs.data(*shape), calls + pool_calls(inputs, shape, dims, {"dim": dims}))
 
 
-@pytest.mark.parametrize(("rank", "dim"), [(r, d) for r in range(1, 5) for d in range(r)])
+@pytest.mark.parametrize(
+    ("rank", "dim"), [thorough(r, d) if r == 4 else (r, d) for r in range(1, 5) for d in range(r)]
+)
 def test_pools_over_segments(rank, dim):
     inputs, shape = Inputs(seed=rank), SIZES[:rank]
     for batch in sorted({(), shape[:dim], (1, *shape[1:])[:dim]}):

@@ -194,6 +194,7 @@ def jit_trace(function, tensors):
         return torch.jit.trace(function, tuple(tensors), check_trace=False)
 
 
+@pytest.mark.thorough
 @for_each(CASES)
 @pytest.mark.parametrize("sizes", [{}, {"B": 1, "T": 3, "C": 1}], ids=["usual", "sizes of 1"])
 def test_jit_trace_is_right_or_refuses(case, sizes):

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.helpers import for_each, leaves, listed, loss, on_route, run_python, with_gradients
+from tests.conftest import TARGETS
+from tests.helpers import for_each, leaves, listed, loss, on_route, run_python, some, with_gradients
 from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
 
 
@@ -70,6 +71,7 @@ def test_arguments_and_results_can_still_be_resized(case, target):
         assert tensor.untyped_storage().resizable()
 
 
+@some("target", ["cpu-default", *TARGETS], ["cpu-default"], indirect=True)
 def test_calls_from_several_threads(target):
     def run(seed):
         return [with_gradients(c, c.make(Inputs(device=target, seed=seed))) for c in CASES]
@@ -79,6 +81,7 @@ def test_calls_from_several_threads(target):
     assert_close(results, [run(seed) for seed in range(4)])
 
 
+@pytest.mark.thorough
 @for_each(STATIC)
 def test_make_fx_does_not_record_values(case):
     with on_route("listed"):

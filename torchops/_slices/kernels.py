@@ -17,6 +17,8 @@ MIN_WRITE_NUMEL = 2**16
 # are read in pieces, where each piece is wide enough to be worth an offset.
 MAX_PARALLEL_ROW = 2**15
 MIN_PIECE_WIDTH = 64
+# So are windows with gaps between their pieces, which no single copy can move.
+MIN_GAPPED_WIDTH = 8
 
 
 def _moves_something(plan: Plan) -> bool:
@@ -34,8 +36,9 @@ def _is_one_dim(plan: Plan) -> bool:
 
 def _pieces_pay(plan: Plan) -> bool:
     width = math.prod(plan.window[2:])
-    large = plan.window[1] * width >= MAX_PARALLEL_ROW
-    return large and width >= MIN_PIECE_WIDTH and plan.strides[-1] == 1
+    large = plan.window[1] * width >= MAX_PARALLEL_ROW and width >= MIN_PIECE_WIDTH
+    gaps = plan.dims == (1,) and plan.strides[1] != width and width >= MIN_GAPPED_WIDTH
+    return (large or (gaps and math.prod(plan.window) >= MIN_READ_NUMEL)) and plan.strides[-1] == 1
 
 
 READ: Table[Plan] = Table(

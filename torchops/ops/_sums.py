@@ -153,7 +153,7 @@ def _product(groups: Groups, input: Tensor, _: None) -> Answer:
 def _without_zeros(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Where the zeros are, the input with ones for them, its product, and how many there were."""
     zero = input == 0
-    base = groups.where(~zero, input.detach(), 1)
+    base = input.detach() + zero
     return zero, base, groups.reduce(base, "prod"), groups.reduce(zero, "sum")
 
 
