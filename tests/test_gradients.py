@@ -53,3 +53,13 @@ def test_routes_agree_on_ties(case, route):
     with on_route(route):
         torch.testing.assert_close(with_gradients(case, tensors), want)
         torch.testing.assert_close(case(*tensors), want[0])
+
+
+@for_each(DIFFERENTIABLE)
+def test_float32_gradients_match_those_in_float64(case, target):
+    """Some kernels serve float32 alone, which finite differences are too coarse for."""
+    tensors = case.make(Inputs(dtype=torch.float32, device=target))
+    found = with_gradients(case, tensors)
+    with on_route("portable"):
+        exact = with_gradients(case, [t.double() if t.is_floating_point() else t for t in tensors])
+    torch.testing.assert_close(found, exact, check_dtype=False, rtol=1e-4, atol=1e-4)

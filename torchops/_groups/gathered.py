@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchops._core import bounds, runtime, tensors
 from torchops._gather import call as gathers
-from torchops._groups.groups import Groups
+from torchops._groups.groups import Grouped, Groups
+from torchops._groups.segments import from_ids
 from torchops._reduce import table as kernels
 from torchops._reduce.job import Job, is_constant
 
@@ -93,7 +94,6 @@ class _Sum(torch.autograd.Function):
 def _transposed(
     groups: Groups, slopes: Tensor, owners: Tensor, index: Tensor, weights: Any, shape: Any
 ) -> Tensor:
-    from torchops._groups.segments import from_ids
     from torchops._groups.selection import Selection, make_groups  # which imports this module
 
     mask, count = groups.mask(), index.ndim - slopes.ndim + 1
@@ -124,7 +124,49 @@ def _products(
     return torch.cat(parts).view(*index.shape[: index.ndim - len(channels)], *channels)
 
 
-def checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int) -> Tensor:
+def lined_up_index(op: str, groups: Groups, index: Tensor, table: Tensor) -> Tensor:
+    """The checked index of each position, with the gathered tensor's rank."""
+    count, plan = index.ndim, groups.plan
+    index = index.expand(plan.shape[:count]).view(*plan.shape[:count], *[1] * (table.ndim - 1))
+    index = groups.at_members(index, True) if plan.dims[0] < count else index
+    return _checked_index(op, groups, index, count, table.shape[0])
+
+
+def _may_stay_lazy(groups: Groups, count: int) -> bool:
+    """Whether each group is a list of whole rows of the table."""
+    plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
+    if plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
+        return False
+    return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
+
+
+def of_table(groups: Groups, table: Tensor, index: Tensor, weights: Any, lazy: bool) -> Grouped:
+    count, plan = index.ndim - table.ndim + 1, groups.plan
+    gathered: Any = Gathered(groups, index, count)
+    # A strided table would be copied, which is worse than gathering fewer rows than it has.
+    cheap = lazy and plan.route == "cpu" and (table.is_contiguous() or index.numel() > len(table))
+    if cheap and _may_stay_lazy(groups, count):
+        return gathered, table.contiguous(), weights
+    input = gathered.read(table)
+    if plan.dims[0] < count or groups.slots_shape is None:
+        return groups, input, weights
+    return groups, groups.at_members(input.expand(*plan.shape), True), weights
+
+
+def of_segments(groups: Any, input: Tensor, weights: Any, lazy: bool) -> Grouped:
+    """Spans are a gathered pool of the input's own rows."""
+    (dim,), members = groups.plan.dims, groups.members()
+    if lazy and members is not None and _may_stay_lazy(groups, dim + 1):
+        leading = input.shape[: dim + 1]
+        firsts = torch.arange(0, leading.numel(), leading[-1], device="cpu")
+        index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
+        if input.is_contiguous() or index.numel() > leading.numel():
+            return of_table(groups, input.flatten(0, dim), index, weights, lazy)
+    input = input.expand(*groups.plan.shape) if groups.batch_dims else input
+    return groups, groups.at_members(input, True), weights
+
+
+def _checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int) -> Tensor:
     """``index``, with any row in place of one that no group keeps. It has ``count`` own dims."""
     if groups.plan.route == "cpu" and bounds.are_within(index, rows - 1):
         return index

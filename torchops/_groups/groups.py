@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from torchops._core.shapes import Shape
 from torchops._groups.plan import Plan
 from torchops._reduce import gradients, table
 from torchops._reduce.job import Job, Terms
+
+Grouped: TypeAlias = tuple["Groups", Tensor, Tensor | None]  # with the input and weights lined up
 
 
 class Order(NamedTuple):

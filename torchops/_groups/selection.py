@@ -6,17 +6,14 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, dtypes, kernels, masks, runtime, shapes, sharded, tensors
-from torchops._groups import segments
-from torchops._groups.gathered import Gathered, checked_index
-from torchops._groups.groups import Groups
+from torchops._groups import gathered, segments
+from torchops._groups.groups import Grouped, Groups
 from torchops._groups.padded import Padded
 from torchops._groups.plan import Plan, make_plan, segment_dim
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
-from torchops._reduce.job import is_constant
 
 Dtypes: TypeAlias = tuple[torch.dtype, torch.dtype]  # of the result, and of sums
-Grouped: TypeAlias = tuple[Groups, Tensor, Tensor | None]  # with the input and weights lined up
 
 
 class Selection(NamedTuple):
@@ -87,83 +84,34 @@ def make_groups(
     if weights is not None:
         weights = arguments.on_device(op, "weights", weights, plan.device).view(*plan.weights)
         weights = groups.at_members(weights)
+    if index is None and given is None:
+        return groups, input, weights
     if index is None:
-        return (
-            (groups, input, weights)
-            if given is None
-            else _of_segments(groups, input, weights, lazy)
-        )
+        return gathered.of_segments(groups, input, weights, lazy)
 
     on_host = all([t is None or t.is_cpu for t in (mask, lengths, slots)])
     if on_host and not input.is_cpu and runtime.is_readable(index):  # there a check is free
         host = make_plan(("cpu", index.device, *call[2:]), op, types, dim, *shapes_given)
-        _lined_up_index(op, _groups(op, host, mask, lengths, given), index, input)
-    index = _lined_up_index(
+        gathered.lined_up_index(op, _groups(op, host, mask, lengths, given), index, input)
+    index = gathered.lined_up_index(
         op, groups, arguments.on_device(op, "indices", index, plan.device), input
     )
     table = input if input.shape[0] else tensors.with_spare(input, (0,))
-    return _of_table(groups, table, index, weights, lazy)
+    return gathered.of_table(groups, table, index, weights, lazy)
 
 
 def _groups(op: str, plan: Plan, mask: Any, lengths: Any, given: Segments | None) -> Groups:
     if lengths is not None:
         return _by_lengths(op, plan, lengths)
-    if mask is not None:
-        if plan.route != "cpu" or mask.dtype != torch.bool:
-            mask = masks.boolean(op, mask, plan.device)
-        mask = mask.view(*plan.mask)
+    if mask is not None and (plan.route != "cpu" or mask.dtype != torch.bool):
+        mask = masks.boolean(op, mask, plan.device)
     if given is None:
-        return Padded(plan, mask)
+        return Padded(plan, None, None, mask)
     given = segments.on_device(op, given, plan.device)
     if given._slots.shape[-1] == 0:  # one position in no segment makes this case ordinary
         given = segments.with_spare(given)
     groups = Segmented(plan, given, None)
-    return groups if mask is None else groups.with_mask(groups.at_members(mask))
-
-
-def _lined_up_index(op: str, groups: Groups, index: Tensor, table: Tensor) -> Tensor:
-    """The checked index of each position, with the gathered tensor's rank."""
-    count, plan = index.ndim, groups.plan
-    index = index.expand(plan.shape[:count]).view(*plan.shape[:count], *[1] * (table.ndim - 1))
-    index = groups.at_members(index, True) if plan.dims[0] < count else index
-    return checked_index(op, groups, index, count, table.shape[0])
-
-
-def _may_stay_lazy(groups: Groups, count: int) -> bool:
-    """Whether each group is a list of whole rows of the table."""
-    plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
-    if plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
-        return False
-    return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
-
-
-def _of_table(groups: Groups, table: Tensor, index: Tensor, weights: Any, lazy: bool) -> Grouped:
-    count, plan = index.ndim - table.ndim + 1, groups.plan
-    gathered: Any = Gathered(groups, index, count)
-    # A strided table would be copied, which is worse than gathering fewer rows than it has.
-    if (
-        lazy
-        and _may_stay_lazy(groups, count)
-        and (table.is_contiguous() or index.numel() > len(table))
-    ):
-        return gathered, table.contiguous(), weights
-    input = gathered.read(table)
-    if plan.dims[0] < count or groups.slots_shape is None:
-        return groups, input, weights
-    return groups, groups.at_members(input.expand(*plan.shape), True), weights
-
-
-def _of_segments(groups: Any, input: Tensor, weights: Any, lazy: bool) -> Grouped:
-    """Spans are a gathered pool of the input's own rows."""
-    (dim,), members = groups.plan.dims, groups.members()
-    if lazy and members is not None and _may_stay_lazy(groups, dim + 1):
-        leading = input.shape[: dim + 1]
-        firsts = torch.arange(0, leading.numel(), leading[-1], device="cpu")
-        index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
-        if input.is_contiguous() or index.numel() > leading.numel():
-            return _of_table(groups, input.flatten(0, dim), index, weights, lazy)
-    input = input.expand(*groups.plan.shape) if groups.batch_dims else input
-    return groups, groups.at_members(input, True), weights
+    return groups if mask is None else groups.with_mask(groups.at_members(mask.view(*plan.mask)))
 
 
 def along_one_dim(op: str, input: Tensor, selection: Selection) -> Selection:

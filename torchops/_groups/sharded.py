@@ -10,9 +10,9 @@ from torch import Tensor
 from torchops._core import dtypes, masks, shapes, sharded, tensors
 from torchops._core.shapes import Dims, Shape
 from torchops._core.sharded import Split
-from torchops._groups.groups import Groups
+from torchops._groups.groups import Grouped, Groups
 from torchops._groups.plan import Plan, mask_dims
-from torchops._groups.selection import Dtypes, Grouped, Selection, converted, make_groups
+from torchops._groups.selection import Dtypes, Selection, converted, make_groups
 from torchops._reduce.job import Terms
 
 

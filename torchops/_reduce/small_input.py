@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from torchops._core import layout, runtime, tensors
-from torchops._reduce.job import Groups, Job
+from torchops._reduce.job import Job
 
 
-def mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
+def mean(job: Job, groups: Any, input: Tensor, *_: None) -> Any:
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
-    vectors = groups.mask().type(job.acc_dtype).transpose_(1, 2)
+    vectors = groups.rows_mask().type(job.acc_dtype).unsqueeze_(1)
     matrices = input if job.dtype == job.acc_dtype else input.type(job.acc_dtype)
     result = torch.bmm(vectors, matrices).div_(vectors.sum(2, True))
     return result if torch.equal(result, result) else NotImplemented
 
 
-def extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
+def extreme(job: Job, groups: Any, input: Tensor, *_: None) -> Any:
     """Clamping to infinite bounds is vectorised, where selecting is not."""
     bound = math.inf if job.how == "amax" else -math.inf
     limits = tensors.to(torch.where(groups.mask(), bound, -bound), job.dtype)
@@ -34,10 +34,10 @@ def extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Any:
     return result if torch.equal(result, result) else NotImplemented
 
 
-def end(job: Job, groups: Groups, input: Tensor) -> Any:
+def end(job: Job, groups: Any, input: Tensor) -> Any:
     """Its work goes with the mask and the result, so it serves a large input too."""
     rows, length, channels = job.shape
-    kept = layout.array(groups.mask())[..., 0]
+    kept = layout.array(groups.rows_mask())
     if job.how == "last":
         places = np.arange(length - 1, rows * length, length) - kept[:, ::-1].argmax(1)
     else:
