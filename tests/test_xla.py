@@ -12,9 +12,7 @@ pytestmark = pytest.mark.xla
 
 @pytest.fixture(scope="module")
 def xla():
-    import torch_xla
-
-    return torch_xla.device()
+    return pytest.importorskip("torch_xla").device()
 
 
 @for_each(CASES)

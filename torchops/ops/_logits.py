@@ -123,8 +123,8 @@ def _log_probabilities(
     temperature: float, wants_entropy: bool, groups: Groups, logits: Tensor, index: Tensor
 ) -> tuple[Tensor, Any]:
     scores = tensors.to(groups.fill(logits), groups.plan.acc_dtype)
-    peak = groups.reduce(scores.detach(), "amax").clamp_min(torch.finfo(scores.dtype).min)
-    scores = (scores - peak) / temperature
+    peak = groups.reduce(scores.detach(), "amax")
+    scores = (scores - torch.where(peak != -torch.inf, peak, 0)) / temperature
     terms = ENTROPY_TERMS if wants_entropy else EXPONENTIALS
     total, *weighted = groups.sum_terms(scores, torch.zeros_like(peak), terms)
     dead = total == 0

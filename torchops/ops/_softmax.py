@@ -96,18 +96,16 @@ def _softmax(
 
     # A group of nothing but -inf counts as padding. One with +inf is NaN throughout, as in PyTorch.
     peak = tensors.to(groups.reduce(input.detach(), "amax"), types[1])
-    scores = groups.fill(
-        input - groups.broadcast(peak.clamp_min(torch.finfo(peak.dtype).min)), -torch.inf
-    )
+    live = peak != -torch.inf
+    scores = groups.fill(input - groups.broadcast(torch.where(live, peak, 0)), -torch.inf)
     terms = scores.exp()
-    total = groups.reduce(terms, "sum")
-    total = total + (total == 0)
+    total = torch.threshold(groups.reduce(terms, "sum"), 0, 1)  # 1 in place of 0
     if log:
         result = scores - groups.broadcast(total.log())
     else:
         result = terms * groups.broadcast(total.reciprocal())
     if log or runtime.may_need_grad(result):  # otherwise such a group has its zeros already
-        groups = groups.only(peak != -torch.inf)
+        groups = groups.only(live)
     return groups.fill(tensors.to(result, types[0]), fill)
 
 
