@@ -180,7 +180,7 @@ def rewritten(text: str, results: Row, sweep: Row) -> str:
         "headlines": headline_table(rows),
         "main": main_table(rows),
         "rivals": rival_table(rows),
-        "sweep": sweep_summary(sweep["rows"]),
+        "sweep": f"{machine_line(sweep['machine'])}\n{sweep_summary(sweep['rows'])}",
     }
     return re.sub(
         rf"<!-- ({'|'.join(parts)}) -->.*?<!-- end -->",
