@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchops
-from tests.helpers import KERNELS, on_route, producers, with_gradients
+from tests.helpers import KERNELS, on_route, producers, profiled, with_gradients
 from tests.table import CASES, Inputs
 from torchops._core import kernels
 
@@ -104,6 +104,21 @@ TYPICAL = [
 def test_a_typical_call_reaches_its_fast_path(ran, call, table, kernel):
     call()
     assert (table, kernel) in ran
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"), [("avg", "mean"), ("sum", "sum"), ("max", "amax"), ("min", "amin")]
+)
+@pytest.mark.parametrize("dim", [None, -1, (0, 1)])
+def test_an_unmasked_pool_is_pytorch_s_own_operator(name, operator, dim):
+    def operators(function):
+        with profiled() as events:
+            function()
+        return [event.name() for event in events]
+
+    x = data(4, 20, 96)
+    ours = operators(lambda: getattr(torchops, f"global_{name}_pool")(x, dim=dim))
+    assert ours == operators(lambda: getattr(torch, operator)(x, dim or 1))
 
 
 def test_a_compiled_average_calls_the_eager_kernels():

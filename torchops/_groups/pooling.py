@@ -10,7 +10,7 @@ from torch import Tensor
 from torchops._core import arguments, bounds, sharded, tensors
 from torchops._core.arguments import Number
 from torchops._core.shapes import Dims
-from torchops._groups import operator  # noqa: F401
+from torchops._groups import operator, unmasked  # noqa: F401
 from torchops._groups.groups import Groups
 from torchops._groups.jagged import pool_jagged
 from torchops._groups.plan import check_has_positions
@@ -35,20 +35,27 @@ class Pool(NamedTuple):
     empty: Any
     return_indices: bool = False
     lazy: bool = False  # whether the statistic only reduces and picks, so needs no gathered tensor
+    how: str = ""  # the reduction that the statistic comes down to without weights, if there is one
 
 
 def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
     """The pooled values or, with ``return_indices``, those and their positions."""
-    op, _, types, keepdim, empty, return_indices, lazy = request
+    op, _, types, keepdim, empty, return_indices, lazy, how = request
     if keepdim is not False:
         arguments.flag(op, "keepdim", keepdim)
         if selection.segments is not None:
             raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
     if type(empty) is not int or empty != 0:
         request = request._replace(empty=checked_empty(op, empty, types[0]))
+    mask, dim, lengths, segments, weights, indices = selection
+    whole = how and mask is lengths is segments is weights is indices is None
+    if whole and type(input) is Tensor:
+        values = unmasked.pool(op, how, input, dim, types, keepdim)
+        if values is not None:
+            return values
     if type(input) is Tensor or not (input.is_nested or sharded.is_sharded(input)):
         results = _finish(request, *make_groups(op, input, selection, types, lazy))
-    elif selection.indices is not None:
+    elif indices is not None:
         raise TypeError(f"{op}: with indices, input must be a plain dense tensor.")
     elif input.is_nested:
 
@@ -70,7 +77,7 @@ def checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:
 
 def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> list[Tensor]:
     """Take the statistic, and give groups without an answer ``empty``."""
-    op, statistic, (dtype, _), keepdim, empty, _, _ = request
+    op, statistic, (dtype, _), keepdim, empty, _, _, _ = request
     plan, segmented = groups.plan, groups.slots_shape is not None
     if 0 in plan.shape and not segmented:
         values, valid, position = _of_nothing(request, groups, input, weights)

@@ -195,12 +195,12 @@ def _pick(
     empty: Empty,
     wanted: bool,
 ) -> Any:
-    types, statistic = dtypes.of_pick(op, input), _end
+    types, statistic, how = dtypes.of_pick(op, input), _end, ""
+    arguments.flag(op, "return_indices", wanted)
     if which in ("max", "min"):
         arguments.check_comparable(op, input.dtype)
-        statistic = _extreme
-    arguments.flag(op, "return_indices", wanted)
-    request = Pool(op, partial(statistic, which, wanted), types, keepdim, empty, wanted, True)
+        statistic, how = _extreme, "" if wanted else f"a{which}"
+    request = Pool(op, partial(statistic, which, wanted), types, keepdim, empty, wanted, True, how)
     return pool(request, input, selection)
 
 

@@ -64,19 +64,15 @@ def global_avg_pool(
         tensor([-1.0000,  4.5000])
     """
     op = "global_avg_pool"
-    request = Pool(
-        op, _mean, dtypes.of_sum(op, input, dtype, fractional=True), keepdim, empty, lazy=True
-    )
+    types = dtypes.of_sum(op, input, dtype, fractional=True)
+    request = Pool(op, _mean, types, keepdim, empty, lazy=True, how="mean")
     return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     if weights is None:
-        return (
-            groups.reduce(input, "mean", None, groups.plan.result_dtype == input.dtype),
-            None,
-            None,
-        )
+        rounded = groups.plan.result_dtype == input.dtype
+        return groups.reduce(input, "mean", None, rounded), None, None
     mass = groups.mass(weights)
     valid = mass != 0
     return groups.only(valid).reduce(input, "sum", weights) / or_one(mass, valid), valid, None
@@ -108,7 +104,7 @@ def global_sum_pool(
     """
     op = "global_sum_pool"
     types = dtypes.of_sum(op, input, dtype, fractional=weights is not None)
-    request = Pool(op, _sum, types, keepdim, empty, lazy=True)
+    request = Pool(op, _sum, types, keepdim, empty, lazy=True, how="sum")
     return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
 
