@@ -222,3 +222,9 @@ def test_a_gathered_pool_never_builds_the_gathered_tensor(name, dtype, form):
             result.sum().backward()
 
     assert peak(run) < count * table[0].nbytes / 4
+
+
+def test_top_k_holds_little_more_than_two_inputs():
+    x = torch.randn(256, 4096)
+    mask = torch.rand_like(x) < 0.6
+    assert peak(lambda: torchops.masked_topk(x, mask, k=16)) < 2.1 * x.nbytes

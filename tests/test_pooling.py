@@ -350,3 +350,13 @@ def test_entropy_with_minus_infinity(target):
         (grad,) = torch.autograd.grad(result.sum(), x)
         expected = torch.tensor([[-0.1966, 0.1966, 0, 0], [0] * 4, [0] * 4])
         torch.testing.assert_close(grad, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_large_mask_is_counted_whatever_its_true_bytes(rows):
+    x, kept = torch.randn(64, 2**16 // rows), torch.rand(rows, 2**16 // rows) < 0.6
+    mask = (kept.byte() * 255).view(torch.bool)
+    expected = (x.double() * kept).sum(1) / kept.sum(1)
+    torch.testing.assert_close(torchops.global_avg_pool(x, mask, dim=1), expected.float())
+    indices = torchops.masked_topk(x[:rows], mask, k=x.shape[1])[1]
+    assert torch.equal((indices >= 0).sum(1), kept.sum(1))

@@ -10,6 +10,9 @@ from torchops._core import dtypes, masks, runtime, shapes, tensors
 from torchops._groups.groups import Groups, Order
 from torchops._groups.plan import Plan
 
+# On the CPU, a mask of this many elements is counted sooner as bytes.
+_MIN_BYTE_COUNT_NUMEL = 2**16
+
 
 class Padded(Groups):
     """Until someone asks for the mask, it stays as the caller ``gave`` it, or stays ``lengths``."""
@@ -60,15 +63,20 @@ class Padded(Groups):
             length = shapes.product([plan.shape[dim] for dim in plan.dims])
             return torch.full([1] * len(plan.shape), length, device=plan.device)
         if self._count is None:
-            self._count = self._along_groups(self.mask()).sum(plan.dims, True)
+            self._count = self._sum_of_mask(torch.int64)
         return self._count
+
+    def _sum_of_mask(self, dtype: torch.dtype) -> Tensor:
+        """The CPU's ``sum`` converts all of its input first, which for bools is slow."""
+        mask, dims = self._along_groups(self.mask()), self.plan.dims
+        if self.plan.route == "cpu" and _MIN_BYTE_COUNT_NUMEL <= mask.numel() < 2**31:
+            return masks.as_bytes(mask).sum(dims, True, dtype=torch.int32).to(dtype)
+        return mask.sum(dims, True, dtype=dtype)
 
     def divisor(self) -> Tensor:
         plan, counted = self.plan, self._lengths is None and self.mask_shape is not None
         if self._divisor is None and counted and plan.route != "traced":  # in a launch less
-            dtype = dtypes.real(plan.acc_dtype)
-            count = self._along_groups(self.mask()).sum(plan.dims, True, dtype=dtype)
-            self._divisor = count.clamp_min(1)
+            self._divisor = self._sum_of_mask(dtypes.real(plan.acc_dtype)).clamp_min(1)
         return super().divisor()
 
     def nonempty(self) -> Tensor | None:

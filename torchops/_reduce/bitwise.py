@@ -16,6 +16,8 @@ def filled(input: Tensor, mask: Tensor | None, value: Any = 0, out: Tensor | Non
     dtype = dtypes.BITS[input.element_size()]
     keep, bits = masks.as_bytes(mask).to(dtype), input.view(dtype)
     target = None if out is None else out.view(dtype)
+    if out is None and keep.shape == bits.shape and keep.stride() == bits.stride():
+        target = keep  # which is our own copy
     if value == 0:
         return torch.mul(bits, keep, out=target).view(input.dtype)
     # keep - 1 has all bits set in padding, and none elsewhere.

@@ -106,7 +106,8 @@ def _in_blocks(reduction: _Reduction, operands: Operands, position: int) -> Part
 def _block_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     """Threads share one row by its columns, though each holds a run of its positions in cache."""
     dim, threads = dims[0], torch.get_num_threads()
-    if len(dims) > 1 or terms.shape[:dim].numel() > 1 or terms.shape[dim] % threads:
+    one_row = len(dims) == 1 and terms.shape[:dim].numel() == 1
+    if not one_row or terms.stride(dim) == 1 or terms.shape[dim] % threads:
         return reference.accurate_sum(terms, dims, dtype)
     return terms.unflatten(dim, (threads, -1)).sum(dim + 1).sum(dim, True)
 
