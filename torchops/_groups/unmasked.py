@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, kernels, shapes
+from torchops._core import arguments, kernels
 from torchops._groups.padded import Padded
 from torchops._groups.plan import Plan, make_plan
 from torchops._groups.selection import Dtypes
-from torchops._reduce import table
+from torchops._reduce import reference, table
 
 
 def pool(op: str, how: str, input: Tensor, dim: Any, types: Dtypes, keepdim: bool) -> Tensor | None:
@@ -32,5 +32,5 @@ def _suffices(plan: Plan, how: str, input: Tensor) -> bool:
         right = not plan.grad  # or ties would share it
     else:  # a mean widens half precision, but a sum rounds its partial results
         widened = how == "mean" or plan.dtype == plan.acc_dtype
-        right = widened and shapes.are_flat(plan.shape, plan.strides, plan.dims)
+        right = widened and reference.native_sum_is_accurate(input, plan.dims)
     return right and not table.is_tuned(Padded(plan, None).job(how, input, rounded=True))

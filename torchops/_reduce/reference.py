@@ -25,7 +25,7 @@ def _adds_in_sequence(terms: Tensor) -> bool:
     return runtime.is_compiled() and terms.is_cpu and terms.dtype == torch.float32
 
 
-def _native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
+def native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
     """PyTorch adds pairwise within one run of memory only, and in sequence from run to run."""
     return not _adds_in_sequence(terms) and (
         len(dims) == 1 or runtime.is_traced() or shapes.are_flat(terms.shape, terms.stride(), dims)
@@ -33,7 +33,7 @@ def _native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
 
 
 def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
-    if _native_sum_is_accurate(terms, dims):
+    if native_sum_is_accurate(terms, dims):
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
         return terms.sum(dims, True, dtype=torch.float64).to(dtype)
@@ -62,7 +62,7 @@ def _sum(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> 
 def _mean(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     whole = job.mask is None and job.segments is None
     same = job.output_in_input_dtype or job.dtype == job.acc_dtype
-    if whole and same and _native_sum_is_accurate(input, job.dims):
+    if whole and same and native_sum_is_accurate(input, job.dims):
         return input.mean(job.dims, True)
     return _weighted_sum(job, groups, input, None) / groups.divisor()
 
