@@ -1,7 +1,7 @@
 """What every public function does about the tracers and ``no_grad``."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,6 +12,8 @@ from torchops._core import runtime
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make ``function`` one node under ``torch.fx``, and its results editable in place."""
@@ -20,7 +22,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if runtime.is_compiling():
             return function(*args, **kwargs)
-        if runtime.is_fx_tracing() and (proxy := _first_proxy((args, kwargs))) is not None:
+        if (proxy := _first_proxy((*args, *kwargs.values()))) is not None:
             return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
         result = function(*args, **kwargs)
         if torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
@@ -41,10 +43,14 @@ def refuse_jit_trace(op: str, what: str) -> None:
         )
 
 
-def _first_proxy(arguments: Any) -> Any:
-    leaves: list[Any] = []
-    torch.fx.node.map_aggregate(arguments, leaves.append)
-    return next((leaf for leaf in leaves if isinstance(leaf, torch.fx.Proxy)), None)
+def _first_proxy(values: Sequence[Any]) -> torch.fx.Proxy | None:
+    if _ORDINARY.issuperset(map(type, values)):
+        return None
+    for value in values:
+        found = _first_proxy(value) if isinstance(value, (list, tuple)) else value
+        if isinstance(found, torch.fx.Proxy):
+            return found
+    return None
 
 
 def _detached(result: Any) -> Any:

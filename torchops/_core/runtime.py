@@ -14,7 +14,6 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.fx import _symbolic_trace
 
 from torchops._core import dtypes
 
@@ -43,11 +42,6 @@ def is_compiling() -> bool:
         and torch._C._get_dispatch_mode(_MODES.FAKE) is not None
         and torch.compiler.is_compiling()
     )
-
-
-def is_fx_tracing() -> bool:
-    """Whether ``torch.fx.symbolic_trace`` is running, in any thread."""
-    return _symbolic_trace._is_fx_tracing_flag
 
 
 def route(*tensors: Tensor | None) -> Route:
