@@ -7,14 +7,22 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 PINNED_TORCH = "torch==2.13.0"
-# The oldest and the newest that we support: (interpreter on PATH, requirement).
-VERSIONS = [("python3.10", "torch==2.9.0"), ("python3.13", "torch")]
+OLDEST_MINOR = 9  # of torch 2
 XLA_VERSION = "2.9.0"  # torch_xla needs the torch of its own version
 PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
+SHORT_CHECK = ("tests/test_accelerator.py", "tests/test_docs.py", "tests/test_compile.py")
+README_EXAMPLES = """
+import doctest, pathlib, sys
+text = pathlib.Path("README.md").read_text().replace("```", "\\n")
+test = doctest.DocTestParser().get_doctest(text, {}, "README.md", None, 0)
+result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
+sys.exit(result.failed or not result.attempted)
+"""
 OFFLINE_EXAMPLES = [
     "quickstart",
     "dlrm_interaction",
@@ -33,17 +41,29 @@ def run(*command: str | Path) -> None:
         sys.exit(code)
 
 
-def environment(
-    *extras: str, name: str = ".venv", base: str = sys.executable, torch: str = PINNED_TORCH
-) -> Path:
-    """Install the project with ``extras`` into a virtual environment, and return its Python."""
+def interpreter(name: str) -> Path:
+    """The Python of the virtual environment ``name``, which is made if it is missing."""
     python = ROOT / name / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        run(base, "-m", "venv", name)
-    project = f".[{','.join(extras)}]" if extras else "."
-    print(f"Installing {torch} and {project} into {name}", flush=True)
-    run(python, "-m", "pip", "install", "--quiet", "--upgrade", torch, "--editable", project)
+        run(sys.executable, "-m", "venv", name)
     return python
+
+
+def environment(*extras: str) -> Path:
+    """Install the project with ``extras`` and the pinned torch, and return that Python."""
+    python, project = interpreter(".venv"), f".[{','.join(extras)}]" if extras else "."
+    print(f"Installing {PINNED_TORCH} and {project} into .venv", flush=True)
+    run(python, "-m", "pip", "install", "--quiet", PINNED_TORCH, "--editable", project)
+    return python
+
+
+def with_torch(name: str, *requirements: str) -> tuple[Path, str]:
+    """An environment for the tests on another torch: its Python, and that torch's version."""
+    uv, python = environment("versions").with_name("uv"), interpreter(f".venv-{name}")
+    upgrade = ("--quiet", "--upgrade-package", "torch", "--python", python)
+    run(uv, "pip", "install", *upgrade, *requirements, "--editable", ".[test]")
+    script = "from importlib.metadata import version; print(version('torch'))"
+    return python, subprocess.check_output([python, "-c", script], text=True).strip()
 
 
 def install(arguments: list[str]) -> None:
@@ -62,11 +82,30 @@ def test(arguments: list[str]) -> None:
 
 
 def versions(arguments: list[str]) -> None:
-    """run the tests on the oldest and the newest torch and Python"""
-    for base, torch in VERSIONS:
-        python = environment("test", name=f".venv-{base}", base=base, torch=torch)
-        run(python, "-c", "import sys, torch; print(sys.version, torch.__version__)")
-        run(python, "-m", *PYTEST, *arguments)
+    """run the tests on the oldest and the newest torch, and a short check on each between"""
+    newest = with_torch("newest", "torch")
+    minors = range(OLDEST_MINOR + 1, int(newest[1].split(".")[1]))
+    runs = [(*with_torch("oldest", f"torch==2.{OLDEST_MINOR}.0"), ())]
+    runs += [(*with_torch(f"2.{minor}", f"torch==2.{minor}.*"), SHORT_CHECK) for minor in minors]
+    failed = []
+    for python, version, tests in [*runs, (*newest, ())]:
+        print(f"torch {version}", flush=True)
+        if subprocess.run([python, "-m", *PYTEST, *tests, *arguments], cwd=ROOT).returncode:
+            failed.append(version)
+    sys.exit(f"The tests failed on torch {', '.join(failed)}." if failed else None)
+
+
+def fresh(arguments: list[str]) -> None:
+    """install as the README says, with the torch that pip picks, and run the quick tests"""
+    with tempfile.TemporaryDirectory() as folder:
+        python = interpreter(str(Path(folder, "env")))
+        run(python, "-m", "pip", "install", "--quiet", ".")
+        # Isolated, so that these import the installed package and not the checkout.
+        run(python, "-I", "-c", "import torch; print('torch', torch.__version__)")
+        run(python, "-I", "-c", README_EXAMPLES)
+        run(python, "-I", "examples/quickstart.py")
+        run(python, "-m", "pip", "install", "--quiet", ".[test]")
+        run(python, "-m", *PYTEST, "--quick", *arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -100,8 +139,7 @@ def gpu(arguments: list[str]) -> None:
 
 def xla(arguments: list[str]) -> None:
     """run the table of cases on XLA's CPU backend, which is an install of several GB"""
-    python = environment("test", name=".venv-xla", torch=f"torch=={XLA_VERSION}")
-    run(python, "-m", "pip", "install", "--quiet", f"torch_xla=={XLA_VERSION}")
+    python, _ = with_torch("xla", f"torch=={XLA_VERSION}", f"torch_xla=={XLA_VERSION}")
     os.environ["PJRT_DEVICE"] = "CPU"
     run(python, "-m", *PYTEST, "-m", "xla", "tests/test_xla.py", *arguments)
 
@@ -134,6 +172,7 @@ def main() -> None:
         report,
         docs,
         versions,
+        fresh,
         install,
     )
     tasks = {task.__name__: task for task in every}
