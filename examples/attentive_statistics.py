@@ -11,7 +11,7 @@ CHANNELS = 40
 
 
 def with_torchops(features, mask, attention):
-    weights = attention(features).exp()  # the pools normalise over the kept frames
+    weights = torchops.masked_softmax(attention(features), mask)
     mean = torchops.global_avg_pool(features, mask, dim=-1, weights=weights)
     std = torchops.global_std_pool(features, mask, dim=-1, weights=weights)
     return torch.cat([mean, std], 1)

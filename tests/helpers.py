@@ -1,5 +1,6 @@
 """Small tools that several test files use."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torchops
 from tests import oracle
 from torchops._core import kernels
 
@@ -87,6 +89,18 @@ def with_gradients(function, tensors):
     return result, torch.autograd.grad(loss(result), wanted) if wanted else ()
 
 
+# Under autocast, these give float32 for half precision.
+WIDENED = ("sum_pool", "prod_pool", "logsumexp_pool", "cumsum", "cumprod", "softmax", "standardize")
+
+
+def under_autocast(case, tensors):
+    """What ``case`` must give under autocast, worked out without it."""
+    op = getattr(torchops, case.op)
+    if not case.op.endswith(WIDENED) or "dtype" in case.name or tensors[0].itemsize > 2:
+        return case(*tensors)
+    return case.call(functools.partial(op, dtype=torch.float32), *tensors)
+
+
 def spoiled(tensors, value):
     """The same arguments, with ``value`` in the first place of the last one."""
     bad = tensors[-1].clone()
@@ -98,11 +112,25 @@ def spoiled(tensors, value):
 KERNELS = {
     "default": (),
     "portable": ("portable",),
-    "listed": ("embedding_bag", "sparse_mm", "index_select", "index_copy", "pad_sequence"),
-    "dense": ("bmm", "lines", "direct", "fused_softmax", "topk", "label_blocks", "bitwise"),
+    "listed": (
+        "embedding_bag",
+        "sparse_mm",
+        "index_select",
+        "index_copy",
+        "pad_sequence",
+        "around_mean",
+    ),
+    "dense": ("bmm", "lines", "direct", "fused_softmax", "one_topk", "label_blocks", "bitwise"),
     "small": ("small_mean", "small_extreme", "small_end", "one_buffer", "columns"),
-    "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces"),
-    "accelerator": ("masked_sum", "half_moments", "fused_softmax", "lean", "float32_backward"),
+    "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces", "around_mean"),
+    "accelerator": (
+        "masked_sum",
+        "few_passes",
+        "two_topk",
+        "fused_softmax",
+        "lean",
+        "wide_backward",
+    ),
 }
 FORCED = [name for name in KERNELS if name != "default"]
 

@@ -106,6 +106,7 @@ def _aligned(mask, shape, dims):
     """``mask`` in the full shape of the input."""
     batch = [d for d in range(len(shape)) if d not in dims][:1]
     own = range(mask.ndim) if mask.ndim > dims[-1] else sorted(batch + dims)
+    own = dims if len(own) > mask.ndim else own  # as in batch norm
     full = np.empty(shape, mask.dtype)
     for at in np.ndindex(shape):
         full[at] = mask[_broadcast([at[d] for d in own], mask.shape)]
@@ -114,6 +115,8 @@ def _aligned(mask, shape, dims):
 
 def _mask_of(lengths, shape, dims):
     batch = [d for d in range(len(shape)) if d not in dims][:1]
+    if lengths.ndim == 1 and len(dims) == 2:  # as in batch norm
+        batch, dims = dims[:1], dims[1:]
     lengths = lengths.reshape(len(lengths), len(dims))
     if (lengths < 0).any() or (lengths > [shape[d] for d in dims]).any():
         raise ValueError
@@ -313,7 +316,16 @@ def _along_groups(function, x, mask, dims, lengths, segments, result):
 
 
 def masked_standardize(
-    x, mask=None, *, dim=None, lengths=None, segments=None, correction=0, eps=1e-5, std_eps=0.0
+    x,
+    mask=None,
+    *,
+    dim=None,
+    lengths=None,
+    segments=None,
+    correction=0,
+    eps=1e-5,
+    std_eps=0.0,
+    dtype=None,
 ):
     def standardized(values):
         if len(values) <= correction or (values == values[0]).all():
@@ -348,7 +360,10 @@ def masked_shift(x, mask=None, *, by, dim=None, lengths=None, segments=None, fil
     return _along_groups(moved, x, mask, dims, lengths, segments, np.full_like(x, fill_value))
 
 
-def masked_topk(x, mask=None, *, k, dim=None, lengths=None, segments=None, largest=True, empty=0):
+def masked_topk(
+    x, mask=None, *, k, dim=None, lengths=None, segments=None, largest=True, empty=None
+):
+    empty = (-np.inf if largest else np.inf) if empty is None else empty
     x, (dim,), segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
     shape, groups = _groups(x, mask, [dim], lengths, segments)
     values, indices = np.full([*shape, k], empty, x.dtype), np.full([*shape, k], -1)
@@ -423,7 +438,10 @@ global_var_pool = _pool(_variance, lambda x: x.real.dtype)
 global_std_pool = _pool(_deviation, lambda x: x.real.dtype)
 global_first_pool = _pool(lambda values, w: values[0], end=0)
 global_last_pool = _pool(lambda values, w: values[-1], end=-1)
-global_logsumexp_pool = _pool(lambda values, w: np.logaddexp.reduce(values))
+
+
+def global_logsumexp_pool(x, mask=None, *, empty=-np.inf, **options):
+    return _pool(lambda values, w: np.logaddexp.reduce(values))(x, mask, empty=empty, **options)
 
 
 def global_prod_pool(x, mask=None, *, empty=1, **options):
@@ -495,7 +513,7 @@ def batch_slice(x, starts, size, dim=1, *, out_of_range="raise", fill_value=0, l
         ]
         return np.stack(each, 1)
     if lengths is not None and len(x):
-        dims, rows = _sorted_dims(dim, x.ndim), []
+        dims, rows = np.atleast_1d(dim), []
         starts, lengths = (
             np.broadcast_to(t.reshape(-1, len(dims)), (len(x), len(dims)))
             for t in (starts, lengths)

@@ -158,7 +158,8 @@ def _pools():
     kinds |= {"logsumexp": "f", "prod": "fci"}
     for name, kind in {**fractional, **kinds}.items():
         op = f"global_{name}_pool"
-        yield Case(op, lambda i: (i.data(), i.mask()), passing(), kind)
+        finite = {"empty": 0} if name == "logsumexp" else {}  # for finite differences
+        yield Case(op, lambda i: (i.data(), i.mask()), passing(**finite), kind)
         yield Case(
             f"{op}-no mask",
             lambda i: (i.data(),),
@@ -175,7 +176,9 @@ def _pools():
         yield Case(
             f"{op}-segments",
             lambda i: (i.data(), i.index(-1, i.C, i.B, i.T)),
-            lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, x.shape[2])),
+            lambda op, x, ids, finite=finite: op(
+                x, segments=segments_for(x).from_ids(ids, x.shape[2]), **finite
+            ),
             kind,
         )
         if name in ("avg", "max", "last"):  # some kernels decline a batch with an empty row
@@ -195,6 +198,19 @@ def _pools():
             )
     yield Case(
         "global_avg_pool-dtype", lambda i: (i.data(), i.mask()), passing(dtype=torch.float64), "fib"
+    )
+    yield Case(
+        "global_std_pool-as in batch norm",
+        lambda i: (i.data(i.B + 1, i.C, i.T), i.mask(i.B + 1, i.T)),
+        passing(dim=(0, 2)),
+        "fc",
+    )
+    yield Case(
+        "global_avg_pool-as in batch norm with lengths",
+        lambda i: (i.data(i.B + 1, i.C, i.T), i.index(0, i.T + 1, i.B + 1)),
+        lambda op, x, lengths: op(x, dim=(0, 2), lengths=lengths),
+        "fc",
+        ValueError,
     )
     yield Case(
         "global_max_pool-indices",
@@ -359,7 +375,7 @@ def _sequences():
         ("masked_standardize", {}, {"correction": 1, "eps": 0, "std_eps": 0.1}, "f"),
         ("masked_cumsum", {"discount": 0.5, "reverse": True}, {"discount": 0.9}, "fc"),
         ("masked_shift", {"by": -1, "fill_value": 1}, {"by": 2}, "fcib"),
-        ("masked_topk", {"k": 2}, {"k": 5, "largest": False, "empty": 1}, "fib"),
+        ("masked_topk", {"k": 2, "empty": 0}, {"k": 5, "largest": False, "empty": 1}, "fib"),
     ]
     for op, usual, other, kinds in ops:
         yield Case(op, masked, passing(**usual), kinds)

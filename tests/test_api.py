@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.helpers import ROOT
 from tests.table import Inputs
 
 DATA = ROOT / "tests" / "data"
+# Each has its upgrade step in the changelog.
+CHANGED_DEFAULTS = ("global_logsumexp_pool", "nn.GlobalLogSumExpPool", "masked_topk")
 
 
 def signature(function):
@@ -78,8 +81,10 @@ def test_every_call_that_a_release_took_still_binds(release):
     now = dict(line.rstrip(")").split("(", 1) for line in public_api())
     for line in (DATA / f"api-{release}.txt").read_text().splitlines():
         name, old = line.rstrip(")").split("(", 1)
-        assert now[name].split(", *")[0] == old.split(", *")[0]
-        assert set(old.split(", ")) <= set(now[name].split(", "))
+        ours, theirs = (re.sub("empty=[^,]*", "empty", each) for each in (now[name], old))
+        assert ours.split(", *")[0] == theirs.split(", *")[0]
+        changed = {"empty=0"} if name in CHANGED_DEFAULTS else set()
+        assert set(old.split(", ")) - changed <= set(now[name].split(", "))
 
 
 @pytest.mark.parametrize("release", ["0.2", "0.3"])

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, listed, run_python, spoiled, with_gradients
+from tests.helpers import for_each, listed, run_python, spoiled, under_autocast, with_gradients
 from tests.table import CHECKING, STATIC, Inputs
 
 
@@ -95,7 +95,7 @@ def test_cuda_autocast_takes_the_other_half_dtype(case, dtypes):
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", before)
-    assert described(result) == described(case(*tensors))
+    assert described(result) == described(under_autocast(case, tensors))
 
 
 def test_a_write_in_place_on_the_lazy_backend():

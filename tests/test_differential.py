@@ -137,6 +137,7 @@ def test_pools(seed, device):
         options["mask"] = draw.given(mask)
     else:
         mask = torch.ones_like(mask)
+    options |= {"empty": 0} if name == "logsumexp" else {}
     padding = draw.choice([math.nan, math.inf, -math.inf, 1.0])
     data = [each.masked_fill(~mask[..., None], padding) for each in clean]
     data[0] = draw.laid_out(data[0])

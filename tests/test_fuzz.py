@@ -215,7 +215,7 @@ SEQUENCE_OPTIONS = {
     "masked_standardize": {"correction": [0, 1], "eps": [1e-2, 0.5], "std_eps": [0, 0.1]},
     "masked_cumsum": {"discount": [1, 0.5, 0], "reverse": [False, True]},
     "masked_shift": {"by": [1, -1, 0, 2, -3, 9], "fill_value": [0, 1]},
-    "masked_topk": {"k": [1, 2, 0, 3, 7], "largest": [True, False], "empty": [0, 1]},
+    "masked_topk": {"k": [1, 2, 0, 3, 7], "largest": [True, False], "empty": [None, 1]},
 }
 
 
@@ -286,7 +286,7 @@ def test_several_windows_a_row_and_windows_within_lengths(d, call, policy, route
     if d.draw(st.booleans()):
         starts = torch.stack([starts, starts.flip(0), starts // 2][: d.draw(st.integers(1, 3))], 1)
     if len(x) and d.draw(st.booleans()):
-        padded = torch.tensor([x.shape[dim] for dim in sorted(k % x.ndim for k in dims)])
+        padded = torch.tensor([x.shape[dim] for dim in dims])
         options["lengths"] = padded - d.draw(data([len(x), len(dims)], torch.uint8)) % 3 % (
             padded + 1
         )
@@ -395,7 +395,7 @@ def test_a_row_ignores_other_rows_and_its_padding(name, d, lengths, first, seed,
         assert not any(gradient[~mask].any() for gradient in gradients)
         for b, keep in enumerate(mask):
             if not keep.any():
-                assert (result[b] == (name == "prod")).all()
+                assert (result[b] == {"prod": 1, "logsumexp": -np.inf}.get(name, 0)).all()
                 continue
             alone = run(x[b, keep][None], weights[b, keep][None], None)
             in_batch = [result[b], *[gradient[b, keep] for gradient in gradients]]

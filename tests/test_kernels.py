@@ -71,8 +71,8 @@ TYPICAL = [
     (segmented("global_avg_pool", 4096, 64), "reduce", "embedding_bag"),
     (segmented("global_var_pool", 4096, 64), "reduce", "listed_blocks"),
     (lambda: torchops.global_sum_pool(data(9, 4), indices=[[1, 2]]), "reduce", "embedding_bag"),
-    (lambda: torchops.gathering_log_softmax(data(4, 20), [0] * 4), "reduce", "label_blocks"),
-    (lambda: torchops.masked_topk(data(256, 500), k=4), "reduce", "topk"),
+    (lambda: torchops.gathering_log_softmax(data(4, 20), [0] * 4), "labels", "label_blocks"),
+    (lambda: torchops.masked_topk(data(256, 500), k=4), "topk", "one_topk"),
     (masked("masked_softmax", 16, 256, 256, dim=2), "reduce", "bitwise"),
     (
         lambda: torchops.batch_scattering_(torch.ones(9, 256), [1], data(1, 256), 0, 0),
@@ -165,9 +165,3 @@ def test_nothing_is_cached_under_a_transform():
     with on_route("default"):
         torch.vmap(torchops.global_avg_pool)(torch.ones(2, 2, 3, 4))
         assert not any(cache.cache_info().currsize for cache in kernels._caches)
-
-
-def test_a_transformed_half_precision_gather_is_widened(ran):
-    x = torch.ones(2, 3, dtype=torch.bfloat16)
-    torch.func.grad(lambda x: torchops.gathering(x, [0, 0]).sum())(x)
-    assert ("gather", "widened") in ran

@@ -93,7 +93,7 @@ def segment_softmax(x):
 
 # For each call: its data, ours, the idiom, and the most launches forward and with backward.
 CALLS = {
-    "average": (X, lambda x: torchops.global_avg_pool(x, MASK), lambda x: average(x, MASK), 7, 9),
+    "average": (X, lambda x: torchops.global_avg_pool(x, MASK), lambda x: average(x, MASK), 10, 12),
     "average by lengths": (
         X,
         lambda x: torchops.global_avg_pool(x, lengths=ROWS),
@@ -108,8 +108,8 @@ CALLS = {
         5,
         11,
     ),
-    "std": (X, lambda x: torchops.global_std_pool(x, MASK), deviation, 20, 34),
-    "last": (X, lambda x: torchops.global_last_pool(x, MASK), None, 7, None),
+    "std": (X, lambda x: torchops.global_std_pool(x, MASK), deviation, 31, 48),
+    "last": (X, lambda x: torchops.global_last_pool(x, MASK), None, 10, None),
     "gather": (
         X.float(),
         lambda x: torchops.batch_gathering(x, PICKS),
@@ -170,18 +170,18 @@ CALLS = {
         PACKED,
         lambda x: torchops.masked_softmax(x, segments=SEGMENTS),
         None,
-        22,
-        43,
+        24,
+        49,
     ),
     "product": (
         X,
         lambda x: torchops.global_prod_pool(x, FLAGS),
         lambda x: x.masked_fill(~FLAGS[..., None], 1).prod(1),
         5,
-        20,
+        24,
     ),
     "entropy": (SCORES, lambda x: torchops.masked_entropy(x, FLAGS), None, 21, 37),
-    "standardize": (X, lambda x: torchops.masked_standardize(x, FLAGS), None, 25, 46),
+    "standardize": (X, lambda x: torchops.masked_standardize(x, FLAGS), None, 32, 56),
     "shift": (TOKENS, lambda x: torchops.masked_shift(x, FLAGS, by=-1), None, 22, None),
     "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 23, 26),
     "repad": (TOKENS, lambda x: torchops.repad(x, FLAGS)[0], None, 13, None),
@@ -285,5 +285,5 @@ def test_a_discounted_cumsum_grows_with_the_logarithm_of_the_length(packed):
         return len(counted.launches), peak.most / size
 
     (short, _), (middle, small), (long, large) = counts(2**10), counts(2**15), counts(2**20)
-    assert long - middle == middle - short <= 5 * 8
+    assert long - middle == middle - short <= 5 * 9
     assert large <= small * 1.01

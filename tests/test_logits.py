@@ -36,14 +36,14 @@ def test_values_and_gradients_across_blocks(layout, dtype, offset, scale, plain,
     log_p = (exact / options.get("temperature", 1)).log_softmax(2)
     theirs = [log_p.gather(2, labels[..., None])[..., 0], -(log_p.exp() * log_p).sum(2)]
     theirs = [each * mask for each in theirs[: len(ours)]]
-    slopes = [inputs.data(3, 37).to(dtype) for _ in ours]
+    slopes = [inputs.data(3, 37).float() for _ in ours]
     gradients = (
         torch.autograd.grad(ours, logits, slopes)[0],
         torch.autograd.grad(theirs, exact, [each.double() for each in slopes])[0],
     )
-    rounding = max(0.51 * torch.finfo(dtype).eps, 1e-5)
+    assert [each.dtype for each in ours] == [torch.float32] * len(ours)
     for mine, other in [*zip(ours, theirs, strict=True), gradients]:
-        assert mine.dtype == dtype
+        rounding = max(0.51 * torch.finfo(mine.dtype).eps, 1e-5)
         assert_close(mine.double(), other, rtol=rounding, atol=2e-6)
     assert not gradients[0][~mask].any()
 

@@ -123,7 +123,7 @@ def test_a_pooled_dim_of_size_zero(name):
 def test_positions_are_counted_after_broadcasting(target):
     assert torchops.global_avg_pool(torch.ones(3, 2), [[1, 0]], dim=(0, 1)) == 1
     assert torchops.global_sum_pool(torch.ones(3, 2), [[1, 0]], dim=(0, 1)) == 3
-    assert torchops.global_sum_pool(torch.ones(3, 2), True, dim=(0, 1)) == 6
+    assert torchops.global_sum_pool(torch.ones(3, 2), torch.tensor(True), dim=(0, 1)) == 6
 
 
 def test_a_mask_is_aligned_by_rank_when_all_sizes_match(target):

@@ -129,7 +129,7 @@ def test_top_k_of_segments_and_spans(target):
     x = torch.tensor([3, 9, 1, 7, 5])
     values, indices = torchops.masked_topk(x, k=2, segments=[0, 1, 0, 0, 2])
     assert indices.tolist() == [[3, 0], [1, -1], [4, -1]]
-    assert values.tolist() == [[7, 3], [9, 0], [5, 0]]
+    assert values.tolist() == [[7, 3], [9, -(2**63)], [5, -(2**63)]]
     spans = Segments.from_spans([0, 2, 4], [4, 5, 4], 5)
     assert torchops.masked_topk(x, k=2, segments=spans)[1].tolist() == [[1, 3], [3, 4], [-1, -1]]
 
@@ -144,5 +144,5 @@ def test_top_k_by_the_tuned_kernel_with_ties_nan_and_short_rows(largest, dtype):
     mask[12:16, 4:], x[13, 1], x[14, 1] = False, -INF, INF
     with producers() as seen:
         result = torchops.masked_topk(x, mask, k=8, largest=largest)
-    assert ("reduce", "topk") in seen
+    assert ("topk", "one_topk") in seen
     assert_matches(result, oracle.masked_topk(to_numpy(x), to_numpy(mask), k=8, largest=largest))

@@ -24,6 +24,11 @@ def saved(value, **options):
     return io.BytesIO(file.getvalue())
 
 
+def load_legacy(file, **options):
+    """From torch 2.16 on, that format needs ``weights_only=False``, whatever it holds."""
+    return torch.load(file, weights_only=torch.__version__ < "2.16", **options)
+
+
 def total(segments):
     x = torch.tensor([1, 2, 4]).expand(*segments.lengths.shape[:-1], 3)
     return torchops.global_sum_pool(x, segments=segments).tolist()
@@ -33,9 +38,10 @@ def total(segments):
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 def test_a_plain_torch_load(name, zipped):
     file = saved({"batch": MADE[name]()}, _use_new_zipfile_serialization=zipped)
-    assert total(torch.load(file)["batch"]) == total(MADE[name]())
+    load = torch.load if zipped else load_legacy
+    assert total(load(file)["batch"]) == total(MADE[name]())
     file.seek(0)
-    assert repr(torch.load(file, map_location="meta")["batch"]) == repr(MADE[name]())
+    assert repr(load(file, map_location="meta")["batch"]) == repr(MADE[name]())
 
 
 DAMAGE = [
@@ -62,7 +68,7 @@ def test_a_damaged_state_is_refused(name, change, says, monkeypatch):
     for load in (
         lambda: torch.load(saved(segments)),
         lambda: pickle.loads(pickle.dumps(segments)),
-        lambda: total(torch.load(saved(segments, _use_new_zipfile_serialization=False))),
+        lambda: total(load_legacy(saved(segments, _use_new_zipfile_serialization=False))),
     ):
         with pytest.raises(ValueError, match=f"^Segments: .*inconsistent.*{says}"):
             load()

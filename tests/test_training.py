@@ -11,17 +11,27 @@ from torch.utils.checkpoint import checkpoint
 
 import torchops
 from tests.conftest import TARGETS
-from tests.helpers import for_each, leaves, listed, loss, on_route, run_python, some, with_gradients
+from tests.helpers import (
+    for_each,
+    leaves,
+    listed,
+    loss,
+    on_route,
+    run_python,
+    some,
+    under_autocast,
+    with_gradients,
+)
 from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
 
 
 @for_each(CASES)
-def test_autocast_changes_nothing(case, target):
+def test_autocast_only_widens_the_results_of_sums(case, target):
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         tensors = case.make(Inputs(dtype=dtype, device=target))
         with torch.autocast(target):
             result = case(*tensors)
-        assert_close(result, case(*tensors))
+        assert_close(result, under_autocast(case, tensors))
 
 
 @for_each(CASES)

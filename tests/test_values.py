@@ -22,6 +22,8 @@ def result_dtype(case, dtype):
         return torch.bool
     if "dtype" in case.name:
         return torch.float64
+    if case.op.endswith(("gathering_log_softmax", "entropy")):
+        return torch.promote_types(dtype, torch.float32)
     totals = ("global_sum_pool", "global_prod_pool", "masked_cumsum")
     if case.op in totals and not (dtype.is_floating_point or dtype.is_complex):
         return torch.int64
@@ -125,7 +127,7 @@ def test_positions_and_masks_in_any_form(case, target):
     given = given.cpu()
     forms = [given, given.tolist(), awkward_array(given), given.int(), given.to(torch.int8)]
     if given.dtype == torch.bool:
-        forms += [given.long() * 3, given.float(), given.half().numpy(), given.to(torch.uint8)]
+        forms += [given.long(), given.float(), given.half().numpy(), given.to(torch.uint8) * 255]
     elif given.min() >= 0:
         forms += [given.to(torch.uint8), given.numpy().astype("uint16"), given.to(torch.uint64)]
     for form in forms:

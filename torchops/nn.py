@@ -191,6 +191,16 @@ class GlobalLogSumExpPool(_TypedPool):
 
     _function = staticmethod(ops.global_logsumexp_pool)
 
+    def __init__(
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = -torch.inf,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, keepdim, empty, dtype=dtype)
+
 
 class GlobalProdPool(_TypedPool):
     """:func:`torchops.global_prod_pool` as a module."""

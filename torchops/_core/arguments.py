@@ -148,7 +148,7 @@ def on_device(
     return (value if immutable else value.clone()).to(device, non_blocking=True)
 
 
-def positions(op: str, name: str, value: TensorLike) -> Tensor:
+def positions(op: str, name: str, value: TensorLike, hint: str = "") -> Tensor:
     """Indices, starts or lengths as an int64 tensor, on the device where they were."""
     result = tensor(op, name, value)
     dtype = result.dtype
@@ -159,7 +159,7 @@ def positions(op: str, name: str, value: TensorLike) -> Tensor:
                 if dtype == torch.bool
                 else "Round them as you intend, then call .long()."
             )
-            raise TypeError(f"{op}: {name} must be integers, but are {dtype}. {fix}")
+            raise TypeError(f"{op}: {name} must be integers, but are {dtype}. {fix}{hint}")
         result = result.long()
         if dtype == torch.uint64:  # the upper half would come out negative
             result = torch.where(result < 0, _INT64_MAX, result)

@@ -3,6 +3,7 @@
 import torch
 
 HALVES = (torch.float16, torch.bfloat16)
+SINGLES = (torch.float32, torch.complex64)
 # Floating and complex dtypes that PyTorch can compute with.
 ARITHMETIC = frozenset({*HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128})
 INTEGERS = frozenset(

@@ -2,33 +2,59 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, shapes, tensors
+from torchops._core import arguments, bounds, dtypes, runtime, shapes, tensors
+from torchops._core.arguments import TensorLike
 from torchops._core.shapes import Shape
 
 
-def boolean(op: str, given: Tensor, device: torch.device) -> Tensor:
+def given(op: str, value: TensorLike) -> Tensor:
+    """A mask as a tensor, of the dtype and on the device that it had."""
+    if isinstance(value, (int, float, complex, np.generic)):
+        raise TypeError(
+            f"{op}: mask is the number {value}. To name a dim, pass it as dim=, and for one length "
+            "that serves all rows, as lengths=."
+        )
+    return arguments.tensor(op, "mask", value)
+
+
+def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
     """A mask of any accepted dtype as a bool tensor on ``device``.
 
     Its true bytes may be any but 0, as in Pillow's 1-bit images: never take one for its value.
     """
-    if given.dtype == torch.bool:
-        return arguments.on_device(op, "mask", given, device)
-    if given.is_complex():
-        raise TypeError(f"{op}: mask must be bool, integer or floating, but is {given.dtype}.")
-    if given.is_floating_point():
-        fix = "Pass soft weights as a pool's weights=, and an additive 0 / -inf mask as mask == 0."
-        bounds.require(
-            (given == 0) | (given == 1),
-            f"{op}: a floating mask may hold only 0 and 1. {fix}",
-            lambda at: ValueError(
-                f"{op}: {bounds.subscript('mask', at)} is {given[tuple(at)].item()}, but a "
-                f"floating mask may hold only 0 and 1. {fix}"
-            ),
-        )
-    return arguments.on_device(op, "mask", given.bool(), device)
+    if mask.is_complex():
+        raise TypeError(f"{op}: mask must be bool, integer or floating, but is {mask.dtype}.")
+    keep = tensors.to(mask, torch.bool)
+    if mask.dtype not in (torch.bool, torch.uint8):
+        _check_binary(op, mask, keep)
+    return arguments.on_device(op, "mask", keep, device)
+
+
+def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
+    values = mask.float() if mask.dtype in dtypes.STORAGE_ONLY else mask
+    if runtime.is_readable(values) and (
+        torch.equal(values, keep)
+        if values.numel() <= tensors.MAX_COMPARED_NUMEL
+        else not values.is_floating_point() and bounds.are_within(values, 1)
+    ):
+        return
+    if mask.is_floating_point():
+        rule = "a floating mask may hold only 0 and 1. Pass soft weights as a pool's weights=, and "
+        rule += "an additive 0 / -inf mask as mask == 0."
+    else:
+        rule = "an integer mask may hold only 0 and 1. Pass ids as segments=, lengths as lengths=, "
+        rule += "and an additive 0 / -10000 mask as mask == 0. To keep all but 0, pass mask != 0."
+    bounds.require(
+        values == keep,
+        f"{op}: {rule}",
+        lambda at: ValueError(
+            f"{op}: {bounds.subscript('mask', at)} is {mask[tuple(at)].item()}, but {rule}"
+        ),
+    )
 
 
 def as_bytes(mask: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         if runtime.is_compiling():
             return function(*args, **kwargs)
         if (proxy := _first_proxy((*args, *kwargs.values()))) is not None:
-            return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
+            return cast(Result, proxy.tracer.create_proxy("call_function", wrapper, args, kwargs))
         result = function(*args, **kwargs)
         if torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
             return result
@@ -58,5 +58,5 @@ def _detached(result: Any) -> Any:
     if isinstance(result, Tensor):
         return result if runtime.is_transformed(result) else result.detach()
     if isinstance(result, (tuple, list)):
-        return type(result)(map(_detached, result))
+        return getattr(result, "_make", type(result))(map(_detached, result))
     return result

@@ -68,6 +68,11 @@ def route(*tensors: Tensor | None) -> Route:
     return result
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode sees each operator. Selective checkpointing's counts them."""
+    return _count_dispatch_modes() > 0
+
+
 def is_jit_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
     return not is_dynamo_compiling() and _is_tracing()
@@ -121,6 +126,11 @@ def is_eager(tensor: Tensor) -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can read ``tensor``'s values without a stall or a broken graph."""
     return tensor.is_cpu and is_eager(tensor)
+
+
+def may_overwrite(result: Tensor) -> bool:
+    """Whether an operator's ``result`` is ours alone: no graph, tracer or mode holds on to it."""
+    return not result.requires_grad and route(result) != "traced" and not is_watched()
 
 
 def backward_route(*grads: Tensor) -> Route:
@@ -192,11 +202,15 @@ def has_exact_matmul() -> bool:
     return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
 
 
+def is_autocasting(tensor: Tensor) -> bool:
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    return device not in ("meta", "lazy") and torch.is_autocast_enabled(device)
+
+
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """Autocast lowers ``bmm``'s precision, and refuses the other half dtype in some operators."""
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    if device not in ("meta", "lazy") and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
+    if is_autocasting(tensor):
+        return torch.autocast(tensor.device.type, enabled=False)
     return nullcontext()
 
 
@@ -267,6 +281,12 @@ def register_pytree(
             list(leaves(value)),
         ),
     )
+
+
+def register_named_tuple(cls: Any) -> None:
+    """Let ``torch.export.save`` and ``torch.load`` take ``cls``, as they take a plain tuple."""
+    pytree._register_namedtuple(cls, serialized_type_name=f"{cls.__module__}.{cls.__name__}")
+    torch.serialization.add_safe_globals([cls])
 
 
 def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:

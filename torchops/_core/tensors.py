@@ -14,7 +14,7 @@ from torchops._core.shapes import Dims, Shape
 # ONNX Runtime has no Where, and not every reduction, for these.
 _NARROW = (torch.bool, torch.int8, torch.int16)
 # torch.equal starts sooner than a sum, but is not vectorised.
-_MAX_COMPARED_NUMEL = 2**12
+MAX_COMPARED_NUMEL = 2**12
 
 
 def indexable(tensor: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
 
 def may_hold_nan(tensor: Tensor) -> bool:
     """For a readable tensor. It may also say yes to one that adds up to ``inf - inf``."""
-    if tensor.numel() <= _MAX_COMPARED_NUMEL:
+    if tensor.numel() <= MAX_COMPARED_NUMEL:
         return not torch.equal(tensor, tensor)
     return math.isnan(tensor.sum())
 

@@ -10,9 +10,13 @@ from torchops._gather import indices, kernels, portable
 from torchops._gather.plan import Plan, make_plan
 
 
-def read(input: Tensor, coordinates: Sequence[Tensor], dim: int, batch_dims: int) -> Tensor:
-    """Read at coordinates that are known to be in range."""
+def read(
+    input: Tensor, coordinates: Sequence[Tensor], dim: int, batch_dims: int, repeats: bool = True
+) -> Tensor:
+    """Read at coordinates that are in range. Only ``repeats`` need care in the gradient."""
     plan = make_plan("", input, coordinates[0], dim, batch_dims, len(coordinates))
+    if not repeats:
+        return portable.gather(input, coordinates, plan)
     return kernels.READ.run(plan, input, coordinates, plan)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import layout, runtime, shapes, tensors
+from torchops._core import dtypes, layout, runs, runtime, shapes, tensors
 from torchops._core.shapes import Shape
-from torchops._gather import portable
+from torchops._gather import eager, portable
 from torchops._gather.plan import Plan
 from torchops._gather.portable import Writes
 
@@ -69,17 +69,17 @@ def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     """``embedding_bag`` adds up in registers and writes each row once, but has no derivative."""
     if not (runtime.backward_route(grad) == "cpu" and grad.is_contiguous()):
         return sum_by_scatter_add(grad, rows, count)
-    reads = rows.bincount(minlength=count)
-    return torch.nn.functional.embedding_bag(
-        rows.argsort(stable=True), grad.view(len(rows), -1), reads.cumsum(0) - reads, mode="sum"
-    )
+    bounds = np.append(0, np.bincount(rows.numpy(), minlength=count).cumsum())
+    return runs.add_in_runs(grad.view(len(rows), -1), rows.argsort(stable=True).numpy(), bounds)
 
 
 def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     """``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
-    # Unlike index_add, scatter_add adds up half precision in float32.
-    index = rows.view(shapes.along(grad.ndim, 0, len(rows))).expand(grad.shape)
-    return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index, grad)
+    index = rows.view(shapes.along(grad.ndim, 0, len(rows)))
+    if grad.dtype not in dtypes.HALVES:
+        return eager.add_at(grad, index, 0, count)
+    # Unlike index_add, the CPU's scatter_add adds up half precision in float32.
+    return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index.expand(grad.shape), grad)
 
 
 class _Gather(torch.autograd.Function):

@@ -1,19 +1,37 @@
 """Gathers and scatters in the fewest launches, for eager calls on any device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, shapes, tensors
+from torchops._core import accuracy, dtypes, runtime, shapes, tensors
 from torchops._gather import portable
-from torchops._gather.plan import Plan, make_plan
+from torchops._gather.plan import Plan
 from torchops._gather.portable import Writes
 
 
-class _Float32Backward(torch.autograd.Function):
-    """CUDA's own backward adds in half precision, so 1,000 bfloat16 reads of a value give 256."""
+def add_at(terms: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
+    """Zeros with ``size`` places along ``dim``, and ``terms`` accurately added at ``index``."""
+    dtype, count = terms.dtype, index.shape[dim]
+    wide = accuracy.for_index(dtype, index, dim)
+    add = Tensor.scatter_add if runtime.backward_route(terms) == "traced" else Tensor.scatter_add_
+
+    def added(terms: Tensor, index: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+        zeros = terms.new_zeros(shapes.resized(terms.shape, (dim,), (size,)), dtype=dtype)
+        return add(zeros, dim, index.expand(terms.shape), tensors.to(terms, dtype))
+
+    if wide == dtype or dtype in dtypes.HALVES or size <= 2 * count:
+        return tensors.to(added(terms, index, size, wide), dtype)
+    # One write to each place collects the others, so that nothing of a large table's size is wide.
+    collected = added(terms, portable.representatives(index, dim), count, wide)
+    return added(collected, index, size, dtype)
+
+
+class _WideBackward(torch.autograd.Function):
+    """PyTorch's own adds in the input's dtype: 1,000 bfloat16 reads of a value give 256 on CUDA."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, plan: Plan, *coordinates: Tensor) -> Tensor:
@@ -28,18 +46,14 @@ class _Float32Backward(torch.autograd.Function):
         for size, each in zip(plan.shape[dim + 1 :], others, strict=False):
             index = index * size + each
         flat = (*plan.shape[:dim], shapes.product(plan.shape[dim:end]), *plan.shape[end:])
-        total = grad.new_zeros(flat, dtype=torch.float32)
-        reads = make_plan("", total, index, dim, plan.batch_dims)
-        writes = portable.fold(index, None, grad.float(), reads, "sum")
-        add = total.scatter_add if runtime.backward_route(grad) == "traced" else total.scatter_add_
-        total = add(dim, writes.index.expand(writes.updates.shape), writes.updates)
-        return total.to(grad.dtype).view(plan.shape), None, *[None] * plan.depth
+        folding = replace(plan, shape=flat, depth=1, chosen={})
+        writes = portable.fold(index, None, grad, folding, "sum")
+        total = add_at(writes.updates, writes.index, dim, flat[dim])
+        return total.view(plan.shape), None, *[None] * plan.depth
 
 
-def gather_with_float32_backward(
-    input: Tensor, coordinates: Sequence[Tensor], plan: Plan
-) -> Tensor:
-    return _Float32Backward.apply(input, plan, *coordinates)
+def gather_with_wide_backward(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    return _WideBackward.apply(input, plan, *coordinates)
 
 
 def scatter(input: Tensor, writes: Writes) -> Tensor:

@@ -51,11 +51,6 @@ def _sorting_pays(plan: Plan) -> bool:
     return _rows_pay(plan) and math.prod(plan.result) >= max(rows, MIN_SORTED_READS) * plan.width
 
 
-def _repeats_half_gradient(plan: Plan) -> bool:
-    repeats = len(plan.shared) > 0 or (len(plan.index) > plan.batch_dims and plan.reads != 1)
-    return plan.grad and plan.dtype in dtypes.HALVES and repeats
-
-
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
 READ: Table[Plan] = Table(
     "gather",
@@ -86,16 +81,14 @@ READ: Table[Plan] = Table(
         pays=_sorting_pays,
     ),
     Kernel("index_select", cpu.gather_rows, can=_moves_something, pays=_rows_pay),
-    # These two are for accuracy, not speed. The CPU's own backward adds in float32.
+    # It saves the wide copy of the input that the last resort makes.
     Kernel(
-        "float32_backward",
-        eager.gather_with_float32_backward,
+        "wide_backward",
+        eager.gather_with_wide_backward,
         routes=("cpu", "eager"),
-        can=_repeats_half_gradient,
-        pays=lambda plan: plan.device.type != "cpu",
+        can=lambda plan: portable.gradient_dtype(plan) != plan.dtype,
     ),
-    Kernel("widened", portable.gather_widened, routes=("traced",), can=_repeats_half_gradient),
-    portable=portable.gather,
+    portable=portable.gather_widened,
 )
 
 # One table for writes that overwrite and skip nothing, and one for the rest.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._gather.plan import Plan, make_plan
 
@@ -31,9 +31,21 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
     return result if result.ndim == len(plan.result) else result.reshape(plan.result)
 
 
+def gradient_dtype(plan: Plan) -> torch.dtype:
+    """The dtype in which to add up the gradients of reads that may repeat."""
+    repeats = len(plan.shared) > 0 or (len(plan.index) > plan.batch_dims and plan.reads != 1)
+    if not (plan.grad and repeats):
+        return plan.dtype
+    count = plan.reads * shapes.product([plan.index[dim] for dim in plan.shared])
+    return accuracy.for_terms(plan.dtype, plan.device, count)
+
+
 def gather_widened(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """Adds up the gradient in float32. A compiler fuses the conversions away."""
-    return gather(input.float(), coordinates, plan).to(input.dtype)
+    """``gather`` with an accurate gradient. A compiler fuses the conversions away."""
+    if not plan.grad:
+        return gather(input, coordinates, plan)
+    wide = tensors.to(input, gradient_dtype(plan))
+    return tensors.to(gather(wide, coordinates, plan), input.dtype)
 
 
 class Writes(NamedTuple):
@@ -97,14 +109,15 @@ def put(input: Tensor, writes: Writes) -> Tensor:
     if reduce is not None and input.dtype == torch.bool:  # which CUDA cannot scatter
         either = "amax" if reduce == "sum" else reduce
         return put(input.int(), Writes(index, None, updates.int(), dim, either)).bool()
+    wide = accuracy.for_index(input.dtype, index, dim) if reduce == "sum" else input.dtype
     index = index.expand(updates.shape)
     if reduce in ("amax", "amin"):
         result = input.scatter_reduce(dim, index, updates, reduce)
         # Its backward needs the result as it is now, and the caller is free to edit it.
         return result.clone() if runtime.may_need_grad(result) else result
     with runtime.without_autocast(input):
-        if reduce == "sum" and input.dtype in dtypes.HALVES:
-            return input.float().scatter_add(dim, index, updates.float()).to(input.dtype)
+        if wide != input.dtype:
+            return input.to(wide).scatter_add(dim, index, updates.to(wide)).to(input.dtype)
         write = torch.scatter if reduce is None else torch.scatter_add
         result = write(tensors.indexable(input), dim, index, tensors.indexable(updates))
     return tensors.restored(result, input.dtype)
@@ -115,7 +128,7 @@ def scatter(input: Tensor, writes: Writes) -> Tensor:
     return put(input, writes if writes.reduce else only_last(writes, input.shape[writes.dim]))
 
 
-def _representatives(index: Tensor, dim: int) -> Tensor:
+def representatives(index: Tensor, dim: int) -> Tensor:
     """For each write, the number of one chosen write to the same place."""
     rows = index.reshape(shapes.product(index.shape[:dim]), index.shape[dim])
     places, order = rows.sort(1)
@@ -132,7 +145,7 @@ def scatter_(input: Tensor, writes: Writes) -> None:
     # Unlike gather, advanced indexing does not save the input, which is about to change.
     leading = [tensors.steps(dim + 1, d, input.shape[d], input.device) for d in range(dim)]
     places = (*leading, index.reshape(index.shape[: dim + 1]))
-    chosen = _representatives(index, dim)
+    chosen = representatives(index, dim)
     old = tensors.restored(target[places], input.dtype)
     new = tensors.indexable(scatter(old, Writes(chosen, live, updates, dim, reduce)))
     differentiable = input.dtype.is_floating_point or input.dtype.is_complex

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtypes
+from torchops._core import arguments, dtypes, runtime
 
 
 def _checked(op: str, input: Tensor) -> torch.dtype:
@@ -14,6 +14,18 @@ def _checked(op: str, input: Tensor) -> torch.dtype:
     else:
         arguments.check_dtype(op, "input", input)
     return input.dtype
+
+
+def or_float32(input: Tensor, wanted: torch.dtype | None) -> torch.dtype | None:
+    """``wanted``, or by default float32 for half precision."""
+    half = wanted is None and isinstance(input, Tensor) and input.dtype in dtypes.HALVES
+    return torch.float32 if half else wanted
+
+
+def under_autocast(input: Tensor, wanted: torch.dtype | None) -> torch.dtype | None:
+    """``or_float32`` under autocast, for ops whose PyTorch counterparts it runs in float32."""
+    widened = or_float32(input, wanted)
+    return widened if widened is not wanted and runtime.is_autocasting(input) else wanted
 
 
 def of_pick(op: str, input: Tensor) -> tuple[torch.dtype, torch.dtype]:
@@ -27,6 +39,8 @@ def of_sum(
     dtype = _checked(op, input)
     if wanted is None and dtype in dtypes.ARITHMETIC:
         return dtype, torch.float32 if dtype in dtypes.HALVES else dtype
+    if wanted is torch.float32 and dtype in dtypes.HALVES:
+        return wanted, wanted
     arguments.check_summable(op, dtype)
     if wanted is None:
         if fractional:

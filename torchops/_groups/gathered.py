@@ -14,6 +14,8 @@ from torchops._reduce.job import Job, is_constant
 
 # Elements of the rows that are read at once for the weights' gradient.
 _BLOCK_NUMEL = 2**18
+# With a table this much longer than the index, its gradient is added up for the rows read alone.
+_MIN_ROWS_PER_READ = 4
 
 
 class Gathered:
@@ -57,8 +59,12 @@ class Gathered:
         rows = self.groups.pick(
             index.expand(*index.shape[:count], *position.shape[count:]), position
         )
-        values = tensors.take(table, (rows.flatten(0, count - 1),), 0)
-        return values.view(*rows.shape[:count], *table.shape[1:])
+        if rows.shape[count:] == (1,) * (table.ndim - 1):
+            return gathers.read(table, [rows.view(rows.shape[:count])], 0, 0)
+        channels = torch.arange(table[0].numel(), device=table.device).view(table.shape[1:])
+        return gathers.read(
+            table.view(-1), [torch.add(channels, rows, alpha=channels.numel())], 0, 0
+        )
 
 
 class _Sum(torch.autograd.Function):
@@ -97,15 +103,18 @@ def _transposed(
     from torchops._groups.selection import Selection, make_groups  # which imports this module
 
     mask, count = groups.mask(), index.ndim - slopes.ndim + 1
-    readers = from_ids(
-        "", (index if mask is None else torch.where(mask, index, -1)).flatten(), shape[0]
-    )
+    ids, rows = (index if mask is None else torch.where(mask, index, 0)).flatten(), None
+    if _MIN_ROWS_PER_READ * len(ids) < shape[0]:
+        rows, ids = ids.unique(return_inverse=True)
+    ids = ids if mask is None else torch.where(mask.expand_as(index).flatten(), ids, -1)
+    readers = from_ids("", ids, shape[0] if rows is None else len(rows))
     if weights is not None:
         weights = weights.expand(*index.shape[:count], *weights.shape[count:])
         weights = weights.reshape(len(owners), *weights.shape[count:])
     selection, dtypes = Selection(None, 0, None, readers, weights, owners), (slopes.dtype,) * 2
     swapped, table, weights = make_groups("", slopes, selection, dtypes, lazy=True)
-    return swapped.reduce(table, "sum", weights)
+    sums = swapped.reduce(table, "sum", weights)
+    return sums if rows is None else sums.new_zeros(shape).index_put_((rows,), sums)
 
 
 def _products(

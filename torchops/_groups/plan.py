@@ -1,7 +1,7 @@
 """The shape rules of every op over groups: integers in, integers out."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -9,6 +9,9 @@ from torchops._core import arguments, kernels, runtime, shapes
 from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 from torchops._groups.segments import SHORT_OFFSETS
+
+# As a dim: the default of the ops that follow an order.
+Default: TypeAlias = Literal["along"]
 
 
 @dataclass
@@ -20,6 +23,9 @@ class Plan(kernels.Plan):
     dims: Dims  # ascending
     mask: Any  # a shape of the input's rank, or None
     weights: Any
+    segments: Any
+    weights_dtype: torch.dtype | None = field(default=None, kw_only=True)  # as it was given
+    across: bool = field(default=False, kw_only=True)  # whether other ranks have positions too
     reduced: list[int]  # a pool's shape, with the pooled dims kept
 
 
@@ -28,14 +34,18 @@ def make_plan(
     call: Described,
     op: str,
     dtypes: tuple[torch.dtype, torch.dtype],
-    dim: int | Dims | None,
+    dim: int | Dims | Default | None,
     mask: Shape | None,
     lengths: Shape | None,
     weights: Shape | None,
     segments: tuple[Shape, int] | None,
+    weights_dtype: torch.dtype | None = None,
 ) -> Plan:
     """``segments`` holds the shape of their lengths, and their size."""
     route, device, dtype, grad, shape, strides = call
+    named = dim is not None and dim != "along"
+    if isinstance(dim, str):
+        dim = None if segments is not None else 1 if len(shape) > 1 else 0
     if segments is None:
         dims = pooled_dims(op, shape, dim, mask)
         reduced = shapes.resized(shape, dims, [1] * len(dims))
@@ -53,7 +63,13 @@ def make_plan(
     if lengths is not None:
         kept = tuple(_lengths_mask(op, lengths, shape, dims))
     scale = None if weights is None else align(op, "weights", weights, shape, dims)
-    return Plan(route, device, dtype, grad, shape, strides, *dtypes, dims, kept, scale, reduced)
+    if not named:
+        _check_default(op, "mask", None if mask is None else kept, shape, dims)
+        _check_default(op, "weights", scale, shape, dims)
+    described = route, device, dtype, grad, shape, strides
+    return Plan(
+        *described, *dtypes, dims, kept, scale, segments, reduced, weights_dtype=weights_dtype
+    )
 
 
 def pooled_dims(op: str, shape: Shape, dim: int | Dims | None, mask: Shape | None) -> Dims:
@@ -70,6 +86,18 @@ def pooled_dims(op: str, shape: Shape, dim: int | Dims | None, mask: Shape | Non
         f"{op}: dim=None pools the dims between the first and the last, but input {tuple(shape)} "
         f"has none. {fix}."
     )
+
+
+def _check_default(op: str, name: str, given: Shape | None, shape: Shape, dims: Dims) -> None:
+    """Refuse to group by default what looks like the channels of a channels-first batch."""
+    if given is None or dims[-1] == len(shape) - 1 or given[-1] == 1:
+        return
+    if any([given[dim] == 1 and shape[dim] != 1 for dim in dims]):
+        raise ValueError(
+            f"{op}: with dim left out, dims {dims} of input {tuple(shape)} are grouped, but {name} "
+            f"{tuple(given)} broadcasts there and varies along the last dim. Pass dim, such as "
+            "dim=-1 for channels first."
+        )
 
 
 def check_has_positions(op: str, plan: Plan) -> None:
@@ -107,9 +135,16 @@ def segment_dim(
     return dim
 
 
+def counted_dims(lengths: Shape, rank: int, dims: Dims) -> tuple[int | None, Dims]:
+    """The dim that has an entry of ``lengths`` for each row, and the dims that they count along."""
+    if len(dims) == 2 and dims[0] == 0 and len(lengths) < 2:
+        return 0, dims[1:]
+    return shapes.batch_dim(rank, dims), dims
+
+
 def _lengths_mask(op: str, lengths: Shape, shape: Shape, dims: Dims) -> list[int]:
     """The shape of the mask that ``lengths`` stand for."""
-    batch = shapes.batch_dim(len(shape), dims)
+    batch, dims = counted_dims(lengths, len(shape), dims)
     rows = 1 if batch is None else shape[batch]
     flat = len(dims) == 1 and len(lengths) < 2
     hint = " For runs that lie end to end, pass segments=Segments.from_lengths(lengths)."
@@ -125,7 +160,7 @@ def mask_dims(rank: int, input_rank: int, pooled: Dims) -> Dims:
     batch = shapes.batch_dim(input_rank, pooled)
     if rank > pooled[-1] or rank == 0 or batch is None:
         return tuple(range(rank))
-    return tuple(sorted((batch, *pooled)))
+    return pooled if pooled[0] == 0 and rank == len(pooled) else tuple(sorted((batch, *pooled)))
 
 
 def _aligned(mask: Shape, input: Shape, pooled: Dims) -> list[int] | None:
@@ -152,12 +187,18 @@ def align(op: str, name: str, mask: Shape, input: Shape, pooled: Dims) -> list[i
     if rows == 0 and tuple(mask) == (0,):  # the empty list has no other dims to show
         return shapes.along(rank, batch or 0, 0)
 
-    usual = tuple(input[d] for d in range(rank) if d == batch or d in pooled)
+    whole = pooled[0] == 0 and len(pooled) > 1
+    usual = tuple(input[d] for d in range(rank) if (d == batch and not whole) or d in pooled)
     fixes = [f"Give it the shape {usual}" + (f" or {tuple(input)}" if len(usual) < rank else "")]
-    if batch == 0 and _aligned((1, *mask), input, pooled) is not None:
-        fixes.append(f"pass {name}[None] to use it for all rows")
+    for count in range(rank - len(mask), 0, -1):
+        if batch == 0 and _aligned((*[1] * count, *mask), input, pooled) is not None:
+            fixes.append(f"pass {name}[{', '.join(['None'] * count)}] to use it for all rows")
+            break
     width = max(len(mask) - 1, 1)
-    if 1 < len(mask) <= pooled[0] and tuple(mask) == tuple(input[: len(mask)]):
+    leads = 1 < len(mask) <= pooled[0] and tuple(mask) == tuple(input[: len(mask)])
+    if leads and all([input[dim] == 1 for dim in pooled]):  # each group would be one position
+        fixes = [f"Pass dim={len(mask) - 1} to work along the dim that it marks"]
+    elif leads:
         fixes.append(f"pass {name}[...{', None' * (rank - len(mask))}] to use it for whole rows")
     else:
         for start in range(rank - width, -1, -1):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, sharded, tensors
 from torchops._core.arguments import Number
+from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
 from torchops._groups import operator, unmasked  # noqa: F401
 from torchops._groups.groups import Groups
@@ -65,7 +66,7 @@ def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
         results = pool_jagged(op, packed, input, selection, keepdim)
     else:
         results = pool_shards(op, types, partial(_finish, request), input, selection)
-    return (results[0], results[1]) if return_indices else results[0]
+    return ValuesIndices(*results) if return_indices else results[0]
 
 
 def checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:

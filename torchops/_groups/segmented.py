@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, bounds, dtypes, runtime, shapes, tensors
 from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.groups import Groups, Order
@@ -92,10 +92,10 @@ class Segmented(Groups):
         """Positions in no segment get ``fill``."""
         if not (values.dtype in dtypes.ARITHMETIC and runtime.may_need_grad(values)):
             return scatter.broadcast(values, self.slots(), self._dim, fill)
-        if self.plan.route == "cpu":
+        if self.plan.route != "traced":
             return gradients.Broadcast.apply(values, self, fill)
         # The backward pass is a scatter, in the dtype that is read here.
-        exact = tensors.to(values, scatter.exact(values.dtype, values.device))
+        exact = tensors.to(values, accuracy.exact(values.dtype, values.device))
         return tensors.to(scatter.broadcast(exact, self.slots(), self._dim, fill), values.dtype)
 
     def order(self) -> Order:

@@ -153,7 +153,7 @@ class Segments:
         """
         op = "Segments.from_position_ids"
         given = _checked(op, "position_ids", position_ids)
-        keep = None if mask is None else arguments.tensor(op, "mask", mask)
+        keep = None if mask is None else masks.given(op, mask)
         if keep is not None:
             if keep.shape != given.shape:
                 raise ValueError(
@@ -275,7 +275,7 @@ def _leaves(segments: Segments) -> dict[str, Tensor]:
 def _verified(segments: Segments) -> Segments:
     if segments._unchecked and not runtime.is_traced():
         stored.check_values(_leaves(segments), segments._ordered)
-        segments._unchecked = False
+        segments._unchecked = runtime.is_watched()  # as in _kept
     return segments
 
 
@@ -307,7 +307,8 @@ torch.serialization.add_safe_globals([Segments])
 
 def _checked(op: str, name: str, value: TensorLike) -> Tensor:
     refuse_jit_trace(op, "the segments' sizes")
-    given = arguments.positions(op, name, value)
+    hint = " For flags that end an episode, the ids are done.cumsum(1) - done, of done.long()."
+    given = arguments.positions(op, name, value, hint if name == "ids" else "")
     if given.ndim == 0:
         raise ValueError(f"{op}: {name} is a scalar. Give it a last dim, as in [{name}].")
     return given
@@ -426,7 +427,8 @@ def refuse_spans(op: str, segments: Segments) -> None:
 
 
 def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
-    if runtime.route(segments._slots) == "traced":
+    # Selective checkpointing needs the same operators again when it recomputes.
+    if runtime.route(segments._slots) == "traced" or runtime.is_watched():
         return derive()
     if name not in segments._derived:
         segments._derived[name] = derive()

@@ -9,11 +9,12 @@ from torchops._core import arguments, dtypes, kernels, masks, runtime, shapes, s
 from torchops._groups import gathered, segments
 from torchops._groups.groups import Grouped, Groups
 from torchops._groups.padded import Padded
-from torchops._groups.plan import Plan, make_plan, segment_dim
+from torchops._groups.plan import Plan, counted_dims, make_plan, segment_dim
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
 
 Dtypes: TypeAlias = tuple[torch.dtype, torch.dtype]  # of the result, and of sums
+ALONG = "along"
 
 
 class Selection(NamedTuple):
@@ -36,8 +37,8 @@ def converted(op: str, selection: Selection, acc_dtype: torch.dtype) -> tuple[An
             raise ValueError(f"{op}: got both {other} and lengths. Pass only one of them.")
         lengths = arguments.positions(op, "lengths", lengths)
     return (
-        None if mask is None else arguments.tensor(op, "mask", mask),
-        None if dim is None else arguments.integers(op, "dim", dim),
+        None if mask is None else masks.given(op, mask),
+        dim if dim is None or dim is ALONG else arguments.integers(op, "dim", dim),
         lengths,
         None if given is None else segments.checked(op, given),
         None if weights is None else _weights(op, weights, acc_dtype),
@@ -78,11 +79,14 @@ def make_groups(
         None if lengths is None else lengths.shape,
         None if weights is None else weights.shape,
         None if given is None else (given._lengths.shape, given.size),
+        None if weights is None else weights.dtype,
     )
     plan = make_plan(call, op, types, dim, *shapes_given)
     groups = _groups(op, plan, mask, lengths, given)
     if weights is not None:
         weights = arguments.on_device(op, "weights", weights, plan.device).view(*plan.weights)
+        if runtime.may_need_grad(weights):  # whose parts cancel, so they are added before rounding
+            weights = tensors.to(weights, dtypes.real(plan.acc_dtype))
         weights = groups.at_members(weights)
     if index is None and given is None:
         return groups, input, weights
@@ -119,9 +123,7 @@ def along_one_dim(op: str, input: Tensor, selection: Selection) -> Selection:
     sharded.refuse(op, input)
     if selection.dim is not None:
         return selection._replace(dim=arguments.integer(op, "dim", selection.dim))
-    if selection.segments is not None:
-        return selection
-    return selection._replace(dim=1 if input.ndim > 1 else 0)
+    return selection._replace(dim=ALONG)
 
 
 def make_elementwise_groups(
@@ -136,7 +138,7 @@ def make_elementwise_groups(
 
 
 def _by_lengths(op: str, plan: Plan, lengths: Tensor) -> Groups:
-    dims, shape = plan.dims, plan.mask
+    dims, shape = counted_dims(lengths.shape, len(plan.shape), plan.dims)[1], plan.mask
     flat = len(dims) == 1 and lengths.ndim < 2
     if not flat:
         lengths = lengths.reshape(lengths.shape[0], len(dims))
@@ -147,7 +149,7 @@ def _by_lengths(op: str, plan: Plan, lengths: Tensor) -> Groups:
     ends = [
         arguments.on_device(op, "lengths", each, plan.device).reshape(*per_row) for each in ends
     ]
-    if len(dims) == 1:
+    if len(plan.dims) == 1:
         return Padded(plan, None, ends[0])
     mask = tensors.steps(len(shape), dims[0], shape[dims[0]], plan.device) < ends[0]
     for dim, each in zip(dims[1:], ends[1:], strict=True):

@@ -1,6 +1,7 @@
 """Groups whose positions lie on several ranks. Only tensors of the result's size are exchanged."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class Sharded(Groups):
     """``local`` holds this rank's positions. ``sizes`` are those of the whole pooled dims."""
 
     def __init__(self, local: Groups, split: Split, sizes: Shape, has_part: bool) -> None:
-        self.plan, self.mask_shape = local.plan, local.mask_shape
+        self.plan, self.mask_shape = replace(local.plan, across=True, chosen={}), local.mask_shape
         self._local, self._split, self._sizes = local, split, sizes
         dims = local.plan.dims
         self._ranks = [split.mesh.get_group(a) for a, dim in enumerate(split.dims) if dim in dims]

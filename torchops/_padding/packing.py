@@ -56,8 +56,12 @@ def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
 
 
 def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:
-    """Padding reads one extra position, which is cheaper than a ``where`` over the whole batch."""
+    """Padding reads one extra position, unless that copy costs more than a ``where`` afterwards."""
     size = values.shape[dim]
+    if runtime.is_surely(2 * shapes.product(mask.shape[dim:]) < size):
+        found = gathers.read(values, [source.clamp(0, size - 1)], dim, dim)
+        keep = mask.view(*mask.shape, *[1] * (found.ndim - mask.ndim))
+        return tensors.where(keep.clone(), found, fill)  # the caller may edit the mask
     index = torch.where(mask, source.clamp_max(size), size)
     return gathers.read(tensors.with_spare(values, (dim,), fill), [index], dim, dim)
 
@@ -82,7 +86,10 @@ def repad(
         _check_fit(op, "row", lengths, width, "pass a larger size")
     mask, lengths = (arguments.on_device(op, "mask", t, batch.device) for t in (mask, lengths))
     columns = _kept_columns(mask, width - lengths.unsqueeze(1) if left else 0, width)
-    return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), columns < size
+    kept = columns < size
+    if runtime.is_surely(2 * width < size):
+        return _read_or_fill(batch, columns, kept, 1, fill), kept
+    return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), kept
 
 
 def _check_fit(op: str, noun: str, lengths: Tensor, width: int, fix: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import masks, runtime, tensors
-from torchops._reduce.embedding_bag import MAX_SEQUENTIAL_TERMS
+from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._reduce.job import Groups, Job, Matrices
 
 # Along contiguous memory a product keeps this many partial sums or more.

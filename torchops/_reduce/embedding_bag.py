@@ -8,39 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
+from torchops._core.runs import add_bags, add_in_runs
 from torchops._reduce.bags import Bags, make_bags, row_weights, shaped
 from torchops._reduce.job import Groups, Job
 
-# It adds in sequence, so n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for
-# the few levels of short runs that then add up the runs.
-MAX_SEQUENTIAL_TERMS = 128
-_UPPER_RUN = 16
 # Half precision is added up in one float32 run, whose error must stay far below its last bit.
 MAX_HALF_TERMS = 2**11
-
-
-def _add(table: Tensor, rows: np.ndarray, bounds: np.ndarray, weights: Tensor | None) -> Tensor:
-    indices, offsets = torch.from_numpy(rows), torch.from_numpy(bounds)
-    return torch.embedding_bag(table, indices, offsets, False, 0, False, weights, True)[0]
-
-
-def add_in_runs(
-    table: Tensor,
-    rows: np.ndarray,
-    bounds: np.ndarray,
-    weights: Tensor | None = None,
-    run: int = MAX_SEQUENTIAL_TERMS,
-) -> Tensor:
-    """Each bag's sum, for float32 and float64."""
-    counts = bounds[1:] - bounds[:-1]
-    if counts.max() <= run:
-        return _add(table, rows, bounds, weights)
-    runs = (counts + run - 1) // run
-    ends = np.append(0, runs.cumsum())
-    numbers = np.arange(ends[-1])
-    cuts = numbers * run + np.repeat(bounds[:-1] - ends[:-1] * run, runs)
-    partial = _add(table, rows, np.append(cuts, bounds[-1]), weights)
-    return add_in_runs(partial, numbers, ends, None, _UPPER_RUN)
 
 
 def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None) -> Tensor:
@@ -49,7 +23,7 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: No
         return _half_total(job, bags)
     table, rows, bounds, _places = bags
     factors = None if weights is None else row_weights(job, bags, weights)
-    add = _add if job.length <= MAX_SEQUENTIAL_TERMS else add_in_runs
+    add = add_bags if job.length <= MAX_SEQUENTIAL_TERMS else add_in_runs
     result = add(table, rows, bounds, factors)
     if job.how == "mean":
         counts = np.maximum(bounds[1:] - bounds[:-1], 1)[:, None]
@@ -78,12 +52,12 @@ def _half_total(job: Job, bags: Bags) -> Any:
     if most > MAX_HALF_TERMS:
         return NotImplemented
     if job.how == "sum":
-        return shaped(job, _add(table, rows, bounds, None))
+        return shaped(job, add_bags(table, rows, bounds, None))
     # Without this power of two, the low part would underflow in float16.
     scale = 2 ** max(most.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
     parts = _parts(table.dtype, scale)[counts].repeat(counts)
     weights = torch.from_numpy(parts.view(np.int16)).view(table.dtype)
-    result = _add(table, rows.repeat(2), bounds * 2, weights)
+    result = add_bags(table, rows.repeat(2), bounds * 2, weights)
     if not math.isfinite(result.sum(dtype=torch.float32)):  # the scale overflowed, or inf - inf
         return NotImplemented
     return shaped(job, result if scale == 1 else result.mul_(1 / scale))

@@ -26,19 +26,6 @@ def masked_sum(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     return divide(result, groups.divisor(), dtype)
 
 
-def half_moments(job: Job, groups: Groups, input: Tensor, _: None, center: Tensor) -> Any:
-    """Both sums from one pass, whose rounding does not show in half precision.
-
-    The center is a value of the input's dtype, so padding that takes it deviates by 0.
-    """
-    if job.mask is not None:
-        input = torch.where(groups.mask(), input, center)
-    deviations = input - center.to(job.acc_dtype)
-    squares, mean = torch.var_mean(deviations, job.dims, correction=job.length - 1, keepdim=True)
-    first = mean * job.length
-    return [first, torch.addcmul(squares, first, mean)]
-
-
 def in_one_buffer(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     """Each kind of term is worked out afresh in the same tensor."""
     buffer, dim, sums = torch.empty_like(input, dtype=job.acc_dtype), job.dims[0], []

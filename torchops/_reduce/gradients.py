@@ -157,7 +157,8 @@ class Rule(NamedTuple):
     """An op on groups, whose first derivative costs far less by hand than by autograd."""
 
     reference: Callable[[Groups, Tensor], Tensor]  # in differentiable operators
-    forward: Callable[[Groups, Tensor], tuple[Tensor, ...]]  # the result, and what backward needs
+    # The result, and what backward needs.
+    forward: Callable[[Groups, Tensor], tuple[Tensor, Sequence[Tensor | None]]]
     backward: Callable[..., Tensor]  # of the groups, the input, the gradient, and those tensors
 
     def apply(self, groups: Groups, input: Tensor) -> Tensor:
@@ -171,7 +172,7 @@ class Rule(NamedTuple):
 class _ByRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, groups: Groups, rule: Rule) -> Tensor:
-        result, *saved = rule.forward(groups, input)
+        result, saved = rule.forward(groups, input)
         ctx.save_for_backward(input, groups.given_mask(), *saved)
         ctx.groups, ctx.rule = groups.with_mask(None), rule
         return result.detach()

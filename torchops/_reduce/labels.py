@@ -1,181 +1,245 @@
 """Log-probabilities at labels, a block of rows at a time, so that no softmax is ever whole.
 
-The groups are the rows of the logits, and their mask marks the rows that have a live label.
+A row's results come from PyTorch's ``log_softmax`` of that row, whatever else is in its batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, tensors
-from torchops._core.derivatives import by_autograd
-from torchops._reduce.job import Groups, Job
+from torchops._core import bounds, dtypes, runtime, tensors
+from torchops._reduce.reference import accurate_sum
 
 # Elements in a block on the CPU. A small input gets smaller blocks, down to the least.
-_BLOCK_NUMEL = 2**18
+_BLOCK_NUMEL = 2**19
 _LEAST_BLOCK_NUMEL = 2**15
 _LEAST_CPU_BLOCKS = 48
 # An accelerator gets this many blocks, or up to twice as many where the rows divide badly.
 _ACCELERATOR_BLOCKS = 10
-# With a logit in each row this close to 0, sums of exp need no shift unless they pass the limit.
-_NEAR_ZERO = 40
-_MAX_UNSHIFTED_SUM = 1e30
+_LEAST_ACCELERATOR_BLOCK_NUMEL = 2**20
 
 
-def _rows_per_block(job: Job) -> int:
-    rows, least = job.numel // job.length, max(_LEAST_BLOCK_NUMEL // job.length, 1)
-    if job.device.type != "cpu":
-        return min(max(-(-rows // _ACCELERATOR_BLOCKS), least), rows)
-    threads = torch.get_num_threads()
-    even = max(_BLOCK_NUMEL // job.length // threads, 1) * threads
-    return min(max(min(even, rows // _LEAST_CPU_BLOCKS), least), rows)
+class Rows(NamedTuple):
+    """Every operand, as ``(*batch, n)``. A size of 1 broadcasts."""
+
+    input: Tensor  # the logits, or the hidden states that they are made of
+    labels: Tensor  # all in range
+    live: Tensor | None = None  # the rows that count. Others may hold NaN, and give anything
+    temperature: Tensor | None = None
+    classes: Tensor | None = None  # a mask along the last dim
+    # The results.
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    log_total: Tensor | None = None  # of exp((logits - peak) / temperature)
+    peak: Tensor | None = None  # which has no derivative, and is -inf for a row of nothing else
+    # The gradients of those, and then of the arguments.
+    grad_log_probs: Tensor | None = None
+    grad_entropy: Tensor | None = None
+    grad_log_total: Tensor | None = None
+    grad_input: Tensor | None = None
+    grad_temperature: Tensor | None = None  # for each row
 
 
-def _split(operands: Sequence[Any], most: int) -> Iterator[Sequence[Any]]:
+RESULTS = ("log_probs", "entropy", "log_total", "peak")
+GRADIENTS = ("grad_input", "grad_temperature")
+
+
+class Wanted(NamedTuple):
+    dtype: torch.dtype  # of all the arithmetic
+    entropy: bool
+    log_total: bool = False
+
+
+def reference(rows: Rows, wanted: Wanted) -> Rows:
+    """The specification, in differentiable operators."""
+    scores = tensors.to(rows.input, wanted.dtype)
+    scores = scores if rows.live is None else torch.where(rows.live, scores, 0)
+    scores = scores if rows.classes is None else torch.where(rows.classes, scores, -torch.inf)
+    peak = scores.detach().amax(-1, True)
+    dead, scale = peak == -torch.inf, rows.temperature
+    scores = torch.where(dead, 0, scores - peak)
+    picked = scores.gather(-1, rows.labels)
+    if scale is not None:  # -inf would make NaN of the temperature's gradient
+        floor = dtypes.EXP_UNDERFLOW * scale.detach()
+        scores = torch.where(scores < floor, floor, scores) / scale
+        picked = picked / torch.where(picked == -torch.inf, scale.detach(), scale)
+    terms, last = scores.exp(), (scores.ndim - 1,)
+    total = accurate_sum(terms, last, wanted.dtype)
+    log_total, entropy = total.log(), None
+    if wanted.entropy:
+        weighted = terms * scores.clamp_min(dtypes.EXP_UNDERFLOW)
+        entropy = log_total - accurate_sum(weighted, last, wanted.dtype) / total
+        entropy = entropy.masked_fill(dead, 0)
+    log_probs = (picked - log_total).masked_fill(dead, -torch.inf)
+    kept = log_total if wanted.log_total else None
+    return rows._replace(log_probs=log_probs, entropy=entropy, log_total=kept, peak=peak)
+
+
+def _split(rows: Rows, most: int) -> Iterator[Rows]:
     """Views of at most ``most`` rows, which need no particular strides."""
-    shape = operands[0].shape[:-1]
+    shape = rows.input.shape[:-1]
     if shape.numel() <= most:
-        yield operands
+        yield rows
         return
     dim = next(d for d, size in enumerate(shape) if size > 1)
     step = max(most * shape[dim] // shape.numel(), 1)
-    for pieces in tensors.split(operands, dim, shape[dim], step):
-        yield from _split(pieces, most)
+    for pieces in tensors.split(rows, dim, shape[dim], step):
+        yield from _split(Rows._make(pieces), most)
 
 
-def _for_blocks(
-    job: Job, rows: Tensor | None, work: Callable[..., None], reads: Sequence, writes: Sequence
-) -> None:
-    """Call ``work(buffer, *reads, *writes)`` on each block. The CPU skips all but ``rows``."""
-    most, count = _rows_per_block(job), len(reads)
-    memory = reads[0].new_empty(most * job.length, dtype=job.acc_dtype)
-    skipping = rows if job.route == "cpu" else None
-    buffers: dict[torch.Size, Tensor] = {}
+def in_blocks(rows: Rows, most: int, written: tuple[str, ...]) -> Iterator[Rows]:
+    """``most`` rows at a time, whose ``written`` the caller fills. The CPU skips all but live."""
+    skips = skips_rows(rows)
     # The views come first, since Python is several times slower once a block has filled the cache.
-    for *given, live in list(_split([*reads, *writes, skipping], most)):
-        kept = None if live is None else int(live.count_nonzero())
-        if kept == 0:
+    for views in list(_split(rows, most)):
+        if not skips or views.live is None or bounds.is_known_true(views.live):
+            yield views._replace(live=None) if skips else views
+        elif views.live.any():
+            batch = views.input.shape[:-1]
+            at = views.live.squeeze(-1).expand(batch).nonzero().unbind(1)
+            own = Rows._make(t if t is None else t.expand(*batch, -1)[at] for t in views)
+            yield own._replace(live=None)
+            for name in written:
+                if getattr(own, name) is not None:
+                    getattr(views, name)[at] = getattr(own, name)
+
+
+def skips_rows(rows: Rows) -> bool:
+    return rows.live is not None and runtime.route(rows.live) == "cpu"
+
+
+class _Buffers:
+    """Tensors of a block's size. Selective checkpointing may save any that is not ``empty``."""
+
+    def __init__(self, logits: Tensor, dtype: torch.dtype) -> None:
+        rows, size = logits.shape[:-1].numel(), logits.shape[-1]
+        if logits.is_cpu:
+            most = min(_BLOCK_NUMEL // size, rows // _LEAST_CPU_BLOCKS)
+            most = max(most - most % torch.get_num_threads(), _LEAST_BLOCK_NUMEL // size, 1)
+        else:
+            most = max(-(-rows // _ACCELERATOR_BLOCKS), _LEAST_ACCELERATOR_BLOCK_NUMEL // size)
+        self.rows, self._dtype = min(most, rows), dtype
+        self._memory: dict[int, Tensor] = {}
+        self._views: dict[tuple[int, torch.Size], Tensor] = {}
+
+    def like(self, block: Tensor, number: int) -> Tensor:
+        if number not in self._memory:
+            self._memory[number] = block.new_empty(self.rows * block.shape[-1], dtype=self._dtype)
+        if (key := (number, block.shape)) not in self._views:
+            self._views[key] = self._memory[number][: block.numel()].view(block.shape)
+        return self._views[key]
+
+    def scores(self, rows: Rows, find_peak: bool) -> Tensor:
+        """What the softmax is taken of: the logits themselves, or buffer 0."""
+        scores = rows.input
+        if scores.dtype != self._dtype or rows.classes is not None:
+            scores = self.like(scores, 0).copy_(scores)
+        if rows.classes is not None:
+            scores.masked_fill_(~rows.classes, -torch.inf)
+        if find_peak:
+            torch.amax(scores, -1, True, out=rows.peak)
+        if rows.temperature is None or rows.peak is None:
+            return scores
+        return torch.sub(scores, rows.peak, out=self.like(scores, 0)).div_(rows.temperature)
+
+
+def with_results(rows: Rows, wanted: Wanted) -> Rows:
+    """``rows`` with tensors for ``forward`` to fill."""
+
+    def blank(width: int) -> Tensor:
+        return rows.input.new_empty((*rows.input.shape[:-1], width), dtype=wanted.dtype).zero_()
+
+    return rows._replace(
+        log_probs=blank(rows.labels.shape[-1]),
+        entropy=blank(1) if wanted.entropy else None,
+        log_total=blank(1) if wanted.log_total else None,
+        peak=blank(1),
+    )
+
+
+def forward(rows: Rows) -> None:
+    assert rows.log_probs is not None and rows.peak is not None
+    buffers = _Buffers(rows.input, rows.peak.dtype)
+    peaks = not (rows.temperature is rows.entropy is rows.log_total is None)
+    for block in in_blocks(rows, buffers.rows, RESULTS):
+        scores = buffers.scores(block, peaks)
+        log_p = torch.log_softmax(scores, -1, out=buffers.like(scores, 1))
+        torch.gather(log_p, -1, block.labels, out=block.log_probs)
+        if block.log_total is not None:
+            torch.amax(log_p, -1, True, out=block.log_total).neg_()
+        if block.entropy is not None:
+            p = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
+            torch.sum(p.mul_(log_p.clamp_min_(dtypes.EXP_UNDERFLOW)), -1, True, out=block.entropy)
+    if not peaks:  # to spare that pass, a NaN is taken for -inf if all its labels' logits are
+        never = rows.input.gather(-1, rows.labels) == -torch.inf
+        rows.peak.masked_fill_((never & rows.log_probs.isnan()).all(-1, True), -torch.inf)
+    dead = rows.peak == -torch.inf
+    rows.log_probs.masked_fill_(dead, -torch.inf)
+    if rows.entropy is not None:
+        rows.entropy.neg_().masked_fill_(dead, 0)
+    if rows.log_total is not None:
+        rows.log_total.masked_fill_(dead, 0)
+
+
+def with_live(rows: Rows) -> Rows:
+    """For ``backward``: a row of nothing but -inf no longer counts."""
+    assert rows.peak is not None
+    live = bounds.both(rows.live, rows.peak != -torch.inf)
+    return rows._replace(live=None if live is None or bounds.is_known_true(live) else live)
+
+
+def backward(rows: Rows) -> None:
+    """``grad_input`` may be the logits themselves. Rows that are skipped keep what it holds."""
+    assert rows.peak is not None and rows.grad_input is not None
+    buffers = _Buffers(rows.input, rows.peak.dtype)
+    plain = rows.temperature is rows.grad_entropy is rows.grad_log_total is rows.classes is None
+    minus_one = rows.peak.new_full((), -1) if plain and rows.labels.shape[-1] == 1 else None
+    if minus_one is not None and rows.grad_log_probs is not None:
+        rows = rows._replace(grad_log_probs=-rows.grad_log_probs)
+    for block in in_blocks(rows, buffers.rows, GRADIENTS):
+        assert block.grad_log_probs is not None and block.grad_input is not None
+        scores = buffers.scores(block, find_peak=False)
+        if minus_one is None:
+            _gradient(block, scores, buffers)
             continue
-        at = None if kept is None or kept == live.numel() else live.squeeze(-1).nonzero().unbind(1)
-        own: Any = given if at is None else [t if t is None else t[at] for t in given]
-        shape = own[0].shape
-        if shape not in buffers:
-            buffers[shape] = memory[: shape.numel()].view(shape)
-        work(buffers[shape], *own)
-        for whole, part in zip(given[count:], own[count:], strict=True):
-            if whole is not part:
-                whole[at] = part
+        p = torch.softmax(scores, -1, out=buffers.like(scores, 1))
+        p.scatter_add_(-1, block.labels, minus_one.expand(block.labels.shape))
+        torch.mul(p, block.grad_log_probs, out=block.grad_input)
+    if rows.live is not None and not skips_rows(rows):
+        for grad in (rows.grad_input, rows.grad_temperature):
+            if grad is not None:
+                grad.masked_fill_(~rows.live, 0)
 
 
-def _widened(block: Tensor, buffer: Tensor) -> Tensor:
-    """On the CPU, an operator would convert half precision into a temporary of its own."""
-    return block if block.dtype == buffer.dtype or not block.is_cpu else buffer.copy_(block)
-
-
-def _deviations(block: Tensor, peak: Tensor, temperature: float, out: Tensor) -> Tensor:
-    torch.sub(_widened(block, out), peak, out=out)
-    return out if temperature == 1 else out.div_(temperature)
-
-
-def _unshifted_sums(job: Job, rows: Any, logits: Tensor) -> Any:
-    """``_sums`` in two passes less, or None if a sum overflows."""
-
-    def work(buffer: Tensor, block: Tensor, total: Tensor) -> None:
-        torch.sum(torch.exp(_widened(block, buffer), out=buffer), -1, True, out=total)
-
-    total = logits.new_ones(job.reduced, dtype=job.acc_dtype)
-    _for_blocks(job, rows, work, [logits], [total])
-    if not total.max() < _MAX_UNSHIFTED_SUM:
-        return None
-    shift = total.log()
-    return shift, (total / shift.double().exp()).to(job.acc_dtype), None
-
-
-def _sums(job: Job, rows: Any, logits: Tensor, temperature: float, entropy: bool) -> Any:
-    """Each row's shift, and the sums of ``exp(d)`` and ``d * exp(d)`` for deviations from it."""
-
-    def work(buffer: Tensor, block: Tensor, peak: Tensor, total: Tensor, weighted: Any) -> None:
-        block = _widened(block, buffer)
-        peak.copy_(block.amax(-1, True)).clamp_min_(torch.finfo(job.acc_dtype).min)
-        deviations = _deviations(block, peak, temperature, buffer)
-        terms = deviations.exp() if entropy else deviations.exp_()
-        torch.sum(terms, -1, True, out=total)
-        if entropy:
-            deviations.clamp_min_(dtypes.EXP_UNDERFLOW).mul_(terms)
-            torch.sum(deviations, -1, True, out=weighted)
-
-    peak, total, weighted = logits.new_empty((3, *job.reduced), dtype=job.acc_dtype).zero_()
-    _for_blocks(job, rows, work, [logits], [peak, total, weighted if entropy else None])
-    return peak, total, weighted if entropy else None
-
-
-class _LogProbabilities(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, index: Tensor, job: Job, groups: Groups, options: Any
-    ) -> tuple[Tensor, Tensor]:
-        (temperature, wants_entropy, _), rows = options, groups.mask()
-        picked, sums = tensors.to(logits.gather(-1, index), job.acc_dtype), None
-        plain = job.route == "cpu" and temperature == 1 and not wants_entropy
-        if plain and groups.fill(picked).abs().amin(-1).max() < _NEAR_ZERO:
-            sums = _unshifted_sums(job, rows, logits)
-        sums = sums or _sums(job, rows, logits, temperature, wants_entropy)
-        peak, total, weighted = sums
-        dead = total == 0  # nothing is above -inf
-        total = total + dead
-        log_total = total.log()
-        log_probs = ((picked - peak) / temperature - log_total).clamp_max(0)
-        entropy = log_total - weighted / total if wants_entropy else log_total
-        ctx.save_for_backward(logits, index, rows, peak, total, dead, weighted)
-        ctx.job, ctx.groups, ctx.options = job, groups.with_mask(None), options
-        ctx.set_materialize_grads(False)
-        return log_probs, entropy
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any, grad_entropy: Any) -> tuple[Tensor | None, ...]:
-        logits, index, rows, peak, total, dead, weighted = ctx.saved_tensors
-        job, (temperature, _, reference) = ctx.job, ctx.options
-        grad = torch.zeros_like(index, dtype=job.acc_dtype) if grad is None else grad
-        grads = [grad] if grad_entropy is None else [grad, grad_entropy]
-        groups = ctx.groups.for_backward(rows, *grads)
-        if groups.plan.route == "traced":  # a second derivative, or batched gradients
-            found = by_autograd(
-                lambda x: reference(groups, x, index)[: len(grads)], [logits], grads
-            )
-            return *found, None, None, None, None
-
-        # The gradient is exp(d) * (level + slope * d), and each label's own on top.
-        grad = grad.masked_fill(dead, 0) / temperature
-        level, slope = -grad.sum(-1, True) / total, None
-        if grad_entropy is not None:
-            slope = rate = grad_entropy.masked_fill(dead, 0) / (-temperature * total)
-            level = level - weighted / total * rate
-
-        def work(buffer: Tensor, block: Tensor, *small: Any) -> None:
-            peak, level, slope, index, grad, out = small
-            values = _deviations(
-                block, peak, temperature, out if out.dtype == buffer.dtype else buffer
-            )
-            if slope is not None:
-                level = torch.addcmul(level, values.clamp_min_(dtypes.EXP_UNDERFLOW), slope)
-            values.exp_().mul_(level).scatter_add_(-1, index, grad)
-            if values is not out:
-                out.copy_(values)
-
-        skips = rows is not None and job.route == "cpu"
-        result = logits.new_zeros(job.shape) if skips else logits.new_empty(job.shape)
-        _for_blocks(job, rows, work, [logits, peak, level, slope, index, grad], [result])
-        if rows is not None and not skips:
-            result.masked_fill_(~rows, 0)
-        return result, None, None, None, None
-
-
-def log_probabilities(
-    job: Job, groups: Groups, logits: Tensor, index: Tensor, *options: Any
-) -> tuple[Tensor, Tensor]:
-    """``options`` are the temperature, whether the entropy is wanted, and the op's reference."""
-    if index.numel() == 0:
-        return NotImplemented
-    return _LogProbabilities.apply(logits, index, job, groups, options)
+def _gradient(block: Rows, scores: Tensor, buffers: _Buffers) -> None:
+    """``p * (level - grad_entropy * log_p)`` and each label's own, all over the temperature."""
+    grad, out, log_p = block.grad_log_probs, block.grad_input, None
+    assert grad is not None and out is not None
+    level = -grad.sum(-1, True)
+    level = level if block.grad_log_total is None else level + block.grad_log_total
+    if block.grad_entropy is block.grad_temperature is None:
+        values = torch.softmax(scores, -1, out=buffers.like(scores, 1))
+    else:
+        log_p = torch.log_softmax(scores, -1, out=buffers.like(scores, 1))
+        values = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
+        picked = log_p.gather(-1, block.labels).nan_to_num(torch.nan, 0, 0)
+        log_p.clamp_min_(dtypes.EXP_UNDERFLOW)
+    if block.grad_entropy is not None and block.entropy is not None and log_p is not None:
+        level = torch.addcmul(level, block.entropy, block.grad_entropy, value=-1)
+        spare = log_p if block.grad_temperature is None else buffers.like(scores, 2)
+        level = torch.addcmul(level, log_p, block.grad_entropy, value=-1, out=spare)
+    values.mul_(level)
+    if block.grad_temperature is not None and block.temperature is not None and log_p is not None:
+        moment = log_p.mul_(values).sum(-1, True) + (grad * picked).sum(-1, True)
+        if block.grad_log_total is not None and block.log_total is not None:
+            moment = torch.addcmul(moment, block.grad_log_total, block.log_total)
+        torch.div(moment, -block.temperature, out=block.grad_temperature)
+    values.scatter_add_(-1, block.labels, grad)
+    if block.classes is not None:
+        values.masked_fill_(~block.classes, 0)
+    if block.temperature is None:
+        out.copy_(values)
+    else:  # last, since a tiny one would make inf of the factors of 0
+        torch.div(values, block.temperature, out=out)

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, tensors
-from torchops._reduce import scatter
+from torchops._core import accuracy, dtypes, runtime, tensors
+from torchops._core.runs import add_in_runs
 from torchops._reduce.bags import Bags, as_table, make_bags, shaped
-from torchops._reduce.embedding_bag import add_in_runs
 from torchops._reduce.job import DEVIATIONS, Groups, Job
 
 _BLOCK_NUMEL = 2**18
@@ -34,7 +33,7 @@ def _blocks(job: Job, bags: Bags) -> Iterator[tuple[Tensor, slice, np.ndarray, T
 
 def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
     bags, functions = make_bags(job, groups, input), (job.terms or DEVIATIONS).functions
-    shape, exact = (len(bags.bounds) - 1, job.rows.width), scatter.exact(job.acc_dtype, job.device)
+    shape, exact = (len(bags.bounds) - 1, job.rows.width), accuracy.exact(job.acc_dtype, job.device)
     totals = [input.new_zeros(shape, dtype=exact) for _ in functions]
     if center is not None:
         center = as_table(job, center.to(job.acc_dtype), job.reduced)

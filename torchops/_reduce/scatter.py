@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, dtypes, runtime, shapes, tensors
 from torchops._reduce.job import Job
 
 
@@ -34,18 +34,10 @@ def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: 
         return base.scatter_reduce(dim, index, terms, how).narrow(dim, 0, count)
 
 
-def exact(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype to scatter in: adding in sequence puts 2,000,000 float32 terms 1.5% off.
-
-    An accelerator's float64 is slow or missing, and an exported graph may be moved to one.
-    """
-    if dtypes.is_fractional(dtype) and device.type == "cpu" and not runtime.is_exporting():
-        return torch.promote_types(dtype, torch.float64)
-    return dtypes.accumulator(dtype)
-
-
 def add(job: Job, terms: Tensor, slots: Tensor) -> Tensor:
-    terms, (dim,) = tensors.to(terms, exact(job.acc_dtype, job.device)), job.dims
+    (dim,), half = job.dims, job.dtype in dtypes.HALVES and job.device.type != "cpu"
+    wide = job.acc_dtype if half else accuracy.exact(job.acc_dtype, job.device)
+    terms = tensors.to(terms, wide)
     return tensors.to(reduce(terms, slots, dim, job.reduced[dim], "sum", 0), job.acc_dtype)
 
 

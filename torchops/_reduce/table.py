@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchops._core import dtypes, runtime, shapes
+from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
 from torchops._reduce import (
@@ -18,15 +19,13 @@ from torchops._reduce import (
     bmm,
     embedding_bag,
     few_launches,
-    labels,
     listed_blocks,
     reference,
     small_input,
     softmax,
     sparse_mm,
-    topk,
 )
-from torchops._reduce.job import MOMENTS, Job, is_constant
+from torchops._reduce.job import Job, is_constant
 
 # Up to this many elements, the way with the fewest operator calls is the fastest.
 SMALL_INPUT_NUMEL = 2**15
@@ -48,9 +47,6 @@ MAX_BMM_RUNS = 32
 MIN_BMM_MATRIX_NUMEL = 400
 # From this many elements on, integer arithmetic beats `where`. A gradient needs a large input.
 MIN_BITWISE_NUMEL = 2**13
-# Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
-MIN_TOPK_NUMEL = 2**12
-MIN_TOPK_LENGTH = 32
 # Under torch.compile, a smaller input is summed faster than an operator of ours is called.
 MIN_OPERATOR_NUMEL = 2**18
 
@@ -83,7 +79,7 @@ def _is_usual_batch(job: Job) -> bool:
 
 
 def _small_mean_can(job: Job) -> bool:
-    short = job.length <= embedding_bag.MAX_SEQUENTIAL_TERMS
+    short = job.length <= MAX_SEQUENTIAL_TERMS
     return _is_usual_batch(job) and job.dtype.is_floating_point and short
 
 
@@ -125,7 +121,7 @@ def _bmm_can(job: Job) -> bool:
     if not (job.terms is None and _is_native(job) and _is_selective(job)) or job.matrices is None:
         return False
     # The runs' results are added in sequence too.
-    return job.length <= bmm.run_length(job.matrices) * embedding_bag.MAX_SEQUENTIAL_TERMS // 2
+    return job.length <= bmm.run_length(job.matrices) * MAX_SEQUENTIAL_TERMS // 2
 
 
 def _bmm_pays(job: Job) -> bool:
@@ -166,12 +162,6 @@ def _on_accelerator(job: Job) -> bool:
 
 def _is_padded_float(job: Job) -> bool:
     return not job.is_listed and job.weights is None and job.dtype.is_floating_point
-
-
-def _half_moments_can(job: Job) -> bool:
-    exact_count = job.length <= 2**24  # var_mean counts in float32
-    half = job.dtype in dtypes.HALVES
-    return _is_padded_float(job) and job.terms is MOMENTS and half and exact_count
 
 
 def _one_buffer_pays(job: Job) -> bool:
@@ -242,14 +232,6 @@ TABLE: Table[Job] = Table(
         pays=_on_accelerator,
     ),
     Kernel(
-        "half_moments",
-        few_launches.half_moments,
-        _ANY_DEVICE,
-        jobs=("sum",),
-        can=_half_moments_can,
-        pays=_on_accelerator,
-    ),
-    Kernel(
         "one_buffer",
         few_launches.in_one_buffer,
         _ANY_DEVICE,
@@ -265,14 +247,6 @@ TABLE: Table[Job] = Table(
         _ANY_DEVICE,
         jobs=("softmax", "log_softmax"),
         can=lambda job: job.segments is None and len(job.dims) == 1,
-    ),
-    Kernel("label_blocks", labels.log_probabilities, _ANY_DEVICE, jobs=("labels",)),
-    Kernel(
-        "topk",
-        topk.by_topk,
-        jobs=("topk",),
-        can=_is_padded_float,
-        pays=lambda job: job.numel >= MIN_TOPK_NUMEL and job.length >= MIN_TOPK_LENGTH,
     ),
     Kernel("bitwise", bitwise.fill, jobs=("fill",), can=_is_real, pays=_bitwise_pays),
     portable=reference.run,

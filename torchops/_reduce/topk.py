@@ -1,41 +1,102 @@
-"""The positions of each group's best values: by a stable sort, or by ``topk`` where that agrees."""
+"""The positions of each group's best values. NaN is best, and ties go to the earlier position.
 
-from typing import Any
+Each way takes the groups, the input, ``k`` and ``largest``. It returns each group's ``k`` positions
+along the dim, and which of them are kept. The others are merely in range.
+"""
 
 import torch
 from torch import Tensor
 
-from torchops._core import tensors
-from torchops._reduce.job import Groups, Job
+from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._reduce.job import Groups
+
+# Candidates beyond k on the CPU. In a coarse dtype, several values usually tie at the cut.
+_SPARE_CANDIDATES = 16
 
 
-def best_first(input: Tensor, slots: Tensor | None, dim: int, largest: bool) -> Tensor:
-    """All positions, in order of slot and then of merit. NaN is best, and ties keep their order."""
+def _merits(input: Tensor, largest: bool) -> Tensor:
+    """Values that are the larger the better."""
     keys = input.int() if input.dtype == torch.bool else input
-    if keys.is_floating_point():
-        # CUDA sorts a NaN by its sign bit.
-        keys, largest = torch.where(keys.isnan(), torch.nan, keys if largest else -keys), True
-    best = tensors.stable_argsort(keys, dim, largest)
+    return keys if largest else -keys if keys.is_floating_point() else ~keys
+
+
+def stable_order(keys: Tensor, slots: Tensor | None, dim: int, descending: bool) -> Tensor:
+    """All positions, in order of slot and then of key. NaN is the largest."""
+    if keys.is_floating_point():  # CUDA sorts a NaN by its sign bit
+        keys = keys.nan_to_num(torch.nan, torch.inf, -torch.inf)
+    order = tensors.stable_argsort(keys, dim, descending)
     if slots is None:
-        return best
-    return best.gather(dim, tensors.stable_order(slots.expand_as(best).gather(dim, best), dim))
+        return order
+    return order.gather(dim, tensors.stable_order(slots.expand_as(order).gather(dim, order), dim))
 
 
-def by_topk(job: Job, groups: Groups, input: Tensor, k: int, largest: bool) -> Any:
-    """``topk`` breaks ties as it likes, so rows with a tie at the cut are sorted instead."""
-    (dim,) = job.dims
-    if not 0 < k < job.length:
+def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    (dim,), counts = groups.plan.dims, groups.count()
+    ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
+    places = ((counts.cumsum(dim) - counts).unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
+    keys = _merits(tensors.exportable(input), largest)
+    best = stable_order(keys, groups.slots(), dim, descending=True)
+    positions = tensors.take(best, (places.clamp_max(input.shape[dim] - 1),), dim)
+    return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
+
+
+def _scores(groups: Groups, input: Tensor, largest: bool) -> Tensor:
+    merits = _merits(input, largest)
+    return groups.fill(merits, dtypes.identity("max", merits.dtype))
+
+
+def _around_cut(
+    scores: Tensor, mask: Tensor | None, cut: Tensor, k: int, dim: int
+) -> tuple[Tensor, Tensor]:
+    """``topk`` breaks ties as it likes, so it gets a key without any.
+
+    That ranks what beats the ``cut``, then what ties with it, and each by position.
+    """
+    size = scores.shape[dim]
+    if cut.is_floating_point():  # then the NaNs beat it
+        cut = cut.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    ranks = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
+    high, low = ranks.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
+    ties = scores == cut if mask is None else (scores == cut) & mask
+    keys, positions = torch.where(scores <= cut, ties * low, high).topk(k, dim)
+    order = stable_order(scores.gather(dim, positions), None, dim, descending=True)
+    return positions.gather(dim, order), keys > 0
+
+
+def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    (dim,), scores, mask = groups.plan.dims, _scores(groups, input, largest), groups.mask()
+    short = not runtime.is_surely(k <= input.shape[dim])
+    if short:  # padding makes up the number
+        pad = (*[0, 0] * (input.ndim - dim - 1), 0, k)
+        mask = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
+        mask = torch.nn.functional.pad(groups.spanning(mask), pad)
+        worst = scores.new_full((), dtypes.identity("max", scores.dtype))
+        scores = torch.where(mask, torch.nn.functional.pad(scores, pad), worst)
+    cut = scores.topk(k, dim).values.narrow(dim, k - 1, 1)
+    positions, kept = _around_cut(scores, mask, cut, k, dim)
+    return positions.clamp_max(input.shape[dim] - 1) if short else positions, kept
+
+
+def by_one_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """A few more candidates than ``k`` hold all that tie at the cut. Other rows are done again."""
+    (dim,), scores, mask = groups.plan.dims, _scores(groups, input, largest), groups.mask()
+    spare = 1 if input.dtype in (torch.float32, torch.float64) else _SPARE_CANDIDATES
+    if k + spare > input.shape[dim]:
         return NotImplemented
-    scores = groups.fill(input if largest else -input, -torch.inf)
-    values, positions = scores.topk(k + 1, dim)
-    count = groups.count().clamp_max(k).expand(job.reduced)
-    last, after = values.gather(dim, (count - 1).clamp_min(0)), values.gather(dim, count)
-    unsure = (~(last > after) & (count > 0)).squeeze(dim)
-
-    positions, order = positions.narrow(dim, 0, k).sort(dim)
-    positions = positions.gather(dim, best_first(values.gather(dim, order), None, dim, True))
+    values, positions = scores.topk(k + spare, dim)
+    cut = values.narrow(dim, k - 1, 1)
+    unsure = ~(cut > values.narrow(dim, -1, 1)).squeeze(dim)
+    if spare > 1 or not (values.diff(dim=dim) < 0).all():
+        positions, order = positions.sort(dim)
+        positions = positions.gather(dim, stable_order(values.gather(dim, order), None, dim, True))
+    positions = positions.narrow(dim, 0, k).contiguous()
+    kept = torch.ones_like(positions, dtype=torch.bool)
     if unsure.any():
-        mask, rows = groups.mask(), input.movedim(dim, -1)[unsure]
-        slots = None if mask is None else (~mask).expand_as(input).movedim(dim, -1)[unsure].long()
-        positions.movedim(dim, -1)[unsure] = best_first(rows, slots, 1, largest)[:, :k]
-    return positions
+
+        def rows(tensor: Tensor) -> Tensor:
+            return tensor.movedim(dim, -1)[unsure]
+
+        own = None if mask is None else rows(mask.expand_as(scores))
+        found = _around_cut(rows(scores), own, rows(cut), k, 1)
+        positions.movedim(dim, -1)[unsure], kept.movedim(dim, -1)[unsure] = found
+    return positions, kept

@@ -40,7 +40,8 @@ def _checked_rooms(op: str, starts: Tensor, given: Tensor, plan: Plan, policy: s
     )
     given = given if flat else given.reshape(given.shape[0], len(plan.dims))
     for number, dim in enumerate(plan.dims):
-        room = masks.check_lengths(op, given, plan.shape[dim], None if flat else number).flatten()
+        column = None if flat else plan.columns[number] or 0
+        room = masks.check_lengths(op, given, plan.shape[dim], column).flatten()
         room = room if plan.count is None else room.unsqueeze(1)
         if policy != "fill" and plan.has_positions:
             _check_room(op, starts, room, plan, number, policy)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from torchops._core import bounds, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
-from torchops._gather import portable as gathers
-from torchops._gather.plan import make_plan
+from torchops._gather import call as gathers
 from torchops._slices.plan import Plan
 
 
@@ -58,8 +57,8 @@ def from_gather(result: Tensor, dims: Dims, several: bool) -> Tensor:
 
 def read_at(input: Tensor, positions: Sequence[Tensor], dims: Dims) -> Tensor:
     source, coordinates = as_gather(input, positions, dims)
-    plan = make_plan("", source, coordinates[0], dims[0], 1, len(dims))
-    return from_gather(gathers.gather(source, coordinates, plan), dims, positions[0].ndim > 2)
+    found = gathers.read(source, coordinates, dims[0], 1, repeats=positions[0].ndim > 2)
+    return from_gather(found, dims, positions[0].ndim > 2)
 
 
 def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:

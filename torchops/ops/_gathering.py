@@ -152,7 +152,7 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     op = "gathering_where"
     arguments.check_dense(op, "input", input)
     first = arguments.dim(op, dim, input.shape)
-    given = arguments.tensor(op, "mask", mask)
+    given = masks.given(op, mask)
     keep = masks.boolean(op, given, given.device)
     if keep.ndim == 0 or keep.shape != input.shape[first : first + keep.ndim]:
         raise ValueError(

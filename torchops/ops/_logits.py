@@ -1,6 +1,5 @@
 """Log-probabilities of labels, straight from logits."""
 
-from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -11,9 +10,8 @@ from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public
 from torchops._core.shapes import Shape
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
-from torchops._groups.selection import Selection, make_groups
-from torchops.ops._softmax import ENTROPY_TERMS, EXPONENTIALS
+from torchops._reduce import scoring
+from torchops._reduce.labels import Rows, Wanted
 
 
 @overload
@@ -83,7 +81,7 @@ def gathering_log_softmax(
         mask: ``(*batch)``, marking the rows that count.
         ignore_index: A label to skip, such as -100.
         temperature: A positive number.
-        dtype: The results' dtype, by default the logits'.
+        dtype: The results' dtype: by default the logits', but at least float32.
         return_entropy: Whether to also return each row's entropy ``(*batch)``, which is
             differentiable, and 0 for a row whose labels are all skipped.
 
@@ -95,7 +93,7 @@ def gathering_log_softmax(
     op = "gathering_log_softmax"
     arguments.check_dense(op, "logits", logits)
     sharded.refuse(op, logits)
-    types = dtypes.of_scores(op, logits, dtype, "logits")
+    types = dtypes.of_scores(op, logits, dtypes.or_float32(logits, dtype), "logits")
     scale = arguments.real(op, "temperature", temperature)
     if not 0 < scale < torch.inf:
         raise ValueError(
@@ -107,30 +105,17 @@ def gathering_log_softmax(
     if logits.shape[-1] == 0:  # no label is live, and one more logit makes this case ordinary
         logits = tensors.with_spare(logits, (logits.ndim - 1,))
     rows = None if live is None else live if live.shape[-1] == 1 else live.any(-1, True)
-    groups = make_groups(op, logits, Selection(rows, -1, None, None), types)[0]
-
-    reference = partial(_log_probabilities, scale, return_entropy)
-    found = groups.tuned("labels", logits, index, scale, return_entropy, reference)
-    log_probs, entropy = found or reference(groups, logits, index)
-    log_probs = log_probs if live is None else torch.where(live, log_probs, 0)
+    info = torch.finfo(types[1])
+    scale = min(max(scale, info.tiny * info.eps), info.max)
+    divisor = None if scale == 1 else logits.new_full([1] * logits.ndim, scale, dtype=types[1])
+    found = scoring.score(Rows(logits, index, rows, divisor), Wanted(types[1], return_entropy))
+    assert found.log_probs is not None
+    log_probs = found.log_probs if live is None else torch.where(live, found.log_probs, 0)
     log_probs = tensors.to(log_probs, types[0]).reshape(shape)
-    if not return_entropy:
+    if found.entropy is None:
         return log_probs
-    return log_probs, tensors.to(groups.fill(entropy), types[0]).squeeze(-1)
-
-
-def _log_probabilities(
-    temperature: float, wants_entropy: bool, groups: Groups, logits: Tensor, index: Tensor
-) -> tuple[Tensor, Any]:
-    scores = tensors.to(groups.fill(logits), groups.plan.acc_dtype)
-    peak = groups.reduce(scores.detach(), "amax")
-    scores = (scores - torch.where(peak != -torch.inf, peak, 0)) / temperature
-    terms = ENTROPY_TERMS if wants_entropy else EXPONENTIALS
-    total, *weighted = groups.sum_terms(scores, torch.zeros_like(peak), terms)
-    dead = total == 0
-    total = total + dead
-    log_probs = (scores.gather(-1, index) - total.log()).masked_fill(dead, -torch.inf)
-    return log_probs, total.log() - weighted[0] / total if wants_entropy else None
+    entropy = found.entropy.clone() if rows is None else torch.where(rows, found.entropy, 0)
+    return log_probs, tensors.to(entropy, types[0]).squeeze(-1)
 
 
 def _with_shape(op: str, name: str, given: Tensor, logits: Shape, several: bool) -> Tensor:
@@ -158,7 +143,7 @@ def _live_labels(
     index, size = given if given.ndim == logits.ndim else given.unsqueeze(-1), logits.shape[-1]
     live = None
     if mask is not None:
-        keep = _with_shape(op, "mask", arguments.tensor(op, "mask", mask), logits.shape, False)
+        keep = _with_shape(op, "mask", masks.given(op, mask), logits.shape, False)
         device = index.device if keep.is_cpu else logits.device  # the host checks what it can
         index = arguments.on_device(op, "labels", index, device)
         live = masks.boolean(op, keep, device).unsqueeze(-1)

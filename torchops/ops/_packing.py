@@ -67,7 +67,7 @@ def _unpad(
         raise ValueError(
             f"{op}: with segments, pass the mask that pad_packed returned, and no lengths."
         )
-    keep = arguments.tensor(op, "mask", mask)
+    keep = masks.given(op, mask)
     if isinstance(segments, Segments) or keep.ndim < 2:
         given = segmenting.checked(op, segments)
     else:  # the mask says how many there are, so the ids need not be read
@@ -140,7 +140,7 @@ def pad_packed(
         return batch.movedim(1, ragged + 1).contiguous() if ragged else batch, keep
     if segments is not None or mask is None:
         raise ValueError(f"{op}: pass either segments or mask, and not both.")
-    keep = arguments.tensor(op, "mask", mask)
+    keep = masks.given(op, mask)
     if keep.ndim != 2:
         raise ValueError(f"{op}: mask has shape {tuple(keep.shape)}. It needs (B, T).")
     if side != "right" or truncate or (width is not None and width != keep.shape[1]):
@@ -196,7 +196,7 @@ def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
 
 
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
-    given = arguments.tensor(op, "mask", mask)
+    given = masks.given(op, mask)
     if rows == 0 and given.shape == (0,):  # the empty list has no other dims to show
         given = given.view(0, 1)
     shape = given.shape

@@ -111,7 +111,7 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
     refuse_jit_trace(op, "the mask")
     arguments.check_dense(op, "batch", batch)
     dims = tuple(sorted(arguments.dims(op, dim, batch.shape[1:], "an element")))
-    given = arguments.tensor(op, "mask", mask)
+    given = masks.given(op, mask)
     expected = (batch.shape[0], *[batch.shape[d + 1] for d in dims])
     if given.shape != expected and not (given.shape == (0,) and expected[0] == 0):
         raise ValueError(

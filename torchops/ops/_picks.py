@@ -8,6 +8,7 @@ from torch import Tensor
 from torchops._core import arguments, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
+from torchops._core.results import ValuesIndices
 from torchops._groups import dtypes
 from torchops._groups.groups import Groups
 from torchops._groups.pooling import Answer, Empty, Pool, pool
@@ -44,7 +45,7 @@ class _Picking(Protocol):
         keepdim: bool = False,
         empty: Empty = 0,
         return_indices: Literal[True],
-    ) -> tuple[Tensor, Tensor]: ...
+    ) -> ValuesIndices: ...
 
     @overload
     def __call__(
@@ -59,7 +60,7 @@ class _Picking(Protocol):
         keepdim: bool = False,
         empty: Empty = 0,
         return_indices: bool,
-    ) -> Tensor | tuple[Tensor, Tensor]: ...
+    ) -> Tensor | ValuesIndices: ...
 
 
 def _typed_by_return_indices(function: Any) -> _Picking:
@@ -79,15 +80,15 @@ def global_max_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | ValuesIndices:
     """Take the largest kept value of each row.
 
     ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
     the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
     the other arguments are those of :func:`global_avg_pool`.
 
-    With ``return_indices``, it also returns that position, row-major over the pooled dims, as
-    int64. An empty row's is -1.
+    With ``return_indices``, it returns the named tuple ``(values, indices)``. An index is that
+    position, row-major over the pooled dims, or -1 for an empty row.
 
     Example:
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
@@ -110,15 +111,15 @@ def global_min_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | ValuesIndices:
     """Take the smallest kept value of each row.
 
     ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
     the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
     the other arguments are those of :func:`global_avg_pool`.
 
-    With ``return_indices``, it also returns that position, row-major over the pooled dims, as
-    int64. An empty row's is -1.
+    With ``return_indices``, it returns the named tuple ``(values, indices)``. An index is that
+    position, row-major over the pooled dims, or -1 for an empty row.
 
     Example:
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
@@ -141,7 +142,7 @@ def global_first_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | ValuesIndices:
     """Take the first kept position of each row, wherever its padding is.
 
     ``result[b, c] = input[b, t, c]`` for the first kept ``t`` in row-major order. Nothing else of
@@ -170,7 +171,7 @@ def global_last_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | ValuesIndices:
     """Take the last kept position of each row, wherever its padding is.
 
     ``result[b, c] = input[b, t, c]`` for the last kept ``t`` in row-major order. Nothing else of
@@ -212,7 +213,7 @@ def _extreme(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -
     return (
         groups.pick(input, position),
         groups.nonempty(),
-        groups.locate(position) if wanted else None,
+        groups.locate(position).clone() if wanted else None,  # backward needs its own
     )
 
 

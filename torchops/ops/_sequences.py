@@ -43,7 +43,7 @@ def masked_cumsum(
         segments: :class:`Segments` other than spans, or ids.
         discount: A number from 0 to 1. An integer result takes none.
         reverse: Whether to run from the end, as returns do.
-        dtype: The result's dtype.
+        dtype: The result's dtype. Under autocast, half precision gives float32 by default.
 
     Example:
         >>> rewards = torch.tensor([[0.0, 9.0, 1.0, 2.0]])
@@ -52,7 +52,8 @@ def masked_cumsum(
     """
     op = "masked_cumsum"
     arguments.check_dense(op, "input", input)
-    types, factor = dtypes.of_sum(op, input, dtype, False), arguments.real(op, "discount", discount)
+    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), False)
+    factor = arguments.real(op, "discount", discount)
     if not 0 <= factor <= 1:
         raise ValueError(f"{op}: discount is {factor}, but must be within 0..1, such as 0.99.")
     if factor < 1 and types[1] == torch.int64:
@@ -79,15 +80,17 @@ def _by_doubling(groups: Groups, values: Tensor, discount: float, reverse: bool)
     (dim,), (sequence, places, slots) = groups.plan.dims, groups.order()
     values = values if sequence is None else tensors.take(values, (sequence,), dim)
     distance, factor = 1, discount
+    tiny = torch.finfo(values.dtype).tiny if discount < 1 else 0
     while discount > 0 and _reaches(groups, distance):
         by = -distance if reverse else distance
         earlier = tensors.shifted(values, by, dim, 0)
         if slots is not None:  # selected, since a factor of 0 would let NaN through
             earlier = groups.where(slots == tensors.shifted(slots, by, dim, -1), earlier, 0)
-        if discount >= 1:
-            values = values + earlier
-        else:  # a factor that underflowed would turn inf into NaN
-            values = torch.add(values, earlier, alpha=max(factor, torch.finfo(values.dtype).tiny))
+        if factor < tiny:  # in three steps: a factor of 0 would turn inf into NaN
+            root = max(discount ** (distance / 3), tiny)
+            values = torch.add(values, earlier * root * root, alpha=root)
+        else:
+            values = torch.add(values, earlier, alpha=factor) if factor < 1 else values + earlier
         distance, factor = 2 * distance, factor * factor
     return values if places is None else tensors.take(values, (places,), dim)
 
@@ -97,7 +100,7 @@ def _reaches(groups: Groups, distance: int) -> bool:
     size = groups.plan.shape[groups.plan.dims[0]]
     if groups.plan.route == "cpu":
         return distance < size and (
-            groups.slots_shape is None or bool(distance < groups.count().max())
+            groups.slots_shape is None or bool((distance < groups.count()).any())
         )
     if runtime.is_jit_tracing():
         return distance < _LONGEST_EXPORTED

@@ -41,7 +41,7 @@ def masked_softmax(
         dim: The dim or dims to normalise over. By default the last, or the segments' own.
         lengths: In place of ``mask``, for right padding.
         segments: :class:`Segments` other than spans, or ids. Each is normalised apart.
-        dtype: The result's dtype, by default the input's.
+        dtype: The result's dtype: by default the input's, or under autocast at least float32.
 
     Example:
         >>> torchops.masked_softmax(torch.full((2, 3), 135.0), lengths=[2, 0])
@@ -83,7 +83,7 @@ def _softmax(
     op: str, input: Tensor, selection: Selection, dtype: Any, log: bool, fill: Any
 ) -> Tensor:
     arguments.check_dense(op, "input", input)
-    types = dtypes.of_scores(op, input, dtype)
+    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
     fill = arguments.number(op, "fill_value", fill, types[0])
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
@@ -119,13 +119,14 @@ def global_logsumexp_pool(
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
     keepdim: bool = False,
-    empty: Empty = 0,
+    empty: Empty = -torch.inf,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Take a smooth maximum of the kept positions of each row.
 
     ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``, without overflow. A row
-    that keeps only -inf gives -inf, with a zero gradient. ``input`` is floating; the other
+    that keeps only -inf gives -inf, with a zero gradient, and by default so does an empty one.
+    ``input`` is floating, and under autocast half precision gives float32. The other
     arguments are those of :func:`global_avg_pool`.
 
     Example:
@@ -133,7 +134,8 @@ def global_logsumexp_pool(
         tensor([500.6931])
     """
     op = "global_logsumexp_pool"
-    request = Pool(op, _log_sum_exp, dtypes.of_scores(op, input, dtype), keepdim, empty)
+    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
+    request = Pool(op, _log_sum_exp, types, keepdim, empty)
     return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
 
 
@@ -167,14 +169,15 @@ def masked_entropy(
 
     ``result[b] = -sum(p[b, t] * log(p[b, t]))`` over the kept ``t``, shaped like a pool's. A score
     of -inf adds nothing to it, and no NaN to a gradient. A row that keeps nothing, or only -inf,
-    gives 0.
+    gives 0. Half precision gives float32, unless ``dtype`` says otherwise.
 
     Example:
         >>> torchops.masked_entropy(torch.tensor([1.0, 0.0, -torch.inf]))
         tensor(0.5822)
     """
     op = "masked_entropy"
-    request = Pool(op, _entropy, dtypes.of_scores(op, input, dtype), keepdim, 0)
+    types = dtypes.of_scores(op, input, dtypes.or_float32(input, dtype))
+    request = Pool(op, _entropy, types, keepdim, 0)
     last = dim is None and segments is None and not input.is_nested
     return pool(request, input, Selection(mask, -1 if last else dim, lengths, segments))
 

@@ -11,10 +11,10 @@ from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
 from torchops._groups.groups import Groups
+from torchops._groups.moments import ROOT_UNITS, Moments, divisors, measure, root
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.gradients import Rule
-from torchops.ops._variance import divisors, moments, root
 
 
 @public
@@ -28,6 +28,7 @@ def masked_standardize(
     correction: float = 0,
     eps: float = 1e-5,
     std_eps: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Give each row's or segment's kept values a mean of 0 and a variance of 1.
 
@@ -44,6 +45,7 @@ def masked_standardize(
         correction: As for :func:`global_var_pool`.
         eps: Added to the variance, as normalisation layers do.
         std_eps: Added to the standard deviation, as GRPO does.
+        dtype: The result's dtype: by default the input's, or under autocast at least float32.
 
     Example:
         >>> rewards = torch.tensor([1.0, 3.0, 0.9, 0.9])
@@ -53,56 +55,75 @@ def masked_standardize(
     op = "masked_standardize"
     arguments.check_dense(op, "input", input)
     sharded.refuse(op, input)
-    types, lost = dtypes.of_scores(op, input, None), arguments.real(op, "correction", correction)
+    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
+    lost = arguments.real(op, "correction", correction)
     eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
     groups, input = make_elementwise_groups(
         op, input, Selection(mask, dim, lengths, segments), types
     )
     if 0 in input.shape:
-        return input.clone()
+        return input.to(types[0], copy=True)
 
     valid, mass, divisor = divisors(groups, None, lost)
     forward = partial(_standardized, mass, divisor, eps, std_eps)
-    rule = Rule(lambda groups, x: forward(groups, x)[0], forward, _gradient)
-    return rule.apply(groups if valid is None else groups.only(valid), input)
+
+    def reference(groups: Groups, x: Tensor) -> Tensor:
+        # Converted once, so that the parts of its gradient are added before they are rounded.
+        return forward(groups, tensors.to(x, types[1]), plain=True)[0]
+
+    return Rule(reference, forward, _gradient).apply(
+        groups if valid is None else groups.only(valid), input
+    )
 
 
 def _standardized(
-    mass: Tensor, divisor: Tensor, eps: float, std_eps: float, groups: Groups, input: Tensor
-) -> tuple[Tensor, ...]:
-    center, shift, squares = moments(groups, input, None, mass)
-    variance, acc_dtype = squares / divisor + eps, groups.plan.acc_dtype
+    mass: Tensor,
+    divisor: Tensor,
+    eps: float,
+    std_eps: float,
+    groups: Groups,
+    input: Tensor,
+    plain: bool = False,
+) -> tuple[Tensor, list[Tensor | None]]:
+    plan = groups.plan
+    # Beside a usual eps, a tiny variance is nothing.
+    units = ROOT_UNITS._replace(tiny=1.0) if eps > 2.0**-60 else ROOT_UNITS
+    found = measure(groups, input, None, mass, units)
+    unit, variance = found.unit, found.squares / divisor
+    if eps != 0:
+        variance = variance + eps if unit is None else torch.addcmul(variance, unit * eps, unit)
     # A constant group's slope is 1 / (sqrt(eps) + std_eps). If that could overflow, it gets none.
-    steepest = min(torch.finfo(input.dtype).max, torch.finfo(acc_dtype).max ** (1 / 3)) / 16
+    steepest = min(torch.finfo(plan.dtype).max, torch.finfo(plan.acc_dtype).max ** (1 / 3)) / 16
     smooth = eps * steepest**2 >= 1
     deviation = variance.sqrt() if smooth else root(variance)
-    scale = deviation + std_eps
+    scale = deviation if std_eps == 0 else deviation + (std_eps if unit is None else std_eps * unit)
     if smooth or std_eps * steepest >= 1:
         scale = scale.reciprocal()
     else:
-        scale = (scale + (squares == 0)).reciprocal() * (squares != 0)
-    center = tensors.to(center, acc_dtype)
-    deviations = input - groups.broadcast(center)
-    if runtime.may_need_grad(input):  # or padding's NaN would reach the scale's gradient
+        scale = (scale + (found.squares == 0)).reciprocal() * (found.squares != 0)
+    deviations = found.deviations(groups, input)
+    if plain:  # or padding's NaN would reach the scale's gradient
         deviations = groups.fill(deviations)
-    out = deviations if groups.plan.route == "cpu" and not deviations.requires_grad else None
-    level = groups.broadcast(-shift * scale)
+    level = groups.broadcast(-found.shift * scale)
+    out = deviations if runtime.may_overwrite(deviations) else None
     result = torch.addcmul(level, deviations, groups.broadcast(scale), out=out)
-    saved = center, shift, scale, deviation, mass, divisor
-    return groups.fill(tensors.to(result, input.dtype)), *saved
+    saved = [scale, deviation, mass, divisor, *found]
+    return groups.fill(tensors.to(result, plan.result_dtype)), saved
 
 
-def _gradient(groups: Groups, input: Tensor, grad: Tensor, *saved: Tensor) -> Tensor:
+def _gradient(groups: Groups, input: Tensor, grad: Tensor, *saved: Any) -> Tensor:
     """``scale * grad``, less what reaches each value through the mean and through the scale."""
-    center, shift, scale, deviation, mass, divisor = saved
-    deviations, total = input - groups.broadcast(center), groups.reduce(grad, "sum")
-    along = torch.addcmul(groups.reduce(deviations * grad, "sum"), shift, total, value=-1)
-    # Each factor of scale is applied apart, since their product may overflow.
-    slope = (along * scale / (deviation * divisor) * -scale).masked_fill(deviation == 0, 0)
-    level = torch.addcmul(total * scale / -mass, slope, shift, value=-1)
-    torch.addcmul(groups.broadcast(level), deviations, groups.broadcast(slope), out=deviations)
-    result = deviations if grad.dtype == deviations.dtype else torch.empty_like(input)
-    return groups.fill(torch.addcmul(deviations, grad, groups.broadcast(scale), out=result))
+    (scale, deviation, mass, divisor), found = saved[:4], Moments._make(saved[4:])
+    deviations, total = found.deviations(groups, input), groups.reduce(grad, "sum")
+    along = torch.addcmul(groups.reduce(deviations * grad, "sum"), found.shift, total, value=-1)
+    outer = scale if found.unit is None else scale * found.unit
+    # The outer factor comes last, since its product with the slope may leave the dtype.
+    slope = (along * scale / (deviation * -divisor)).masked_fill(deviation == 0, 0)
+    level = torch.addcmul(total / -mass, slope, found.shift, value=-1) * outer
+    torch.addcmul(grad, deviations, groups.broadcast(slope), out=deviations)
+    result = deviations if input.dtype == deviations.dtype else torch.empty_like(input)
+    level, outer = groups.broadcast(level), groups.broadcast(outer)
+    return groups.fill(torch.addcmul(level, deviations, outer, out=result))
 
 
 def _epsilon(op: str, name: str, value: Any) -> float:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, tensors
+from torchops._core import bounds, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
@@ -37,13 +37,14 @@ def global_avg_pool(
 
     Args:
         input: A floating or complex tensor. A jagged nested tensor pools over its ragged dim.
-        mask: Marks the data, with ``True``, a non-zero integer or ``1.0``. It lines up with
-            ``input`` from the left if it has enough dims to cover the pooled ones that way. A
-            shorter one has the batch dim, the first that is not pooled, and the pooled dims.
-            Sizes of 1 broadcast.
+        mask: Marks the data, with ``True`` or 1. It lines up with ``input`` from the left if it
+            has enough dims to cover the pooled ones that way. A shorter one has the batch dim, the
+            first that is not pooled, and the pooled dims; or, if dim 0 is pooled with others, just
+            those. Sizes of 1 broadcast.
         dim: The dim or dims to pool. By default, all between the first and the last.
         lengths: In place of ``mask``, for right padding: integers ``(B,)`` for one pooled dim, or
-            ``(B, n)`` for ``n`` of them in ``input``'s order.
+            ``(B, n)`` for ``n`` of them in ``input``'s order. If dim 0 is pooled with one other,
+            ``(B,)`` counts along that one.
         segments: :class:`Segments`, or ids. Each segment of the one dim ``dim``, by default the
             first after their batch dims, is pooled apart, and ``dim`` stays with their count.
         weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
@@ -96,14 +97,15 @@ def global_sum_pool(
 
     ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``. An integer or bool input
     gives int64, and takes ``weights`` only with a floating ``dtype``. Only the mask makes a row
-    empty: weights that cancel do not. The arguments are those of :func:`global_avg_pool`.
+    empty: weights that cancel do not. Under autocast, half precision gives float32. The arguments
+    are those of :func:`global_avg_pool`.
 
     Example:
         >>> torchops.global_sum_pool(torch.tensor([[1, 2, 4]]), dim=1, lengths=[2])
         tensor([3])
     """
     op = "global_sum_pool"
-    types = dtypes.of_sum(op, input, dtype, fractional=weights is not None)
+    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), weights is not None)
     request = Pool(op, _sum, types, keepdim, empty, lazy=True, how="sum")
     return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
 
@@ -128,15 +130,16 @@ def global_prod_pool(
     """Multiply the kept positions of each row.
 
     ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``. Its first and second derivatives
-    are right at zeros too. An integer or bool input gives int64. The arguments are those of
-    :func:`global_avg_pool`.
+    are right at zeros too. An integer or bool input gives int64, and half precision under autocast
+    float32. The arguments are those of :func:`global_avg_pool`.
 
     Example:
         >>> torchops.global_prod_pool(torch.tensor([2, 3, 5]), segments=[0, 0, 2])
         tensor([6, 1, 5])
     """
     op = "global_prod_pool"
-    request = Pool(op, _product, dtypes.of_sum(op, input, dtype, fractional=False), keepdim, empty)
+    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), fractional=False)
+    request = Pool(op, _product, types, keepdim, empty)
     return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
 
 
@@ -146,36 +149,52 @@ def _product(groups: Groups, input: Tensor, _: None) -> Answer:
     return _PRODUCT.apply(groups, input), groups.nonempty(), None
 
 
-def _without_zeros(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Where the zeros are, the input with ones for them, its product, and how many there were."""
-    zero = input == 0
-    base = input.detach() + zero
-    return zero, base, groups.reduce(base, "prod"), groups.reduce(zero, "sum")
+def _factors(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Where the zeros are, where infinities and NaN are, the input with 1 for both, its product."""
+    zero, wild = input == 0, ~input.isfinite()
+    base = torch.where(zero | wild, 1, input.detach())
+    return zero, wild, base, groups.reduce(base, "prod")
 
 
-def _product_gradient(groups: Groups, input: Tensor, grad: Tensor) -> Tensor:
-    """PyTorch's own synchronises a GPU to look for zeros."""
-    zero, base, others, count = _without_zeros(groups, input)
-    slope = groups.broadcast(grad * others.conj()) / base.conj()
-    # Only a group with no zero, or the one zero of a group, has a slope.
-    sloped = bounds.both(groups.mask(), groups.broadcast(count) == zero)
-    return groups.where(sloped, tensors.to(slope, input.dtype), 0)
+def _product_gradient(groups: Groups, input: Tensor, grad: Tensor, total: Tensor) -> Tensor:
+    """The product of the other values. PyTorch's own synchronises a GPU to look for zeros."""
+    slope = grad * total.conj()
+    if runtime.is_readable(total) and bounds.is_known_true(total / total == 1):
+        return groups.fill(tensors.to(groups.broadcast(slope) / input.conj(), input.dtype))
+    divisor = input.nan_to_num(1, 1, -1) + (input == 0)
+    special = divisor != input
+    # A lone zero, infinity or NaN cannot be divided out again.
+    lone = grad * groups.reduce(divisor, "prod").conj()
+    level = torch.where(groups.reduce(special, "sum") == 1, lone, slope)
+    slope = torch.where(special, groups.broadcast(level), groups.broadcast(slope))
+    return groups.fill(torch.div(slope, divisor.conj(), out=torch.empty_like(divisor)))
 
 
 def _smooth_product(groups: Groups, input: Tensor) -> Tensor:
-    """A constant, times factors of 1 or 0 that have the product's derivatives, at zeros too."""
+    """A constant, times factors with the product's derivatives, at zeros and infinities too."""
     x = groups.fill(tensors.to(input, groups.plan.acc_dtype), 1)
-    zero, base, others, count = _without_zeros(groups, x)
-    ratios = torch.where(zero | ~base.isfinite(), 0, (x - base) / base)
-    others = others * groups.reduce(ratios.log1p(), "sum").exp()
-    zeros = torch.where(zero, x, 0)
+    zero, wild, base, others = _factors(groups, x)
+    count, zeros = groups.reduce(zero, "sum"), torch.where(zero, x, 0)
     single = groups.reduce(zeros, "sum")
     pair = (single * single - groups.reduce(zeros * zeros, "sum")) / 2
-    values = others * ((count == 0) + single * (count == 1) + pair * (count == 2))
-    # Without its zeros a product may overflow, where with them it did not.
-    return torch.where(others.isfinite() | (count == 0), values, groups.reduce(x.detach(), "prod"))
+    vanishing = torch.where(count == 1, single, torch.where(count == 2, pair, count == 0))
+    # Without its zeros a product may overflow, where with them it did not. Then it is split into
+    # two finite factors, so that the one slope is still infinite.
+    overflows, huge = others.isinf() & (count > 0), torch.finfo(torch.float32).max
+    others = torch.where(overflows, others.nan_to_num(), others)
+    ratios = torch.where(zero | wild, 0, x - base) / base
+    values = vanishing * (others * groups.reduce(ratios.log1p(), "sum").exp())
+    values = values * torch.where(overflows & (count == 1), huge, 1)
+    # Each infinity times the product of the other ones. They add up to the product of all.
+    wilds, every = groups.reduce(wild, "sum"), torch.where(wild, x.detach(), 1)
+    rest = groups.broadcast(groups.reduce(every, "prod")) * every.sgn()
+    rest = torch.where(wild & groups.broadcast(wilds > 1), rest, 1)
+    return values * (groups.reduce(torch.where(wild, x, 0) * rest, "sum") + (wilds == 0))
 
 
-_PRODUCT = Rule(
-    _smooth_product, lambda groups, x: (groups.reduce(x.detach(), "prod"),), _product_gradient
-)
+def _plain_product(groups: Groups, input: Tensor) -> tuple[Tensor, list[Tensor]]:
+    total = groups.reduce(input.detach(), "prod")
+    return total.clone() if input.requires_grad else total, [total]
+
+
+_PRODUCT = Rule(_smooth_product, _plain_product, _product_gradient)

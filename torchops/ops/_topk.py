@@ -5,13 +5,43 @@ from torch import Tensor
 
 from torchops._core import arguments, runtime, shapes, tensors
 from torchops._core.arguments import Integer, TensorLike
+from torchops._core.dtypes import identity
+from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
+from torchops._core.results import ValuesIndices
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
+from torchops._groups.plan import Plan
 from torchops._groups.pooling import Empty, checked_empty, refuse_empty_rows
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_groups
-from torchops._reduce.topk import best_first
+from torchops._reduce import topk
+
+# Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
+_MIN_TOPK_NUMEL = 2**12
+_MIN_TOPK_LENGTH = 32
+
+
+def _topk_can(plan: Plan) -> bool:
+    """ONNX leaves a NaN's place in a TopK open, and torch.jit.trace would fix the padding."""
+    size, traced = plan.shape[plan.dims[0]], plan.route == "traced"
+    if runtime.is_exporting() or runtime.is_jit_tracing() or not (traced or size < 2**29):
+        return False
+    return plan.segments is None and 0 not in plan.shape
+
+
+def _topk_pays(plan: Plan) -> bool:
+    if plan.route != "cpu":
+        return True
+    long = plan.shape[plan.dims[0]] >= _MIN_TOPK_LENGTH
+    return long and shapes.product(plan.shape) >= _MIN_TOPK_NUMEL
+
+
+_TOPK: Table[Plan] = Table(
+    "topk",
+    Kernel("one_topk", topk.by_one_topk, ("cpu",), _topk_can, _topk_pays),
+    Kernel("two_topk", topk.by_two_topk, ("cpu", "eager", "traced"), _topk_can, _topk_pays),
+    portable=topk.by_sorting,
+)
 
 
 @public
@@ -24,8 +54,8 @@ def masked_topk(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     largest: bool = True,
-    empty: Empty = 0,
-) -> tuple[Tensor, Tensor]:
+    empty: Empty | None = None,
+) -> ValuesIndices:
     """The ``k`` largest kept values of each row or segment, best first, and their positions.
 
     ``dim`` gets ``k`` entries or, with ``S`` segments, becomes the two dims ``(S, k)``. As in
@@ -39,55 +69,45 @@ def masked_topk(
         lengths: In place of ``mask``, for right padding.
         segments: :class:`Segments`, or ids.
         largest: Whether the largest values are best, or the smallest.
-        empty: The value of a missing entry, whose index is -1. ``"raise"`` makes a row with
-            fewer than ``k`` values an error.
+        empty: The value of a missing entry, whose index is -1. By default the dtype's worst, such
+            as -inf. ``"raise"`` makes a row with fewer than ``k`` values an error.
 
     Returns:
-        The values, and int64 indices along ``dim`` of ``input``.
+        The named tuple ``(values, indices)``, with int64 indices along ``dim`` of ``input``.
 
     Example:
-        >>> torchops.masked_topk(torch.tensor([3, 9, 1, 7]), k=2, segments=[0, 1, 0, 0])
-        (tensor([[7, 3],
-                [9, 0]]), tensor([[ 3,  0],
+        >>> torchops.masked_topk(torch.tensor([3.0, 9, 1, 7]), k=2, segments=[0, 1, 0, 0])
+        ValuesIndices(values=tensor([[7., 3.],
+                [9., -inf]]), indices=tensor([[ 3,  0],
                 [ 1, -1]]))
     """
     op = "masked_topk"
     arguments.check_dense(op, "input", input)
     arguments.check_comparable(op, input.dtype)
-    count, fill = arguments.size(op, "k", k), checked_empty(op, empty, input.dtype)
-    arguments.flag(op, "largest", largest)
+    count, largest = arguments.size(op, "k", k), arguments.flag(op, "largest", largest)
+    worst = identity("max" if largest else "min", input.dtype)
+    fill = worst if empty is None else checked_empty(op, empty, input.dtype)
     selection = along_one_dim(op, input, Selection(mask, dim, lengths, segments))
     groups, input, _ = make_groups(op, input, selection, dtypes.of_pick(op, input))
     (along,), reduced = groups.plan.dims, groups.plan.reduced
-    shape = [*reduced[: along + 1], count, *reduced[along + 1 :]]
+    shape = [*reduced[: along + (segments is not None)], count, *reduced[along + 1 :]]
     if not runtime.is_traced():
         shapes.check_affordable(op, shape, 8, "k")
 
-    ranks = tensors.steps(len(shape), along + 1, count, input.device)
-    valid = ranks < groups.count().unsqueeze(along + 1)
     if input.shape[along] == 0:
-        input, positions = (
-            tensors.with_spare(input, (along,)),
-            ranks.new_zeros(shape).squeeze(along),
+        input, positions = tensors.with_spare(input, (along,)), input.new_zeros(shape).long()
+        kept = positions > 0
+    elif count == 0:
+        positions, kept = topk.by_sorting(groups, input.detach(), 0, largest)
+    else:
+        positions, kept = _TOPK.run(groups.plan, groups, input.detach(), count, largest)
+    values, indices = tensors.take(input, (positions,), along), groups.locate(positions)
+    if segments is not None:
+        values, indices, kept = (
+            each.unflatten(along, (reduced[along], count)) for each in (values, indices, kept)
         )
-    else:
-        positions = groups.tuned("topk", input.detach(), count, largest)
-    if positions is None:
-        positions = _by_sorting(groups, input.detach(), ranks, largest)
-    values = tensors.take(input, (positions,), along).view(shape)
     if isinstance(fill, str):
-        refuse_empty_rows(op, valid, (along + 1,) if segments is not None else (along, along + 1))
+        refuse_empty_rows(op, kept, (along + (segments is not None),))
     else:
-        values = tensors.where(valid, values, fill)
-    indices = torch.where(valid, groups.locate(positions).view(shape), -1)
-    return (
-        (values.squeeze(along), indices.squeeze(along)) if segments is None else (values, indices)
-    )
-
-
-def _by_sorting(groups: Groups, input: Tensor, ranks: Tensor, largest: bool) -> Tensor:
-    """Each group's positions of these ranks, group after group along the dim."""
-    (dim,), counts = groups.plan.dims, groups.count()
-    best = best_first(input, groups.slots(), dim, largest)
-    places = (counts.cumsum(dim) - counts).unsqueeze(dim + 1) + ranks
-    return tensors.take(best, (places.clamp_max(input.shape[dim] - 1).flatten(dim, dim + 1),), dim)
+        values = tensors.where(kept, values, fill)
+    return ValuesIndices(values, torch.where(kept, indices, -1))

@@ -35,9 +35,9 @@ def batch_slice(
         out_of_range: What each position outside the input does: ``"raise"``, ``"fill"``,
             ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. The start stays where it is.
         fill_value: What ``"fill"`` reads. It passes no gradient.
-        lengths: Each row's true size in the window's dims, shaped as for :func:`global_avg_pool`.
-            ``out_of_range`` applies there, so padding is never read. A row of length 0 needs
-            ``"fill"``.
+        lengths: Each row's true size in the window's dims: ``(B,)``, or ``(B, n)`` with the
+            columns in the order of ``dim``. ``out_of_range`` applies there, so padding is never
+            read. A row of length 0 needs ``"fill"``.
 
     Example:
         >>> x = torch.tensor([[10, 20, 30], [40, 50, 60]])

@@ -1,0 +1,41 @@
+"""How wide a scatter must add. It adds in sequence, so 2,000,000 float32 terms are 1.5% off."""
+
+import torch
+from torch import Tensor
+
+from torchops._core import dtypes, runtime
+
+# In sequence, n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for the few
+# levels of short runs that then add up the runs.
+MAX_SEQUENTIAL_TERMS = 128
+
+
+def exact(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype in which to add any number of terms in sequence.
+
+    MPS has no float64, and an exported graph may be moved to a device without it.
+    """
+    if dtype in dtypes.SINGLES and device.type != "mps" and not runtime.is_exporting():
+        return torch.complex128 if dtype.is_complex else torch.float64
+    return dtypes.accumulator(dtype)
+
+
+def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dtype:
+    """The same for at most ``count`` terms."""
+    if dtype in dtypes.SINGLES and not runtime.is_surely(count <= MAX_SEQUENTIAL_TERMS):
+        return exact(dtype, device)
+    return torch.float32 if dtype in dtypes.HALVES else dtype
+
+
+def for_index(dtype: torch.dtype, index: Tensor, dim: int) -> torch.dtype:
+    """The same for a scatter along ``dim``. Where it is free, the collisions are counted."""
+    wide = for_terms(dtype, index.device, index.shape[dim])
+    if wide == dtype or dtype in dtypes.HALVES or runtime.route(index) != "cpu":
+        return wide
+    if index.numel() == 0:
+        return dtype
+    shape = list(index.shape)
+    shape[dim] = int(index.max()) + 1
+    ones = torch.ones((), dtype=torch.int32, device="cpu").expand(index.shape)
+    most = int(ones.new_zeros(shape).scatter_add_(dim, index, ones).max())
+    return for_terms(dtype, index.device, most)
