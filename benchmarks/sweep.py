@@ -35,15 +35,13 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "sliced": lambda x: torch.cat([x, x[..., :1]], 2)[..., :-1],
 }
 PATTERNS = ("right", "left", "holes 90%", "all kept", "none kept", "no mask")
-KERNELS = {
-    "avg": ("small_mean", "embedding_bag", "bmm", "blocks"),
-    "max": ("small_extreme", "sparse_mm", "blocks"),
-    "std": ("blocks",),
-    "gather": ("lines", "index_select"),
-    "windows": ("pieces", "index_select", "direct"),
-    "segment avg": ("embedding_bag", "listed_blocks"),
-    "segment max": ("sparse_mm",),
-}
+# The tables whose kernels serve each op.
+TABLES = {"gather": ("gather",), "windows": ("read windows",), "std": ("moments", "reduce")}
+
+
+def kernels_of(op: str) -> tuple[str, ...]:
+    tables = [table for table in kernels.TABLES if table.name in TABLES.get(op, ("pool", "reduce"))]
+    return *[k.name for table in tables for k in table.kernels if "cpu" in k.routes], "portable"
 
 
 def make_mask(pattern: str, rows: int, size: int) -> Tensor:
@@ -118,7 +116,7 @@ def main() -> None:
         torch.set_num_threads(threads)
         for op, case, build in tqdm(cases(), f"{threads} threads", unit="cell", disable=None):
             if options.only in f"{op} {case}":
-                ms = time_cell(build(), (*KERNELS[op], "portable") * options.kernels)
+                ms = time_cell(build(), kernels_of(op) * options.kernels)
                 if options.kernels:
                     print(f"{op}, {case}, {threads} threads: {ms}")
                 ratio = round(ms["idiom"] / ms["default"], 2)

@@ -1,15 +1,12 @@
-import functools
 import importlib
 import os
 import zlib
-from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import ACCELERATOR, FORCED, on_route, producers, with_gradients
-from tests.table import BY_NAME, Inputs
+from tests.helpers import ACCELERATOR, ROUTES, on_target
 
 settings.register_profile(
     "quick",
@@ -23,10 +20,8 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 DEVICES = ["cpu", "cuda"] if ACCELERATOR == "cuda" else ["cpu"]
-CPU_TARGETS = [f"cpu-{name}" for name in FORCED]
-TARGETS = CPU_TARGETS + [
-    f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")
-]
+TARGETS = [f"cpu-{name}" for name in ROUTES]
+TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -50,7 +45,6 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)  # after -m and -k, which spares the work for what they drop
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not _repeats_kernels(item)]
     if config.getoption("--only-accelerator"):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
@@ -59,29 +53,6 @@ def pytest_collection_modifyitems(config, items):
 
 def _parameters(item):
     return getattr(getattr(item, "callspec", None), "params", {})
-
-
-@functools.cache
-def _distinct_targets(name):
-    """The CPU targets whose kernels, for this case, are not just those of an earlier one."""
-    case, found = BY_NAME[name], {}
-    kinds = {"f": [torch.float32, torch.bfloat16], "c": [torch.complex64], "i": [torch.int64]}
-    inputs = [case.make(Inputs(dtype=d)) for kind in case.kinds for d in kinds.get(kind, [])]
-    for route in FORCED:
-        with on_route(route), producers(declined=True) as seen:
-            for tensors in inputs:
-                case(*tensors)
-            for tensors in inputs[:2]:
-                with_gradients(case, tensors)
-        found.setdefault(frozenset(seen), f"cpu-{route}")
-    return set(found.values())
-
-
-def _repeats_kernels(item):
-    case, target = (_parameters(item).get(name) for name in ("case", "target"))
-    if case is None or target not in CPU_TARGETS:
-        return False
-    return target not in _distinct_targets(case.name)
 
 
 def _uses_accelerator(item):
@@ -123,5 +94,5 @@ def device(request):
 def target(request):
     """Each device with each set of kernels forced. It is the default device for the test."""
     device, route = request.param.split("-")
-    with on_route(route), torch.device(device) if device != "cpu" else nullcontext():
+    with on_target(device, route):
         yield device

@@ -1,11 +1,12 @@
 """Small tools that several test files use."""
 
 import functools
+import inspect
 import itertools
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
 from tests import oracle
-from torchops._core import kernels
+from tests.table import BY_NAME, Inputs
+from torchops._core import kernels, runtime
 
 ROOT = Path(__file__).parents[1]
 ACCELERATOR = os.environ.get("TORCHOPS_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
@@ -23,7 +25,28 @@ needs_cuda = pytest.mark.skipif(ACCELERATOR != "cuda", reason="needs a CUDA devi
 
 
 def for_each(cases):
-    return pytest.mark.parametrize("case", cases, ids=str)
+    """Parametrize by case. A test that takes a ``target`` runs on each route that differs there."""
+
+    def decorate(test):
+        signature = inspect.signature(test)
+        if "target" not in signature.parameters:
+            return pytest.mark.parametrize("case", cases, ids=str)(test)
+
+        @functools.wraps(test)
+        def on_each_route(case, device, **others):
+            for route in distinct_routes(case.name) if device == "cpu" else ("default", "portable"):
+                print(f"On the route {route}.")  # which pytest shows if the test fails
+                with on_target(device, route):
+                    test(case=case, target=device, **others)
+
+        renamed = [
+            p.replace(name="device") if n == "target" else p
+            for n, p in signature.parameters.items()
+        ]
+        on_each_route.__signature__ = signature.replace(parameters=renamed)
+        return pytest.mark.parametrize("case", cases, ids=str)(on_each_route)
+
+    return decorate
 
 
 def some(name, values, usual, **options):
@@ -120,24 +143,72 @@ KERNELS = {
         "pad_sequence",
         "around_mean",
     ),
-    "dense": ("bmm", "lines", "direct", "fused_softmax", "one_topk", "label_blocks", "bitwise"),
-    "small": ("small_mean", "small_extreme", "small_end", "one_buffer", "columns"),
-    "blocks": ("blocks", "listed_blocks", "bitwise", "index_select", "pieces", "around_mean"),
-    "accelerator": (
-        "masked_sum",
-        "few_passes",
-        "two_topk",
+    "dense": (
+        "bmm",
+        "lines",
+        "scatter",
+        "index_put",
+        "copy",
         "fused_softmax",
-        "lean",
-        "wide_backward",
+        "one_topk",
+        "bitwise",
+    ),
+    "small": (
+        "small_mean",
+        "small_extreme",
+        "small_end",
+        "unmasked",
+        "one_buffer",
+        "columns",
+        "gather",
+    ),
+    "blocks": (
+        "blocks",
+        "listed_blocks",
+        "bitwise",
+        "index_select",
+        "pieces",
+        "around_mean",
+        "label_blocks",
     ),
 }
-FORCED = [name for name in KERNELS if name != "default"]
+ROUTES = [*KERNELS, "accelerator"]
 
 
+@contextmanager
 def on_route(name):
-    """Force a set of kernels wherever they are correct, and the portable ones elsewhere."""
-    return kernels.forced(*KERNELS[name])
+    """Force a set of kernels wherever they are correct, and the portable ones elsewhere.
+
+    On "accelerator", CPU tensors take the kernels and branches that a GPU's take.
+    """
+    with pytest.MonkeyPatch.context() as patch, kernels.forced(*KERNELS.get(name, ())):
+        if name == "accelerator":
+            patch.setattr(runtime, "_count_dispatch_modes", lambda: 1)
+            patch.setattr(runtime, "is_watched", lambda: torch._C._len_torch_dispatch_stack() > 0)
+            patch.setattr(runtime, "is_readable", lambda tensor: False)
+        yield
+
+
+@contextmanager
+def on_target(device, route):
+    with on_route(route), torch.device(device) if device != "cpu" else nullcontext():
+        yield
+
+
+@functools.cache
+def distinct_routes(name):
+    """The routes whose kernels, for this case, are not just those of an earlier one."""
+    case, found = BY_NAME[name], {}
+    kinds = {"f": [torch.float32, torch.bfloat16], "c": [torch.complex64], "i": [torch.int64]}
+    inputs = [case.make(Inputs(dtype=d)) for kind in case.kinds for d in kinds.get(kind, [])]
+    for route in KERNELS:
+        with on_route(route), producers(declined=True) as seen:
+            for tensors in inputs:
+                case(*tensors)
+            for tensors in inputs[:2]:
+                with_gradients(case, tensors)
+        found.setdefault(frozenset(seen), route)
+    return [*found.values(), "accelerator"]
 
 
 @contextmanager

@@ -93,6 +93,8 @@ def keep_row_shards(rank):
         return distribute_tensor(tensor, mesh, [placement])
 
     def covered(case):
+        if "batch norm" in case.name:  # whose rows are pooled
+            return False
         reads = case.op.startswith(("batch_gathering", "global_", "masked_entropy"))
         reads = reads or case.op == "batch_slice"
         return (

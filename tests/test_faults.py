@@ -191,7 +191,7 @@ def test_a_long_constant_segment_has_no_deviation(way, weighted):
         "vmap": lambda: torch.vmap(Deviation())(x[None])[0],
         "accelerator": lambda: Deviation()(x),
     }
-    with on_route("small" if way == "accelerator" else "default"):
+    with on_route(way if way == "accelerator" else "default"):
         assert ways[way]().tolist() == [0]
 
 

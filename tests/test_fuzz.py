@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torchops
 from tests import oracle
-from tests.helpers import KERNELS, assert_matches, leaves, listed, on_route, some, to_numpy
+from tests.helpers import ROUTES, assert_matches, leaves, listed, on_route, some, to_numpy
 from tests.table import CASES, Inputs
 
 OURS = (TypeError, ValueError, IndexError)
@@ -21,7 +21,7 @@ POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp",
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
-routes = st.sampled_from(list(KERNELS))
+routes = st.sampled_from(list(ROUTES))
 reads = st.sampled_from(["raise", "fill", "wrap", "clamp", "reflect", "symmetric"])
 writes = st.sampled_from(["raise", "drop", "wrap"])
 
@@ -357,7 +357,7 @@ def test_a_wrong_argument_never_reaches_pytorch(op):
         }
         call = inspect.BoundArguments(good.signature, {**good.arguments, **spoilt})
         try:
-            with on_route(draw.choice(list(KERNELS))):
+            with on_route(draw.choice(list(ROUTES))):
                 result = function(*call.args, **call.kwargs)
         except OURS as error:
             assert str(error).startswith(f"{op}: "), (error, spoilt)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from tests.helpers import KERNELS, for_each, leaves, listed, on_route, with_gradients
+from tests.helpers import ROUTES, for_each, leaves, listed, on_route, with_gradients
 from tests.table import DIFFERENTIABLE, Inputs
 
 
@@ -40,7 +40,7 @@ def test_complex_derivatives(case, target):
 
 
 @for_each(DIFFERENTIABLE)
-@pytest.mark.parametrize("route", [name for name in KERNELS if name != "portable"])
+@pytest.mark.parametrize("route", [name for name in ROUTES if name != "portable"])
 def test_routes_agree_on_ties(case, route):
     sizes = {"B": 6, "T": 150, "C": 128} if route == "default" else {"B": 4, "T": 9, "C": 17}
     if route == "default" and case.make(Inputs())[0].shape[2:] in ((7, 4), (4, 7)):
@@ -56,10 +56,20 @@ def test_routes_agree_on_ties(case, route):
 
 
 @for_each(DIFFERENTIABLE)
-def test_float32_gradients_match_those_in_float64(case, target):
-    """Some kernels serve float32 alone, which finite differences are too coarse for."""
-    tensors = case.make(Inputs(dtype=torch.float32, device=target))
-    found = with_gradients(case, tensors)
-    with on_route("portable"):
-        exact = with_gradients(case, [t.double() if t.is_floating_point() else t for t in tensors])
-    torch.testing.assert_close(found, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
+def test_gradients_in_narrower_dtypes_match_those_in_float64(case, target):
+    """Some kernels and branches serve these alone, which finite differences are too coarse for."""
+
+    def gradients(tensors):
+        tensors = leaves(tensors)
+        results = [each for each in listed(case(*tensors)) if each.is_floating_point()]
+        slopes = [Inputs(seed=1, device=target).data(1, *r.shape)[0].bfloat16() for r in results]
+        return results, torch.autograd.grad(
+            results, [t for t in tensors if t.requires_grad], slopes
+        )
+
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 2**-6)):
+        tensors = case.make(Inputs(dtype=dtype, device=target))
+        found = gradients(tensors)
+        with on_route("portable"):
+            exact = gradients([t.double() if t.is_floating_point() else t for t in tensors])
+        torch.testing.assert_close(found, exact, check_dtype=False, rtol=tolerance, atol=tolerance)

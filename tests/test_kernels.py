@@ -1,15 +1,21 @@
 """Which kernel a call runs, and the cache of plans."""
 
 import functools
+import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import torchops
-from tests.helpers import KERNELS, on_route, producers, profiled, with_gradients
-from tests.table import CASES, Inputs
-from torchops._core import kernels
+from tests.helpers import ROUTES, for_each, on_route, producers, profiled, spoiled, with_gradients
+from tests.table import CASES, CHECKING, Inputs
+from torchops._core import bounds, kernels, steps
+from torchops._groups import pooling
+from torchops._groups.plan import Dtypes
+from torchops._groups.pooling import Request
+from torchops._reduce.job import MOMENTS
 
 
 @pytest.fixture
@@ -20,7 +26,7 @@ def ran():
 
 def test_the_table_of_cases_reaches_every_eager_kernel(ran):
     """So each meets the oracle, in the tests that take a ``target``."""
-    for route in set(KERNELS) - {"default"}:
+    for route in ROUTES:
         with on_route(route):
             for case in CASES:
                 for dtype in (torch.float32, torch.bfloat16):
@@ -54,9 +60,9 @@ def gathered(shape, *index, dim=1, **options):
 
 HALF = {"dtype": torch.bfloat16}
 TYPICAL = [
-    (masked("global_avg_pool", 4, 20, 96), "reduce", "small_mean"),
-    (masked("global_max_pool", 4, 20, 96), "reduce", "small_extreme"),
-    (masked("global_last_pool", 16, 256, 256), "reduce", "small_end"),
+    (masked("global_avg_pool", 4, 20, 96), "pool", "small_mean"),
+    (masked("global_max_pool", 4, 20, 96), "pool", "small_extreme"),
+    (masked("global_last_pool", 16, 256, 256), "pool", "small_end"),
     (masked("global_avg_pool", 16, 256, 256), "reduce", "embedding_bag"),
     (masked("global_avg_pool", 16, 256, 256, **HALF), "reduce", "embedding_bag"),
     (masked("global_avg_pool", 16, 256, 256, dim=2), "reduce", "bmm"),
@@ -66,14 +72,14 @@ TYPICAL = [
     (masked("global_max_pool", 16, 256, 256, dim=2), "reduce", "blocks"),
     (masked("global_max_pool", 16, 256, 256, grad=True), "reduce", "blocks"),
     (masked("global_std_pool", 16, 256, 256), "reduce", "blocks"),
-    (masked("masked_softmax", 16, 256, 256, dim=2), "reduce", "fused_softmax"),
-    (masked("masked_softmax", 4, 20, 96, dim=2), "reduce", "fused_softmax"),
+    (masked("masked_softmax", 16, 256, 256, dim=2), "softmax", "fused_softmax"),
+    (masked("masked_softmax", 4, 20, 96, dim=2), "softmax", "fused_softmax"),
     (segmented("global_avg_pool", 4096, 64), "reduce", "embedding_bag"),
     (segmented("global_var_pool", 4096, 64), "reduce", "listed_blocks"),
-    (lambda: torchops.global_sum_pool(data(9, 4), indices=[[1, 2]]), "reduce", "embedding_bag"),
+    (lambda: torchops.global_sum_pool(data(9, 4), indices=[[1, 2]]), "gathered", "embedding_bag"),
     (lambda: torchops.gathering_log_softmax(data(4, 20), [0] * 4), "labels", "label_blocks"),
     (lambda: torchops.masked_topk(data(256, 500), k=4), "topk", "one_topk"),
-    (masked("masked_softmax", 16, 256, 256, dim=2), "reduce", "bitwise"),
+    (masked("masked_softmax", 16, 256, 256, dim=2), "fill", "bitwise"),
     (
         lambda: torchops.batch_scattering_(torch.ones(9, 256), [1], data(1, 256), 0, 0),
         "overwrite in place",
@@ -81,7 +87,7 @@ TYPICAL = [
     ),
     (segmented("global_max_pool", 4096, 64), "reduce", "sparse_mm"),
     (segmented("global_max_pool", 4096, 64, grad=True), "reduce", "sparse_mm"),
-    (gathered((4, 20, 96), 4, 5), "gather", "portable"),
+    (gathered((4, 20, 96), 4, 5), "gather", "gather"),
     (gathered((16, 256, 256), 16, 64), "gather", "index_select"),
     (gathered((16, 256, 16), 16, 4096, grad=True), "gather", "embedding_bag"),
     (gathered((256, 2000, 1), 256, 500), "gather", "lines"),
@@ -91,10 +97,10 @@ TYPICAL = [
     (
         lambda: torchops.batch_slice_update(data(4, 20, 96), 0, data(4, 1, 96)),
         "write windows",
-        "direct",
+        "index_put",
     ),
     (lambda: torchops.stack_padded([data(3, 4), data(5, 4)]), "stack", "pad_sequence"),
-    (lambda: torchops.stack_padded([data(3, 4, grad=True), data(5, 4)]), "stack", "lean"),
+    (lambda: torchops.stack_padded([data(3, 4, grad=True), data(5, 4)]), "stack", "cat"),
 ]
 
 
@@ -157,11 +163,59 @@ def test_the_cache_is_bounded_and_shared_by_threads():
         return torchops.global_sum_pool(torch.ones(1, size), dim=1).item()
 
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(run, range(1, 3000))) == list(range(1, 3000))
-    assert max(cache.cache_info().currsize for cache in kernels._caches) < 2999
+        assert list(threads.map(run, range(1, 5000))) == list(range(1, 5000))
+    assert len(steps.CACHE) < 4999
 
 
 def test_nothing_is_cached_under_a_transform():
     with on_route("default"):
         torch.vmap(torchops.global_avg_pool)(torch.ones(2, 2, 3, 4))
-        assert not any(cache.cache_info().currsize for cache in kernels._caches)
+        assert not steps.CACHE
+
+
+@for_each(CASES)
+def test_a_warm_call_plans_nothing_and_the_cache_keeps_no_tensor(case, monkeypatch):
+    for device in ("cpu", "meta")[: 1 + case.static]:
+        tensors = [t.to(device) for t in case.make(Inputs())]
+        with_gradients(case, tensors)
+        alive, before = [weakref.ref(t) for t in tensors], dict(steps.CACHE)
+        with monkeypatch.context() as patch:
+            if case.op.startswith(("global_", "batch_")):
+                patch.setattr(kernels.Table, "choose", lambda table, plan: plan.chosen[table.name])
+            with_gradients(case, tensors)
+        assert before == steps.CACHE or len(steps.CACHE) < len(before)  # unless it was full
+        del tensors
+        assert not any(each() is not None for each in alive)
+
+
+def test_equal_options_of_another_kind_are_planned_again():
+    x = torch.ones(1, 2, 1)
+    for zero in (0.0, -0.0):
+        found = torchops.global_max_pool(x, lengths=torch.tensor([0]), empty=zero).item()
+        assert math.copysign(1, found) == math.copysign(1, zero)
+    dim = torch.tensor(1)
+    assert torchops.global_sum_pool(x, dim=dim).shape == (1, 1)
+    assert torchops.global_sum_pool(x, dim=dim.zero_()).shape == (2, 1)
+
+
+def test_an_unknown_reduction_and_a_method_that_groups_lack_both_raise():
+    def pool(statistic):
+        request = Request(statistic, Dtypes(torch.float32, torch.float32), simple="new")
+        given = torch.ones(4, 2), None, None, None, None, torch.tensor([[0, 1]])
+        return pooling.pool("new")(lambda *_: request)(given, None, False, 0)
+
+    with pytest.raises(ValueError, match="no reduction named 'max'"):
+        pool(lambda groups, x, _: groups.reduce(x, "max"))
+    with pytest.raises(NotImplementedError):
+        pool(lambda groups, x, _: groups.sum_terms(x, x[:1], MOMENTS))
+
+
+@for_each(CHECKING)
+@pytest.mark.parametrize("value", [-1, 99])
+def test_a_bad_value_fails_where_nothing_is_read(case, value, monkeypatch):
+    tensors = spoiled(case.make(Inputs()), value)
+    before = tensors[0].clone()
+    monkeypatch.setattr(bounds, "is_checked_in_python", lambda values: False)
+    with on_route("accelerator"), pytest.raises((RuntimeError, IndexError)):
+        case.call(getattr(torchops, case.op), *tensors)
+    assert torch.equal(tensors[0], before)

@@ -10,7 +10,7 @@ import torch
 
 import torchops
 from tests import oracle
-from tests.helpers import FORCED, on_route, producers, to_numpy
+from tests.helpers import ROUTES, on_route, producers, to_numpy
 from tests.table import Inputs
 from tests.test_differential import reference
 from torchops._reduce import blocks, listed_blocks
@@ -45,7 +45,7 @@ def walk(x, calls):
         for op, given, named in calls
     ]
     layouts = [(order, in_order(x, order)) for order in orders(x.ndim)]
-    for route in FORCED:
+    for route in ROUTES[1:]:
         with on_route(route), producers() as seen:
             for (op, given, named), answer in zip(calls, answers, strict=True):
                 for order, laid_out in layouts:

@@ -19,32 +19,6 @@ REAL = {"B": 6, "T": 40, "C": 300, "dtype": torch.float32}
 aten = torch.ops.aten
 
 
-@for_each(DIFFERENTIABLE)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_result_made_without_a_gradient_can_join_a_graph(case, target, mode):
-    tensors = case.make(Inputs(device=target))
-    with mode():
-        results = [each for each in listed(case(*tensors)) if each.is_floating_point()]
-        for result in results:
-            result += 1
-    for result in results:
-        parameter = torch.ones((), dtype=result.dtype, requires_grad=True)
-        result = result.clone() if result.is_inference() else result  # as for any operator
-        result += parameter
-        result.sum().backward()
-        assert parameter.grad == result.numel()
-
-
-@for_each(DIFFERENTIABLE)
-def test_positions_and_masks_made_in_inference_mode(case, target):
-    tensors = case.make(Inputs(device=target))
-    with torch.inference_mode():
-        frozen = [t.clone() for t in tensors]
-    floats = [t for t in tensors if t.is_floating_point()]
-    result = with_gradients(lambda *ts: case(*ts, *frozen[len(ts) :]), floats)
-    assert_close(result, with_gradients(case, tensors))
-
-
 @for_each([case for case in CASES if case.in_place])
 def test_a_cache_made_in_inference_mode_is_refused_unchanged_outside_it(case):
     first, *others = case.make(Inputs())

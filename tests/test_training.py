@@ -22,11 +22,10 @@ from tests.helpers import (
     under_autocast,
     with_gradients,
 )
-from tests.table import CASES, DIFFERENTIABLE, STATIC, Inputs
+from tests.table import CASES, STATIC, Inputs
 
 
-@for_each(CASES)
-def test_autocast_only_widens_the_results_of_sums(case, target):
+def autocast_only_widens_the_results_of_sums(case, target, tensors, expected):
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         tensors = case.make(Inputs(dtype=dtype, device=target))
         with torch.autocast(target):
@@ -34,28 +33,38 @@ def test_autocast_only_widens_the_results_of_sums(case, target):
         assert_close(result, under_autocast(case, tensors))
 
 
-@for_each(CASES)
-def test_inference_mode(case, target):
-    tensors = leaves(case.make(Inputs(device=target)))
+def inference_mode(case, target, tensors, expected):
+    given = leaves(tensors)
     with torch.inference_mode():
-        results = [case(*tensors), case(*case.make(Inputs(device=target)))]
-    assert_close(results, [case(*tensors)] * 2)
+        frozen = [t.clone() for t in tensors]
+        assert_close([case(*given), case(*frozen)], [expected[0]] * 2)
+    floats = [t for t in tensors if t.is_floating_point()]
+    if floats:  # with positions and masks that were made there
+        assert_close(with_gradients(lambda *ts: case(*ts, *frozen[len(ts) :]), floats), expected)
 
 
-@for_each(DIFFERENTIABLE)
-def test_checkpointing_and_parameters(case, target):
-    tensors = case.make(Inputs(device=target))
-    expected = with_gradients(case, tensors)[1]
-    for reentrant in (False, True):
+def a_result_made_without_a_gradient_can_join_a_graph(case, target, tensors, expected):
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            results = [each for each in listed(case(*tensors)) if each.is_floating_point()]
+            for result in results:
+                result += 1
+        for result in results:
+            parameter = torch.ones((), dtype=result.dtype, requires_grad=True)
+            result = result.clone() if result.is_inference() else result  # as for any operator
+            result += parameter
+            result.sum().backward()
+            assert parameter.grad == result.numel()
+
+
+def checkpointing_and_parameters(case, target, tensors, expected):
+    for reentrant in (False, True) if expected[1] else ():
         inputs = [torch.nn.Parameter(t) if t.is_floating_point() else t for t in tensors]
         checkpoint(lambda *ts: loss(case(*ts)), *inputs, use_reentrant=reentrant).backward()
-        assert_close([t.grad for t in inputs if t.requires_grad], list(expected))
+        assert_close([t.grad for t in inputs if t.requires_grad], list(expected[1]))
 
 
-@for_each(CASES)
-def test_deterministic_algorithms(case, target):
-    tensors = case.make(Inputs(device=target))
-    expected = with_gradients(case, tensors)
+def deterministic_algorithms(case, target, tensors, expected):
     torch.use_deterministic_algorithms(True)
     try:
         assert_close(with_gradients(case, tensors), expected)
@@ -63,25 +72,50 @@ def test_deterministic_algorithms(case, target):
         torch.use_deterministic_algorithms(False)
 
 
-@for_each(DIFFERENTIABLE)
-def test_a_result_can_be_edited_in_place(case, target):
+def a_result_can_be_edited_in_place(case, target, tensors, expected):
     def doubled(multiply):
         return lambda *ts: [multiply(t, 2) for t in listed(case(*ts)) if t.is_floating_point()]
 
-    tensors = case.make(Inputs(device=target))
     edited = with_gradients(doubled(torch.Tensor.mul_), tensors)
     assert_close(edited, with_gradients(doubled(torch.mul), tensors))
 
 
-@for_each(CASES)
-def test_arguments_and_results_can_still_be_resized(case, target):
+def arguments_and_results_can_still_be_resized(case, target, tensors, expected):
     """Loops reuse their buffers with ``out=`` or ``resize_``, which ``.numpy()`` rules out."""
-    tensors = [t.clone() for t in case.make(Inputs(device=target))]
+    tensors = [t.clone() for t in tensors]
     for tensor in [*listed(case(*tensors)), *tensors]:
         assert tensor.untyped_storage().resizable()
 
 
-@some("target", ["cpu-default", *TARGETS], ["cpu-default"], indirect=True)
+def no_warning_even_if_pytorch_repeats_its_own(case, target, tensors, expected):
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with_gradients(case, tensors)
+    finally:
+        torch.set_warn_always(False)
+    assert not caught
+
+
+@for_each(CASES)
+def test_the_habits_of_a_training_loop(case, target):
+    tensors = case.make(Inputs(device=target))
+    expected = with_gradients(case, tensors)
+    for habit in (
+        autocast_only_widens_the_results_of_sums,
+        inference_mode,
+        a_result_made_without_a_gradient_can_join_a_graph,
+        checkpointing_and_parameters,
+        deterministic_algorithms,
+        a_result_can_be_edited_in_place,
+        arguments_and_results_can_still_be_resized,
+        no_warning_even_if_pytorch_repeats_its_own,
+    ):
+        habit(case, target, tensors, expected)
+
+
+@some("target", TARGETS, ["cpu-default"], indirect=True)
 def test_calls_from_several_threads(target):
     def run(seed):
         return [with_gradients(c, c.make(Inputs(device=target, seed=seed))) for c in CASES]
@@ -98,19 +132,6 @@ def test_make_fx_does_not_record_values(case):
         graph = make_fx(lambda tensors: case(*tensors))(case.make(Inputs(seed=0)))
     others = case.make(Inputs(seed=1))
     assert_close(graph(others), case(*others))
-
-
-@for_each(CASES)
-def test_no_warning_even_if_pytorch_repeats_its_own(case, target):
-    tensors = case.make(Inputs(device=target))
-    torch.set_warn_always(True)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with_gradients(case, tensors)
-    finally:
-        torch.set_warn_always(False)
-    assert not caught
 
 
 FIRST_CALL = """

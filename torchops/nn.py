@@ -32,12 +32,17 @@ class _Pool(torch.nn.Module):
         self, dim: Integers | None = None, keepdim: bool = False, empty: Empty = 0
     ) -> None:
         super().__init__()
-        self.dim = dim
-        self.keepdim = keepdim
-        self.empty = empty
+        self.dim, self.keepdim, self.empty = dim, keepdim, empty
 
     def _options(self) -> dict[str, Any]:
-        return {"dim": self.dim, "keepdim": self.keepdim, "empty": self.empty}
+        """Without those that this pool lacks, or that are off."""
+        own = {
+            name: getattr(self, name, None) for name in ("dtype", "correction", "return_indices")
+        }
+        given = {
+            name: value for name, value in own.items() if value is not None and value is not False
+        }
+        return {"dim": self.dim, "keepdim": self.keepdim, "empty": self.empty, **given}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
@@ -70,9 +75,6 @@ class _TypedPool(_Pool):
         super().__init__(dim, keepdim, empty)
         self.dtype = dtype
 
-    def _options(self) -> dict[str, Any]:
-        return {**super()._options(), **({} if self.dtype is None else {"dtype": self.dtype})}
-
 
 class _WeightedPool(_TypedPool):
     def forward(
@@ -85,15 +87,8 @@ class _WeightedPool(_TypedPool):
         weights: TensorLike | None = None,
         indices: TensorLike | None = None,
     ) -> Tensor:
-        return self._function(
-            input,
-            mask,
-            lengths=lengths,
-            segments=segments,
-            weights=weights,
-            indices=indices,
-            **self._options(),
-        )
+        given = {"lengths": lengths, "segments": segments, "weights": weights, "indices": indices}
+        return self._function(input, mask, **given, **self._options())
 
 
 class _VariancePool(_WeightedPool):
@@ -109,9 +104,6 @@ class _VariancePool(_WeightedPool):
         super().__init__(dim, keepdim, empty, dtype=dtype)
         self.correction = correction
 
-    def _options(self) -> dict[str, Any]:
-        return {**super()._options(), "correction": self.correction}
-
 
 class _PickingPool(_Pool):
     return_indices: bool = False  # for pickles that lack it
@@ -126,10 +118,6 @@ class _PickingPool(_Pool):
     ) -> None:
         super().__init__(dim, keepdim, empty)
         self.return_indices = return_indices
-
-    def _options(self) -> dict[str, Any]:
-        wanted = {} if self.return_indices is False else {"return_indices": self.return_indices}
-        return {**super()._options(), **wanted}
 
 
 class GlobalAvgPool(_WeightedPool):

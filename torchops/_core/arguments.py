@@ -11,7 +11,8 @@ from torch import Tensor
 from torchops._core import dtypes, public, runtime, tensors
 from torchops._core.shapes import Dims, Shape
 
-Number: TypeAlias = bool | int | float | complex | np.number | np.bool_
+Scalar: TypeAlias = bool | int | float | complex
+Number: TypeAlias = Scalar | np.number | np.bool_
 Integer: TypeAlias = SupportsIndex
 Integers: TypeAlias = Integer | Sequence[Integer]
 TensorLike: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Number
@@ -202,8 +203,9 @@ def integer(op: str, name: str, value: Any) -> int:
     raise TypeError(f"{op}: {name} must be one integer, but is {value!r:.60}.")
 
 
-def ignored(op: str, value: Any) -> int:
-    return number(op, "ignore_index", integer(op, "ignore_index", value), torch.int64)
+def ignored(op: str, value: object) -> int | None:
+    name = "ignore_index"
+    return None if value is None else number(op, name, integer(op, name, value), torch.int64)
 
 
 def size(op: str, name: str, value: Any, least: int = 0) -> int:
@@ -217,15 +219,6 @@ def is_sequence(value: Any) -> bool:
     if isinstance(value, (tuple, list, range)):
         return True
     return isinstance(value, (np.ndarray, Tensor)) and value.ndim == 1
-
-
-def integers(op: str, name: str, value: Any) -> Any:
-    """``value`` as an int or a tuple of ints, either of which can be the key of a plan."""
-    if type(value) is int:
-        return value
-    if is_sequence(value):
-        return tuple([integer(op, name, each) for each in value])
-    return integer(op, name, value)
 
 
 def sizes(op: str, value: Any, count: int) -> tuple[int, ...]:

@@ -39,6 +39,11 @@ def is_known_true(condition: Tensor) -> bool:
     )
 
 
+def is_known_ordinary(values: Tensor) -> bool:
+    """Whether ``values`` can be read for free, and none is 0, infinite or NaN."""
+    return runtime.is_readable(values) and is_known_true(values / values == 1)
+
+
 def is_checked_in_python(values: Tensor) -> bool:
     """MPS lacks assertions, or reports them only after later writes, so there we wait."""
     return (values.is_cpu or values.is_mps) and runtime.is_eager(values)

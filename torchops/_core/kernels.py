@@ -1,32 +1,23 @@
-"""Tables of kernels, and the cache that keeps each plan with the kernels chosen for it."""
+"""Tables of kernels, and what every plan knows of its call."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import runtime, steps
 from torchops._core.runtime import Route
 from torchops._core.shapes import Shape
 
-# Plans that each planner keeps. Padded lengths vary, so a model may show a few hundred shapes.
-_CACHED_PLANS = 2048
-
 TABLES: list["Table"] = []
-_caches: list[Any] = []
 _forced: list[str] = []
 
-# The first fields of a Plan, in their order.
-Described: TypeAlias = tuple[Route, torch.device, torch.dtype, bool, Shape, Shape]
 
-
-@dataclass
-class Plan:
-    """What every family knows of a call. Under a trace there are no strides."""
+class Described(NamedTuple):
+    """The first fields of a plan. Under a trace there are no strides."""
 
     route: Route
     device: torch.device
@@ -34,7 +25,17 @@ class Plan:
     grad: bool  # whether autograd may be recording
     shape: Shape
     strides: Shape
-    chosen: dict[Any, Any] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass
+class Plan:
+    route: Route
+    device: torch.device
+    dtype: torch.dtype
+    grad: bool
+    shape: Shape
+    strides: Shape
+    chosen: dict[str, "Kernel"] = field(default_factory=dict, kw_only=True)  # by each table
     kind = ""  # in a table with several kinds of job, the one that kernels must name
 
 
@@ -44,12 +45,11 @@ def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> D
     grad = input.requires_grad or (data is not None and data.requires_grad)
     if route == "traced":
         grad = grad or runtime.is_transformed()  # vmap hides requires_grad
-    strides = () if route == "traced" else input.stride()
-    return route, input.device, input.dtype, grad and torch.is_grad_enabled(), input.shape, strides
+    strides, grad = () if route == "traced" else input.stride(), grad and torch.is_grad_enabled()
+    return Described(route, input.device, input.dtype, grad, input.shape, strides)
 
 
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
-Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 
 def _always(plan: object) -> bool:
@@ -106,20 +106,6 @@ class Table(Generic[AnyPlan]):
         return self.portable
 
 
-def planner(make: Planner) -> Planner:
-    """Cache ``make``, a pure function of ``describe``'s result and hashables, unless traced.
-
-    Pass it no tensor, which the cache would keep alive, and no bool for an int, since True == 1.
-    """
-    cached = functools.lru_cache(_CACHED_PLANS)(make)
-    _caches.append(cached)
-
-    def plan(call: Described, *arguments: Any) -> Plan:
-        return make(call, *arguments) if call[0] == "traced" else cached(call, *arguments)
-
-    return cast(Planner, plan)
-
-
 @contextmanager
 def forced(*names: str) -> Iterator[None]:
     """For tests and the sweep: these kernels run wherever they can, and portable ones elsewhere.
@@ -132,8 +118,7 @@ def forced(*names: str) -> Iterator[None]:
 
     def switch(to: list[str]) -> None:
         _forced[:] = to
-        for cache in _caches:
-            cache.cache_clear()
+        steps.CACHE.clear()
 
     before = list(_forced)
     switch(list(names))

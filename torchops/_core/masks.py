@@ -18,7 +18,10 @@ def given(op: str, value: TensorLike) -> Tensor:
             f"{op}: mask is the number {value}. To name a dim, pass it as dim=, and for one length "
             "that serves all rows, as lengths=."
         )
-    return arguments.tensor(op, "mask", value)
+    mask = arguments.tensor(op, "mask", value)
+    if mask.is_complex():
+        raise TypeError(f"{op}: mask must be bool, integer or floating, but is {mask.dtype}.")
+    return mask
 
 
 def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
@@ -26,10 +29,8 @@ def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
 
     Its true bytes may be any but 0, as in Pillow's 1-bit images: never take one for its value.
     """
-    if mask.is_complex():
-        raise TypeError(f"{op}: mask must be bool, integer or floating, but is {mask.dtype}.")
-    keep = tensors.to(mask, torch.bool)
-    if mask.dtype not in (torch.bool, torch.uint8):
+    keep = mask if mask.dtype == torch.bool else mask.bool()
+    if keep is not mask and mask.dtype != torch.uint8:
         _check_binary(op, mask, keep)
     return arguments.on_device(op, "mask", keep, device)
 

@@ -1,13 +1,14 @@
-"""What every public function does about the tracers and ``no_grad``."""
+"""What every public function does about the tracers, DTensors and ``no_grad``."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import runtime, sharded
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -15,23 +16,40 @@ Result = TypeVar("Result")
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
 
 
-def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make ``function`` one node under ``torch.fx``, and its results editable in place."""
-    in_place = function.__name__.endswith("_")
+def public(
+    rule: sharded.Rule | None = None,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Make a function one node under ``torch.fx``, its results editable in place, and run it on
+    DTensors by ``rule``."""
 
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if runtime.is_compiling():
-            return function(*args, **kwargs)
-        if (proxy := _first_proxy((*args, *kwargs.values()))) is not None:
-            return cast(Result, proxy.tracer.create_proxy("call_function", wrapper, args, kwargs))
-        result = function(*args, **kwargs)
-        if torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
-            return result
-        return result if runtime.is_traced() else _detached(result)
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        in_place, parameters = (
+            function.__name__.endswith("_"),
+            inspect.signature(function).parameters,
+        )
+        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        names = tuple(parameters)
 
-    # Dynamo counts recompilations by code object, so each function needs one of its own.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return functools.wraps(function)(wrapper)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            given, compiling = (*args, *kwargs.values()), runtime.is_compiling()
+            special = None
+            if compiling or not _ORDINARY.issuperset(map(type, given)):
+                special = _first_special(given)
+            if isinstance(special, torch.fx.Proxy):
+                return special.tracer.create_proxy("call_function", wrapper, args, kwargs)
+            if special is not None:
+                named = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+                return sharded.call(function, rule, named, special.device_mesh)
+            result = function(*args, **kwargs)
+            if compiling or torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
+                return result
+            return result if runtime.is_traced() else _detached(result)
+
+        # Dynamo counts recompilations by code object, so each function needs one of its own.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+        return functools.wraps(function)(wrapper)
+
+    return decorate
 
 
 def refuse_jit_trace(op: str, what: str) -> None:
@@ -43,13 +61,14 @@ def refuse_jit_trace(op: str, what: str) -> None:
         )
 
 
-def _first_proxy(values: Sequence[Any]) -> torch.fx.Proxy | None:
-    if _ORDINARY.issuperset(map(type, values)):
-        return None
+def _first_special(values: Sequence[Any]) -> Any:
+    """The first fx proxy or DTensor, or None."""
     for value in values:
-        found = _first_proxy(value) if isinstance(value, (list, tuple)) else value
-        if isinstance(found, torch.fx.Proxy):
-            return found
+        if isinstance(value, (list, tuple)):
+            plain = not runtime.is_compiling() and _ORDINARY.issuperset(map(type, value))
+            value = None if plain else _first_special(value)
+        if isinstance(value, torch.fx.Proxy) or sharded.is_sharded(value):
+            return value
     return None
 
 

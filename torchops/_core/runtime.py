@@ -14,6 +14,7 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing
 
 from torchops._core import dtypes
 
@@ -23,12 +24,11 @@ from torchops._core import dtypes
 # "traced": a graph or a transform, where sizes may be symbolic and strides mean nothing.
 Route: TypeAlias = Literal["cpu", "eager", "traced"]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 # Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
 _REORDERS_WRITES = torch.__version__ < "2.12"
 _MODES = torch._C._TorchDispatchModeKey
-_is_tracing = torch._C._is_tracing
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_batched_gradient: Any = torch._C._functorch.is_legacy_batchedtensor
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -46,7 +46,7 @@ def is_compiling() -> bool:
 
 def route(*tensors: Tensor | None) -> Route:
     """The route of a call whose data is ``tensors``."""
-    if is_dynamo_compiling() or _is_tracing() or _are_transforms_active():
+    if is_dynamo_compiling() or is_tracing() or _are_transforms_active():
         return "traced"
     if _is_batched_gradient(tensors[0]) or (
         forward_ad._current_level >= 0 and is_transformed(*tensors)
@@ -60,12 +60,22 @@ def route(*tensors: Tensor | None) -> Route:
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             return "traced"
         # A lazy sign is not in the tensor's memory.
         if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
             result = "eager"
     return result
+
+
+def surroundings(input: object) -> tuple[bool, bool, bool] | None:
+    """The state that a plan depends on, outside Dynamo. None if the route may be "traced"."""
+    if is_tracing() or _are_transforms_active() or forward_ad._current_level >= 0:
+        return None
+    watched = _count_dispatch_modes() > 0
+    if _is_batched_gradient(input) or (watched and is_traced()):
+        return None
+    return watched, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 def is_watched() -> bool:
@@ -75,12 +85,12 @@ def is_watched() -> bool:
 
 def is_jit_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
-    return not is_dynamo_compiling() and _is_tracing()
+    return not is_dynamo_compiling() and is_tracing()
 
 
 def is_traced() -> bool:
     """Whether a graph is being recorded, so that values and strides may differ when it runs."""
-    if is_dynamo_compiling() or _is_tracing():
+    if is_dynamo_compiling() or is_tracing():
         return True
     return _count_dispatch_modes() > 0 and any(
         torch._C._get_dispatch_mode(key) is not None for key in (_MODES.FAKE, _MODES.PROXY)
@@ -114,13 +124,13 @@ def is_transformed(*tensors: Tensor | None) -> bool:
     # The level is for the whole process, so it may be another thread's.
     return forward_ad._current_level >= 0 and (
         is_dynamo_compiling()
-        or any([t is not None and torch._unpack_dual(t, 0).tangent is not None for t in tensors])
+        or any([t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors])
     )
 
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether ``tensor`` is an ordinary tensor, on any device, whose operators run right now."""
-    return not is_traced() and type(tensor) in _PLAIN_TYPES and not _are_transforms_active()
+    return not is_traced() and type(tensor) in PLAIN_TYPES and not _are_transforms_active()
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -199,7 +209,7 @@ def is_surely(condition: bool) -> bool:
 def has_exact_matmul() -> bool:
     """Whether CPU matrix products keep all the bits of float32."""
     # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
-    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def is_autocasting(tensor: Tensor) -> bool:
@@ -256,6 +266,13 @@ def softmax_backward(grad: Tensor, result: Tensor, dim: int, log: bool = False) 
     """The fused gradient of a softmax or its logarithm, which has derivatives of its own."""
     fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
     return fused(grad, result, dim, result.dtype)
+
+
+def all_sum(tensor: Tensor, group: Any) -> Tensor:
+    from torch.distributed import _functional_collectives as collectives  # slow to import
+
+    total = collectives.all_reduce(tensor, "sum", group)
+    return total if is_compiling() else total.wait()
 
 
 def is_loading_legacy_file() -> bool:

@@ -178,6 +178,13 @@ def stable_order(keys: Tensor, dim: int) -> Tensor:
     return (keys * size + steps(keys.ndim, dim, size, keys.device)).argsort(dim)
 
 
+def histogram(slots: Tensor, count: int) -> Tensor:
+    """How often each of ``0..count - 1`` is along the last dim, which may also hold ``count``."""
+    zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
+    # Not a view, on whose base a compiled graph would come to depend.
+    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).clone()
+
+
 def inverse(permutation: Tensor, dim: int) -> Tensor:
     numbers = steps(permutation.ndim, dim, permutation.shape[dim], permutation.device)
     return torch.zeros_like(permutation).scatter(dim, permutation, numbers.expand_as(permutation))

@@ -1,7 +1,8 @@
 """Gathers that follow memory, and scatters that skip work which the values make needless."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Te
         (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
     )
     rows = layout.select_rows(table, _row_offsets(shape, steps, coordinates, plan))
-    return tensors.restored(rows, input.dtype)
+    return tensors.restored(rows, input.dtype).view(plan.result)
 
 
 def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
@@ -82,33 +83,19 @@ def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index.expand(grad.shape), grad)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, plan: Plan, add: Any, *coordinates: Tensor) -> Tensor:
-        ctx.save_for_backward(*coordinates)
-        ctx.plan, ctx.add = plan, add
-        return _gather_rows(input, coordinates, plan)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan = ctx.plan
-        outer = plan.shape[: plan.dim + plan.depth]
-        rows = _row_offsets(outer, layout.contiguous_strides(outer), ctx.saved_tensors, plan)
-        grad = grad.reshape(len(rows), *plan.shape[len(outer) :])
-        total = ctx.add(grad, rows, math.prod(outer))
-        return total.view(plan.shape), None, None, *[None] * plan.depth
+def _gradient(add: Callable[..., Tensor], grad: Tensor, coordinates: Any, plan: Plan) -> Tensor:
+    outer = plan.shape[: plan.dim + plan.depth]
+    rows = _row_offsets(outer, layout.contiguous_strides(outer), coordinates, plan)
+    return add(grad.reshape(len(rows), *plan.shape[len(outer) :]), rows, math.prod(outer))
 
 
-def gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    if plan.grad:
-        return _Gather.apply(input, plan, sum_by_scatter_add, *coordinates).view(plan.result)
-    return _gather_rows(input, coordinates, plan).view(plan.result)
-
-
-def gather_rows_sorting_backward(
-    input: Tensor, coordinates: Sequence[Tensor], plan: Plan
+def gather_rows(
+    input: Tensor, coordinates: Sequence[Tensor], plan: Plan, sort: bool = False
 ) -> Tensor:
-    return _Gather.apply(input, plan, sum_by_embedding_bag, *coordinates).view(plan.result)
+    if not plan.grad:
+        return _gather_rows(input, coordinates, plan)
+    gradient = partial(_gradient, sum_by_embedding_bag if sort else sum_by_scatter_add)
+    return eager.Gather.apply(input, plan, _gather_rows, gradient, *coordinates)
 
 
 def scatter(input: Tensor, writes: Writes) -> Tensor:

@@ -30,30 +30,38 @@ def add_at(terms: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     return added(collected, index, size, dtype)
 
 
-class _WideBackward(torch.autograd.Function):
-    """PyTorch's own adds in the input's dtype: 1,000 bfloat16 reads of a value give 256 on CUDA."""
+def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    result = input.gather(plan.dim, coordinates[0].reshape(*plan.lined_up).expand(*plan.expanded))
+    return result if len(plan.expanded) == len(plan.result) else result.view(plan.result)
+
+
+class Gather(torch.autograd.Function):
+    """``read`` and ``add`` take the input or the gradient, the coordinates and the plan."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, plan: Plan, *coordinates: Tensor) -> Tensor:
-        ctx.save_for_backward(*coordinates)
-        ctx.plan = plan
-        return portable.gather(input, coordinates, plan).detach()
+    def forward(ctx: Any, input: Tensor, plan: Plan, read: Any, add: Any, *at: Tensor) -> Tensor:
+        ctx.save_for_backward(*at)
+        ctx.plan, ctx.add = plan, add
+        return read(input, at, plan).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (index, *others) = ctx.plan, ctx.saved_tensors
-        dim, end = plan.dim, plan.dim + plan.depth
-        for size, each in zip(plan.shape[dim + 1 :], others, strict=False):
-            index = index * size + each
-        flat = (*plan.shape[:dim], shapes.product(plan.shape[dim:end]), *plan.shape[end:])
-        folding = replace(plan, shape=flat, depth=1, chosen={})
-        writes = portable.fold(index, None, grad, folding, "sum")
-        total = add_at(writes.updates, writes.index, dim, flat[dim])
-        return total.view(plan.shape), None, *[None] * plan.depth
+        total = ctx.add(grad, ctx.saved_tensors, ctx.plan).view(ctx.plan.shape)
+        return total, *[None] * (3 + ctx.plan.depth)
+
+
+def _wide_gradient(grad: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
+    """PyTorch's own adds in the input's dtype: 1,000 bfloat16 reads of a value give 256 on CUDA."""
+    (index, *others), dim, end = coordinates, plan.dim, plan.dim + plan.depth
+    for size, each in zip(plan.shape[dim + 1 :], others, strict=False):
+        index = index * size + each
+    flat = (*plan.shape[:dim], shapes.product(plan.shape[dim:end]), *plan.shape[end:])
+    writes = portable.fold(index, None, grad, replace(plan, shape=flat, depth=1), "sum")
+    return add_at(writes.updates, writes.index, dim, flat[dim])
 
 
 def gather_with_wide_backward(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    return _WideBackward.apply(input, plan, *coordinates)
+    return Gather.apply(input, plan, portable.gather, _wide_gradient, *coordinates)
 
 
 def scatter(input: Tensor, writes: Writes) -> Tensor:

@@ -9,9 +9,9 @@ from torchops._core import arguments, bounds
 from torchops._gather.plan import Plan
 
 
-def check(op: str, index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Tensor:
+def check(index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Tensor:
     """Fail on an index that is out of range. Index with the result."""
-    input, dim, rank = plan.shape, plan.dim + (column or 0), index.ndim
+    op, input, dim, rank = plan.op, plan.shape, plan.dim + (column or 0), index.ndim
     advice = f'If it marks padding, pass out_of_range="{fix}".'
 
     def complaint(at: list[int]) -> Exception:
@@ -34,18 +34,21 @@ def check(op: str, index: Tensor, plan: Plan, fix: str, column: int | None = Non
 
 
 def resolve(
-    op: str,
-    coordinates: Sequence[Tensor],
-    plan: Plan,
-    policy: str,
-    fix: str,
-    columns: bool = False,
+    coordinates: Sequence[Tensor], plan: Plan, fix: str
 ) -> tuple[list[Tensor], Tensor | None]:
-    """Usable coordinates on the input's device, and a mask of those to use if ``policy == fix``.
+    """Usable coordinates on the input's device, and a mask of those to use, if not all.
 
-    ``fix`` is "fill" or "drop". ``columns`` says that the user gave them along a last dim.
+    ``fix`` is the policy that leaves the others out: "fill" or "drop".
     """
-    usable, inside = [], None
+    op, policy, usable, inside = plan.op, plan.policy, [], None
+    if plan.ignored is not None:
+        wanted = coordinates[0] != plan.ignored
+        if plan.shape[plan.dim] == 0 and policy != fix and 0 not in plan.batch:
+            message = f"{op}: dim {plan.dim} of input has size 0, so only ignore_index is in range."
+            bounds.require(~wanted, message, lambda at: IndexError(message))
+            policy = fix
+        coordinates = [coordinates[0] * wanted]
+        inside = arguments.on_device(op, "indices", wanted, plan.device)
     for column, index in enumerate(coordinates):
         dim = plan.dim + column
         if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
@@ -59,7 +62,7 @@ def resolve(
         if not index.is_cpu:
             arguments.check_same_device(op, "indices", index, "input", plan.device)
         if policy == "raise":
-            index = check(op, index, plan, fix, column if columns else None)
+            index = check(index, plan, fix, column if plan.columns else None)
         index = arguments.on_device(op, "indices", index, plan.device)
         if policy != "raise":
             index, ok = bounds.resolve(index, plan.shape[dim], policy)

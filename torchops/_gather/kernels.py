@@ -1,6 +1,7 @@
 """Which kernel a gather or a scatter runs, and why. The sweep checks the thresholds."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -51,6 +52,13 @@ def _sorting_pays(plan: Plan) -> bool:
     return _rows_pay(plan) and math.prod(plan.result) >= max(rows, MIN_SORTED_READS) * plan.width
 
 
+def _gather_can(plan: Plan) -> bool:
+    """A complex tensor may be a lazy conjugate, which it would copy whole."""
+    plain = plan.dtype in dtypes.COMPUTABLE and not plan.dtype.is_complex
+    exact = portable.gradient_dtype(plan) == plan.dtype
+    return plain and exact and plan.depth == 1 and not plan.shared
+
+
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
 READ: Table[Plan] = Table(
     "gather",
@@ -76,7 +84,7 @@ READ: Table[Plan] = Table(
     ),
     Kernel(
         "embedding_bag",
-        cpu.gather_rows_sorting_backward,
+        partial(cpu.gather_rows, sort=True),
         can=lambda plan: _moves_something(plan) and plan.grad and plan.dtype == torch.float32,
         pays=_sorting_pays,
     ),
@@ -88,19 +96,20 @@ READ: Table[Plan] = Table(
         routes=("cpu", "eager"),
         can=lambda plan: portable.gradient_dtype(plan) != plan.dtype,
     ),
+    Kernel("gather", eager.gather, routes=("cpu", "eager"), can=_gather_can),
     portable=portable.gather_widened,
 )
 
 # One table for writes that overwrite and skip nothing, and one for the rest.
 OVERWRITE: Table[Plan] = Table(
     "overwrite",
-    Kernel("direct", cpu.scatter, can=_moves_something),
-    Kernel("lean", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
+    Kernel("scatter", cpu.scatter, can=_moves_something),
+    Kernel("scatter_winners", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
     portable=portable.scatter,
 )
 COMBINE: Table[Plan] = Table(
     "combine",
-    Kernel("direct", cpu.scatter, can=_moves_something),
+    Kernel("scatter", cpu.scatter, can=_moves_something),
     portable=portable.scatter,
 )
 # In place with a `reduce`, the portable kernel runs.
@@ -112,6 +121,6 @@ OVERWRITE_IN_PLACE: Table[Plan] = Table(
         can=lambda plan: not plan.grad and math.prod(plan.index[: plan.batch_dims]) == 1,
         pays=lambda plan: plan.width >= MIN_COPIED_WIDTH,
     ),
-    Kernel("direct", cpu.scatter_, can=lambda plan: not plan.grad),
+    Kernel("scatter", cpu.scatter_, can=lambda plan: not plan.grad),
     portable=portable.scatter_,
 )

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core.arguments import Integer, Scalar
 from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 
@@ -23,23 +22,43 @@ class Plan(kernels.Plan):
     reads: int  # by each row of the index
     width: int  # elements in each read
     lined_up: list[int]  # a coordinate's shape with the reads at `dim`, as torch.gather takes it
+    expanded: tuple[int, ...]  # and with the input's other sizes
+    op: str
+    columns: bool = False  # whether the user gave the coordinates along a last dim
+    policy: str = "raise"
+    fill: Scalar = 0
+    ignored: int | None = None
 
 
 def make_plan(
-    op: str,
-    input: Tensor,
-    index: Tensor,
-    dim: int | None,
-    batch_dims: int,
-    depth: int = 1,
-    updates: Tensor | None = None,
+    op: str, call: Described, index: Shape, dim: Integer | None, batch_dims: Integer, depth: int = 1
 ) -> Plan:
-    """The plan for ``depth`` coordinates like ``index``. Dims may be as the user gave them."""
-    return _plan(kernels.describe(input, updates, index), op, index.shape, dim, batch_dims, depth)
+    """The plan for ``depth`` coordinates, each of the shape ``index``."""
+    shape, count = call.shape, count_batch_dims(op, batch_dims, index, len(index))
+    dim = _indexed_dim(op, shape, dim, count)
+    batch = _broadcast_batch(op, shape, index, count)
+    picks, inner = index[count:], shape[dim + depth :]
+    reads = shapes.product(picks)
+    return Plan(
+        *call,
+        index=index,
+        dim=dim,
+        batch_dims=count,
+        depth=depth,
+        batch=batch,
+        shared=tuple([d for d in range(count) if shape[d] == 1 and index[d] != 1]),
+        result=(*batch, *shape[count:dim], *picks, *inner),
+        reads=reads,
+        width=shapes.product(inner),
+        lined_up=[*index[:count], *[1] * (dim - count), reads, *[1] * len(inner)],
+        expanded=(*shape[:dim], reads, *inner),
+        op=op,
+    )
 
 
-def count_batch_dims(op: str, given: int, indices: Shape, most: int) -> int:
+def count_batch_dims(op: str, value: Integer, indices: Shape, most: int) -> int:
     """``batch_dims`` counted from the front."""
+    given = arguments.integer(op, "batch_dims", value)
     count = arguments.static(given + len(indices) if given < 0 else given)
     if not 0 <= count <= most:
         raise ValueError(
@@ -59,7 +78,7 @@ def check_updates(op: str, updates: Shape, plan: Plan) -> None:
         )
 
 
-def _indexed_dim(op: str, input: Shape, given: int | None, batch_dims: int) -> int:
+def _indexed_dim(op: str, input: Shape, given: Integer | None, batch_dims: int) -> int:
     if given is None and batch_dims >= len(input):
         raise ValueError(
             f"{op}: batch_dims is {batch_dims}, which leaves no dim of input {tuple(input)} to "
@@ -89,28 +108,3 @@ def _broadcast_batch(op: str, input: Shape, indices: Shape, batch_dims: int) -> 
         else:
             batch += (theirs if ours == 1 else ours,)
     return batch
-
-
-@kernels.planner
-def _plan(
-    call: Described, op: str, index: Shape, given_dim: int | None, given_batch_dims: int, depth: int
-) -> Plan:
-    shape = call[4]
-    count = count_batch_dims(op, given_batch_dims, index, len(index))
-    dim = _indexed_dim(op, shape, given_dim, count)
-    batch = _broadcast_batch(op, shape, index, count)
-    picks, inner = index[count:], shape[dim + depth :]
-    reads = shapes.product(picks)
-    return Plan(
-        *call,
-        index=index,
-        dim=dim,
-        batch_dims=count,
-        depth=depth,
-        batch=batch,
-        shared=tuple([d for d in range(count) if shape[d] == 1 and index[d] != 1]),
-        result=(*batch, *shape[count:dim], *picks, *inner),
-        reads=reads,
-        width=shapes.product(inner),
-        lined_up=[*index[:count], *[1] * (dim - count), reads, *[1] * len(inner)],
-    )

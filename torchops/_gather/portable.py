@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import accuracy, runtime, shapes, tensors
+from torchops._core.kernels import describe
 from torchops._core.shapes import Dims
 from torchops._gather.plan import Plan, make_plan
 
@@ -23,7 +24,9 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
         count = len(shared)
         moved = [c.movedim(shared, _ending_at(batch_dims, count)) for c in coordinates]
         input = input.squeeze(shared)
-        inner = make_plan("", input, moved[0], dim - count, batch_dims - count, plan.depth)
+        inner = make_plan(
+            "", describe(input, None), moved[0].shape, dim - count, batch_dims - count, plan.depth
+        )
         return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
     if plan.route == "traced" and batch_dims and runtime.is_jit_tracing():
         input = input.expand(*plan.batch, *input.shape[batch_dims:])

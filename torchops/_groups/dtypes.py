@@ -1,11 +1,10 @@
 """Which inputs each pool takes. Each rule returns the dtypes of its result and of its sums."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, dtypes, runtime
+from torchops._groups.plan import Dtypes
 
 
 def _checked(op: str, input: Tensor) -> torch.dtype:
@@ -28,19 +27,17 @@ def under_autocast(input: Tensor, wanted: torch.dtype | None) -> torch.dtype | N
     return widened if widened is not wanted and runtime.is_autocasting(input) else wanted
 
 
-def of_pick(op: str, input: Tensor) -> tuple[torch.dtype, torch.dtype]:
+def of_pick(op: str, input: Tensor) -> Dtypes:
     dtype = _checked(op, input)
-    return dtype, dtypes.accumulator(dtype)
+    return Dtypes(dtype, dtypes.accumulator(dtype))
 
 
-def of_sum(
-    op: str, input: Tensor, wanted: Any, fractional: bool
-) -> tuple[torch.dtype, torch.dtype]:
+def of_sum(op: str, input: Tensor, wanted: torch.dtype | None, fractional: bool) -> Dtypes:
     dtype = _checked(op, input)
     if wanted is None and dtype in dtypes.ARITHMETIC:
-        return dtype, torch.float32 if dtype in dtypes.HALVES else dtype
+        return Dtypes(dtype, dtypes.accumulator(dtype))
     if wanted is torch.float32 and dtype in dtypes.HALVES:
-        return wanted, wanted
+        return Dtypes(wanted, wanted)
     arguments.check_summable(op, dtype)
     if wanted is None:
         if fractional:
@@ -48,7 +45,7 @@ def of_sum(
                 f"{op}: input is {dtype}, which cannot hold a fraction. Convert it with .float(), "
                 "or pass dtype=torch.float32."
             )
-        return torch.int64, torch.int64
+        return Dtypes(torch.int64, torch.int64)
     fractional = fractional or dtypes.is_fractional(dtype)
     allowed = dtypes.ARITHMETIC if fractional else dtypes.ARITHMETIC | dtypes.INTEGERS
     if (
@@ -61,26 +58,24 @@ def of_sum(
             f"{op}: dtype is {wanted!r:.60}, but for {dtype} it must be a {kind} torch.dtype."
         )
     if not dtypes.is_fractional(wanted):
-        return wanted, torch.int64
+        return Dtypes(wanted, torch.int64)
     # Float32 does not hold every integer of 32 bits.
     exact = dtype in dtypes.INTEGERS and dtype.itemsize > 2 and not input.is_mps
     acc_dtype = torch.promote_types(torch.float64 if exact else torch.float32, dtypes.real(wanted))
-    return wanted, torch.promote_types(acc_dtype, dtype) if dtypes.is_fractional(
-        dtype
-    ) else acc_dtype
+    if dtypes.is_fractional(dtype):
+        acc_dtype = torch.promote_types(acc_dtype, dtype)
+    return Dtypes(wanted, acc_dtype)
 
 
-def of_variance(op: str, input: Tensor, wanted: Any) -> tuple[torch.dtype, torch.dtype]:
+def of_variance(op: str, input: Tensor, wanted: torch.dtype | None) -> Dtypes:
     """A variance is real, whatever its input."""
     if wanted is None or not _checked(op, input).is_complex:
         result, acc_dtype = of_sum(op, input, wanted, fractional=True)
-        return dtypes.real(result) if wanted is None else result, dtypes.real(acc_dtype)
+        return Dtypes(dtypes.real(result) if wanted is None else result, dtypes.real(acc_dtype))
     return of_sum(op, input.real, wanted, fractional=True)
 
 
-def of_scores(
-    op: str, input: Tensor, wanted: Any, name: str = "input"
-) -> tuple[torch.dtype, torch.dtype]:
+def of_scores(op: str, input: Tensor, wanted: torch.dtype | None, name: str = "input") -> Dtypes:
     dtype = _checked(op, input)
     if dtype.is_complex or dtype not in dtypes.ARITHMETIC:
         raise TypeError(
@@ -90,4 +85,4 @@ def of_scores(
     result, acc_dtype = of_sum(op, input, wanted, fractional=True)
     if result.is_complex:
         raise TypeError(f"{op}: dtype is {result}, but must be floating.")
-    return result, acc_dtype
+    return Dtypes(result, acc_dtype)

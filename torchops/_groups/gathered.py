@@ -1,16 +1,24 @@
 """Groups whose positions are rows of a table, which are read only as they are reduced."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, tensors
+from torchops._core import bounds, kernels, runtime, shapes, steps, tensors
+from torchops._core.kernels import Table
+from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
-from torchops._groups.groups import Grouped, Groups
-from torchops._groups.segments import from_ids
-from torchops._reduce import table as kernels
-from torchops._reduce.job import Job, is_constant
+from torchops._groups import segments
+from torchops._groups.local import Grouped, Local
+from torchops._groups.plan import Dtypes, Shapes, make_plan
+from torchops._groups.segmented import Segmented
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import How, Job, is_constant
+from torchops._reduce.table import LISTED
 
 # Elements of the rows that are read at once for the weights' gradient.
 _BLOCK_NUMEL = 2**18
@@ -18,64 +26,88 @@ _BLOCK_NUMEL = 2**18
 _MIN_ROWS_PER_READ = 4
 
 
-class Gathered:
-    """Stands in for ``groups`` in the statistics that only reduce and pick, on the "cpu" route.
+class Gathered(Groups):
+    """``inner`` for the statistics that only reduce and pick, whose input is then the table.
 
-    Their input is then the table. ``index`` has a row for each position, and sizes of 1 for the
-    table's other dims, along which the groups are constant.
+    ``index`` has a row for each position, and sizes of 1 for the table's other dims, along which
+    the groups are constant.
     """
 
-    def __init__(self, groups: Groups, index: Tensor, index_dims: int, valid: Any = None) -> None:
-        self.groups, self.index, self.index_dims, self._valid = groups, index, index_dims, valid
+    index: Tensor
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.groups, name)
+    def __init__(
+        self, inner: Groups, index: Tensor, index_dims: int, valid: Tensor | None = None
+    ) -> None:
+        self.plan, self.mask_shape = inner.plan, inner.mask_shape
+        self.slots_shape = inner.slots_shape
+        self.inner, self.index, self.index_dims, self._valid = inner, index, index_dims, valid
+
+    def given_mask(self) -> Tensor | None:
+        return self.inner.given_mask()
+
+    def listing(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.listing()
+
+    def count(self) -> Tensor:
+        return self.inner.count()
+
+    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+        return self.inner.end(last)
+
+    def locate(self, position: Tensor) -> Tensor:
+        return self.inner.locate(position)
+
+    def mass(self, weights: Tensor) -> Tensor:
+        return self.inner.mass(weights)
 
     def only(self, valid: Tensor) -> "Gathered":
         """It may differ along a row, which no mask here can, so it clears the weights instead."""
-        return Gathered(self.groups, self.index, self.index_dims, valid)
-
-    def tuned(self, how: str, table: Tensor) -> None:
-        return None
-
-    def rows(self) -> Tensor:
-        return self.index.view(self.index.shape[: self.index_dims])
+        return Gathered(self.inner, self.index, self.index_dims, valid)
 
     def read(self, table: Tensor) -> Tensor:
         """The gathered tensor itself."""
-        return gathers.read(table, [self.rows()], 0, 0)
+        return gathers.read(table, [self.index.view(self.index.shape[: self.index_dims])], 0, 0)
 
-    def reduce(self, table: Tensor, how: str, weights: Any = None, rounded: bool = False) -> Tensor:
-        if self._valid is not None and not bounds.is_known_true(self._valid):
-            weights = torch.where(self.groups.broadcast(self._valid), weights, 0)
-        stand_in = table[0].expand(*self.rows().shape, *table.shape[1:])
-        job = self.groups.job(how, stand_in, weights, None, rounded, self.index_dims)
-        if job.grad:
+    def reduce(
+        self, table: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+    ) -> Tensor:
+        if weights is not None and not (self._valid is None or bounds.is_known_true(self._valid)):
+            weights = torch.where(self.inner.broadcast(self._valid), weights, 0)
+        stand_in = table[0].expand(*self.index.shape[: self.index_dims], *table.shape[1:])
+        job = self.job(how, stand_in, weights, None, rounded, self.index_dims)
+        if job.grad and _TABLE.choose(job) is not _TABLE.portable:
             return _Sum.apply(table, weights, job, self)
-        return kernels.run(job, self, table, weights, None)
+        return _TABLE.run(job, job, self, table, weights, None)
 
     def pick(self, table: Tensor, position: Tensor) -> Tensor:
-        index, count = self.index, self.index_dims
-        rows = self.groups.pick(
-            index.expand(*index.shape[:count], *position.shape[count:]), position
-        )
+        leading, count = self.index.shape[: self.index_dims], self.index_dims
+        rows = self.inner.pick(self.index.expand(*leading, *position.shape[count:]), position)
         if rows.shape[count:] == (1,) * (table.ndim - 1):
             return gathers.read(table, [rows.view(rows.shape[:count])], 0, 0)
         channels = torch.arange(table[0].numel(), device=table.device).view(table.shape[1:])
-        return gathers.read(
-            table.view(-1), [torch.add(channels, rows, alpha=channels.numel())], 0, 0
-        )
+        return gathers.read(table.view(-1), [channels + rows * channels.numel()], 0, 0)
+
+
+def _by_reading(
+    job: Job, groups: Gathered, table: Tensor, weights: Tensor | None, _: None
+) -> Tensor:
+    return groups.inner.reduce(groups.read(table), job.how, weights, job.rounded)
+
+
+_TABLE: Table[Job] = Table("gathered", *LISTED, portable=_by_reading)
 
 
 class _Sum(torch.autograd.Function):
     """The table's gradient is a gathered sum too, with the rows and the groups swapped."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, weights: Any, job: Job, gathered: Gathered) -> Tensor:
-        groups, needed = gathered.groups, table if ctx.needs_input_grad[1] else None
+    def forward(
+        ctx: Any, table: Tensor, weights: Tensor | None, job: Job, gathered: Gathered
+    ) -> Tensor:
+        groups, needed = gathered.inner, table if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(needed, weights, gathered.index, groups.given_mask())
         ctx.job, ctx.groups, ctx.shape = job, groups.with_mask(None), table.shape
-        return kernels.run(job, gathered, table, weights, None).detach()
+        return _TABLE.run(job, job, gathered, table, weights, None).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,96 +115,116 @@ class _Sum(torch.autograd.Function):
         groups, count = ctx.groups.for_backward(mask, grad), job.index_dims
         grad = tensors.to(grad, job.acc_dtype)
         grad = grad / groups.divisor() if job.how == "mean" else grad
-        slopes = grad.reshape(-1, *job.shape[count:])
-        numbers = torch.arange(len(slopes), device="cpu").view(
-            *grad.shape[:count], *index.shape[count:]
-        )
-        owners = groups.broadcast(numbers).expand_as(index).flatten()
-        grad_table = grad_weights = None
+        slopes, ones = grad.reshape(-1, *job.shape[count:]), index.shape[count:]
+        numbers = torch.arange(len(slopes), device="cpu").view(*grad.shape[:count], *ones)
+        owners, mask = groups.broadcast(numbers).expand_as(index).flatten(), groups.mask()
+        kept = None if mask is None else mask.expand_as(index).flatten()
+        reads, grad_table, grad_weights = _Reads(index.flatten(), owners, kept, slopes), None, None
         if ctx.needs_input_grad[0]:
-            grad_table = _transposed(groups, slopes, owners, index, weights, ctx.shape)
+            each = weights
+            if weights is not None:
+                each = weights.expand(*job.shape[:count], *weights.shape[count:]).flatten(
+                    0, count - 1
+                )
+            grad_table = _transposed(reads, each, ctx.shape)
         if ctx.needs_input_grad[1]:
-            products = _products(groups, table, index, slopes, owners, weights.shape[count:])
+            channels = weights.shape[count:]
+            products = _products(reads, table, channels).view(*job.shape[:count], *channels)
             grad_weights = groups.fill(products).sum_to_size(weights.shape)
         return grad_table, grad_weights, None, None
 
 
-def _transposed(
-    groups: Groups, slopes: Tensor, owners: Tensor, index: Tensor, weights: Any, shape: Any
-) -> Tensor:
-    from torchops._groups.selection import Selection, make_groups  # which imports this module
+class _Reads(NamedTuple):
+    """For each position: its row of the table, its row of ``slopes``, and whether it is kept."""
 
-    mask, count = groups.mask(), index.ndim - slopes.ndim + 1
-    ids, rows = (index if mask is None else torch.where(mask, index, 0)).flatten(), None
+    rows: Tensor
+    owners: Tensor
+    kept: Tensor | None
+    slopes: Tensor
+
+
+def _transposed(reads: _Reads, weights: Tensor | None, shape: Shape) -> Tensor:
+    ids, rows = reads.rows, None
     if _MIN_ROWS_PER_READ * len(ids) < shape[0]:
         rows, ids = ids.unique(return_inverse=True)
-    ids = ids if mask is None else torch.where(mask.expand_as(index).flatten(), ids, -1)
-    readers = from_ids("", ids, shape[0] if rows is None else len(rows))
-    if weights is not None:
-        weights = weights.expand(*index.shape[:count], *weights.shape[count:])
-        weights = weights.reshape(len(owners), *weights.shape[count:])
-    selection, dtypes = Selection(None, 0, None, readers, weights, owners), (slopes.dtype,) * 2
-    swapped, table, weights = make_groups("", slopes, selection, dtypes, lazy=True)
-    sums = swapped.reduce(table, "sum", weights)
+    count = shape[0] if rows is None else len(rows)
+    ids = ids if reads.kept is None else torch.where(reads.kept, ids, count)
+    sums = _swapped((reads.slopes, reads.owners, weights, segments.of_slots(ids, count)))
     return sums if rows is None else sums.new_zeros(shape).index_put_((rows,), sums)
 
 
-def _products(
-    groups: Groups, table: Tensor, index: Tensor, slopes: Tensor, owners: Tensor, channels: Any
-) -> Tensor:
+@steps.cached
+def _swapped(given: Sequence[Any]) -> Callable[..., Tensor]:
+    """The weighted sum of the rows of ``slopes`` at ``owners``, over the segments ``readers``."""
+    slopes, owners, weights, readers = given
+    call = kernels.describe(slopes, weights, owners)
+    call = call._replace(shape=(*owners.shape, *slopes.shape[1:]), strides=())
+    sizes = Shapes(segments=(readers._lengths.shape, readers.size))
+    plan = replace(make_plan("", call, Dtypes(call.dtype, call.dtype), 0, sizes), lazy=True)
+
+    def run(given: Sequence[Any]) -> Tensor:
+        slopes, owners, weights, readers = given
+        index = owners.view(-1, *[1] * (slopes.ndim - 1))
+        groups, table, _ = of_table(Segmented(plan, readers, None), slopes, index, weights)
+        return groups.reduce(table, "sum", weights)
+
+    return run
+
+
+def _products(reads: _Reads, table: Tensor, channels: Shape) -> Tensor:
     """Each position's row times its group's slope, added up to the weights' own ``channels``."""
     step, parts = max(_BLOCK_NUMEL // table[0].numel(), 1), []
-    mask = groups.mask()
-    kept = None if mask is None else mask.expand_as(index).reshape(-1, *[1] * len(channels))
-    for rows, own, live in tensors.split((index.flatten(), owners, kept), 0, len(owners), step):
+    for rows, owners, kept in tensors.split(reads[:3], 0, len(reads.rows), step):
         values = table.index_select(0, rows)
-        if live is not None and runtime.records_grad(slopes):  # NaN would reach their gradient
-            values = torch.where(live, values, 0)
-        products = values.conj() * slopes.index_select(0, own)
+        if kept is not None and runtime.records_grad(
+            reads.slopes
+        ):  # NaN would reach their gradient
+            values = torch.where(kept.view(-1, *[1] * len(channels)), values, 0)
+        products = values.conj() * reads.slopes.index_select(0, owners)
         parts.append(products.real.sum_to_size(len(rows), *channels))
-    return torch.cat(parts).view(*index.shape[: index.ndim - len(channels)], *channels)
+    return torch.cat(parts)
 
 
-def lined_up_index(op: str, groups: Groups, index: Tensor, table: Tensor) -> Tensor:
+def lined_up_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
     """The checked index of each position, with the gathered tensor's rank."""
     count, plan = index.ndim, groups.plan
     index = index.expand(plan.shape[:count]).view(*plan.shape[:count], *[1] * (table.ndim - 1))
     index = groups.at_members(index, True) if plan.dims[0] < count else index
-    return _checked_index(op, groups, index, count, table.shape[0])
+    return _checked_index(plan.op, groups, index, count, table.shape[0])
 
 
 def _may_stay_lazy(groups: Groups, count: int) -> bool:
     """Whether each group is a list of whole rows of the table."""
     plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
-    if plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
+    if not plan.lazy or plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
         return False
     return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
 
 
-def of_table(groups: Groups, table: Tensor, index: Tensor, weights: Any, lazy: bool) -> Grouped:
+def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None) -> Grouped:
     count, plan = index.ndim - table.ndim + 1, groups.plan
-    gathered: Any = Gathered(groups, index, count)
+    gathered = Gathered(groups, index, count)
     # A strided table would be copied, which is worse than gathering fewer rows than it has.
-    cheap = lazy and plan.route == "cpu" and (table.is_contiguous() or index.numel() > len(table))
+    cheap = plan.route == "cpu" and (table.is_contiguous() or index.numel() > len(table))
     if cheap and _may_stay_lazy(groups, count):
-        return gathered, table.contiguous(), weights
+        return Grouped(gathered, table.contiguous(), weights)
     input = gathered.read(table)
     if plan.dims[0] < count or groups.slots_shape is None:
-        return groups, input, weights
-    return groups, groups.at_members(input.expand(*plan.shape), True), weights
+        return Grouped(groups, input, weights)
+    return Grouped(groups, groups.at_members(input.expand(*plan.shape), True), weights)
 
 
-def of_segments(groups: Any, input: Tensor, weights: Any, lazy: bool) -> Grouped:
+def of_segments(groups: Segmented, input: Tensor, weights: Tensor | None) -> Grouped:
     """Spans are a gathered pool of the input's own rows."""
     (dim,), members = groups.plan.dims, groups.members()
-    if lazy and members is not None and _may_stay_lazy(groups, dim + 1):
+    if members is not None and _may_stay_lazy(groups, dim + 1):
         leading = input.shape[: dim + 1]
         firsts = torch.arange(0, leading.numel(), leading[-1], device="cpu")
         index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
         if input.is_contiguous() or index.numel() > leading.numel():
-            return of_table(groups, input.flatten(0, dim), index, weights, lazy)
+            return of_table(groups, input.flatten(0, dim), index, weights)
     input = input.expand(*groups.plan.shape) if groups.batch_dims else input
-    return groups, groups.at_members(input, True), weights
+    return Grouped(groups, groups.at_members(input, True), weights)
 
 
 def _checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int) -> Tensor:
@@ -182,10 +234,8 @@ def _checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int
     mask, given = groups.mask(), index
     if mask is not None:
         channels = tuple(range(count, mask.ndim))
-        varies = channels and (
-            groups.plan.route == "traced" or not is_constant(mask.shape, channels)
-        )
-        mask = mask.int().sum(channels, True) > 0 if varies else mask
+        varies = not runtime.is_surely(shapes.product(mask.shape[count:]) == 1)
+        mask = mask.int().sum(channels, True) > 0 if channels and varies else mask
         index = torch.where(mask, index, 0)
 
     def complaint(at: list[int]) -> Exception:

@@ -1,14 +1,16 @@
 """A jagged nested tensor is a packed batch with its offsets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, runtime
+from torchops._core.results import ValuesIndices
+from torchops._groups.plan import Dim
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection
+from torchops._groups.selection import Operands
 
 
 def _rows(jagged: Any) -> tuple[Tensor, Tensor]:
@@ -40,21 +42,31 @@ def _values_like(op: str, name: str, value: Any, input: Any) -> Any:
 
 
 def pool_jagged(
-    op: str, pool: Callable[..., list[Tensor]], input: Any, selection: Selection, keepdim: bool
-) -> list[Tensor]:
-    ragged, given = runtime.ragged_dim(input), selection.dim
-    if given is not None and arguments.dims(op, given, [0] * input.ndim) != (ragged,):
+    op: str, pool: Callable[..., Any], dim: Dim, keepdim: bool, given: Sequence[Any]
+) -> Any:
+    """``pool`` takes ``Operands`` and a dim."""
+    input, mask, lengths, segments, weights, indices = given
+    ragged = runtime.ragged_dim(input)
+    if dim is not None and arguments.dims(op, dim, [0] * input.ndim) != (ragged,):
         raise ValueError(
-            f"{op}: a jagged input pools over its ragged dim, {ragged}, but dim is {given}."
+            f"{op}: a jagged input pools over its ragged dim, {ragged}, but dim is {dim}."
         )
-    if selection.lengths is not None or selection.segments is not None:
+    if lengths is not None or segments is not None:
         raise ValueError(f"{op}: a jagged input has its own lengths. Pass no lengths or segments.")
-    mask = _values_like(op, "mask", selection.mask, input)
-    weights = _values_like(op, "weights", selection.weights, input)
-    values, rows, dim = unpacked(input)
-    results = pool(values, Selection(mask, dim, None, rows, weights))
-    results = [each.movedim(dim, 0).contiguous() for each in results]
+    if indices is not None:
+        raise TypeError(f"{op}: with indices, input must be a plain dense tensor.")
+    mask, weights = (
+        _values_like(op, "mask", mask, input),
+        _values_like(op, "weights", weights, input),
+    )
+    values, rows, along = unpacked(input)
+    found = pool(Operands(values, mask, None, rows, weights), along)
+    results = [
+        each.movedim(along, 0).contiguous()
+        for each in (found if isinstance(found, tuple) else [found])
+    ]
     if len(results) > 1:  # positions count from each row's start
         starts = input.offsets()[:-1].view(-1, *[1] * (values.ndim - 1))
         results[1] = (results[1] - starts).clamp_min(-1)
-    return [each.unsqueeze(ragged) for each in results] if keepdim else results
+    results = [each.unsqueeze(ragged) for each in results] if keepdim else results
+    return ValuesIndices(*results) if len(results) > 1 else results[0]

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
-from torchops._groups.groups import Groups
-from torchops._groups.plan import Plan
 from torchops._groups.pooling import or_one
 from torchops._reduce.gradients import Rule
+from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
 from torchops._reduce.reference import accurate_sum
 
@@ -161,7 +160,7 @@ def _in_few_passes(groups: Groups, input: Tensor, _: None, mass: Tensor, units: 
 
 
 def _few_passes_can(plan: Plan) -> bool:
-    padded = plan.segments is None and plan.weights is None and not plan.across
+    padded = not plan.segmented and plan.weights is None and not plan.across
     counted = shapes.product([plan.shape[dim] for dim in plan.dims]) <= 2**24  # in float32
     return padded and counted and plan.dtype.is_floating_point and 0 not in plan.shape
 
@@ -178,7 +177,7 @@ _MOMENTS: Table[Plan] = Table(
         _in_few_passes,
         ("cpu", "eager"),
         _few_passes_can,
-        lambda plan: plan.device.type != "cpu",
+        lambda plan: plan.route != "cpu",
     ),
     portable=_reference,
 )

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from torchops._core import runtime, shapes
+from torchops._groups.plan import Dtypes
 from torchops._groups.selection import Selection, make_groups
 
 
 def _masked_sum(input: Tensor, mask: Tensor, dims: list[int], mean: bool) -> Tensor:
     selection = Selection(mask, dims, None, None)
-    groups = make_groups("", input, selection, (input.dtype, input.dtype))[0]
+    groups = make_groups("", input, selection, Dtypes(input.dtype, input.dtype)).groups
     return groups.reduce(input.detach(), "mean" if mean else "sum").contiguous()
 
 

@@ -1,49 +1,41 @@
 """Groups that are the rows of a padded batch."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, masks, runtime, shapes, tensors
-from torchops._groups.groups import Groups, Order
-from torchops._groups.plan import Plan
+from torchops._groups.local import Local
+from torchops._reduce.groups import Order, Plan
 
 # On the CPU, a mask of this many elements is counted sooner as bytes.
 _MIN_BYTE_COUNT_NUMEL = 2**16
 
 
-class Padded(Groups):
-    """Until someone asks for the mask, it stays as the caller ``gave`` it, or stays ``lengths``."""
+class Padded(Local):
+    """Until someone asks for the mask, ``lengths`` stay lengths."""
 
-    def __init__(self, plan: Plan, mask: Any, lengths: Any = None, gave: Any = None) -> None:
-        self.plan, self._mask, self._lengths, self._gave = plan, mask, lengths, gave
-        known = lengths is not None or gave is not None
-        self.mask_shape = plan.mask if known else None if mask is None else mask.shape
+    def __init__(self, plan: Plan, mask: Tensor | None, lengths: Tensor | None = None) -> None:
+        self.plan, self._mask, self._lengths = plan, mask, lengths
+        self.mask_shape = plan.mask if lengths is not None else None if mask is None else mask.shape
 
-    def given_mask(self) -> Any:
-        if self._mask is None and self._gave is not None:
-            self._mask = self._gave.view(*self.plan.mask)
-        elif self._mask is None and self._lengths is not None:
+    def mask(self) -> Tensor | None:
+        if self._mask is None and self._lengths is not None:
             shape, (dim,) = self.plan.shape, self.plan.dims
             steps = tensors.steps(len(shape), dim, shape[dim], self.plan.device)
             self._mask = steps < self._lengths
         return self._mask
 
-    def rows_mask(self) -> Tensor:
-        """The mask of a ``(B, T, C)`` batch as ``(B, T)``, which is how callers give it."""
-        return (
-            self._gave if self._gave is not None and self._gave.ndim == 2 else self.mask()[..., 0]
-        )
-
-    mask = given_mask
+    given_mask = mask
 
     def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Padded":
         return Padded(plan or self.plan, mask)
 
-    def slots(self) -> Any:
-        return None if self.mask_shape is None else (~self.mask()).long()
+    def locate(self, position: Tensor) -> Tensor:
+        return position
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        return values
 
     def _along_groups(self, values: Tensor) -> Tensor:
         """``values``, expanded in the grouped dims."""
@@ -59,39 +51,39 @@ class Padded(Groups):
         plan = self.plan
         if self._lengths is not None:
             return self._lengths
-        if self.mask_shape is None:
+        if self._mask is None:
             length = shapes.product([plan.shape[dim] for dim in plan.dims])
             return torch.full([1] * len(plan.shape), length, device=plan.device)
         if self._count is None:
-            self._count = self._sum_of_mask(torch.int64)
+            self._count = self._sum_of(self._mask, torch.int64)
         return self._count
 
-    def _sum_of_mask(self, dtype: torch.dtype) -> Tensor:
+    def _sum_of(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
         """The CPU's ``sum`` converts all of its input first, which for bools is slow."""
-        mask, dims = self._along_groups(self.mask()), self.plan.dims
+        mask, dims = self._along_groups(mask), self.plan.dims
         if self.plan.route == "cpu" and _MIN_BYTE_COUNT_NUMEL <= mask.numel() < 2**31:
             return masks.as_bytes(mask).sum(dims, True, dtype=torch.int32).to(dtype)
         return mask.sum(dims, True, dtype=dtype)
 
     def divisor(self) -> Tensor:
-        plan, counted = self.plan, self._lengths is None and self.mask_shape is not None
-        if self._divisor is None and counted and plan.route != "traced":  # in a launch less
-            self._divisor = self._sum_of_mask(dtypes.real(plan.acc_dtype)).clamp_min(1)
+        plan, mask = self.plan, self._mask if self._lengths is None else None
+        if self._divisor is None and mask is not None and plan.route != "traced":  # a launch less
+            self._divisor = self._sum_of(mask, dtypes.real(plan.acc_dtype)).clamp_min(1)
         return super().divisor()
 
     def nonempty(self) -> Tensor | None:
-        if self._lengths is not None or self.mask_shape is None:
+        if self._lengths is not None or self._mask is None:
             return None if self._lengths is None else self._lengths > 0
-        if self.plan.route == "cpu" and self.mask().numel():  # where `any` is five times slower
-            return self.mask().amax(self.plan.dims, True)
-        return tensors.to(tensors.exportable(self.mask()).any(self.plan.dims, True), torch.bool)
+        if self.plan.route == "cpu" and self._mask.numel():  # where `any` is five times slower
+            return self._mask.amax(self.plan.dims, True)
+        return tensors.to(tensors.exportable(self._mask).any(self.plan.dims, True), torch.bool)
 
     def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
-        if self._lengths is not None or self.mask_shape is None:
+        if self._lengths is not None or self._mask is None:
             count = self.count()
             return (count - 1).clamp_min(0) if last else torch.zeros_like(count), self.nonempty()
         # On bytes, the argmax that torch 2.16 compiles for AVX2 can point past the end.
-        traced, dims, mask = runtime.is_traced(), self.plan.dims, self._along_groups(self.mask())
+        traced, dims, mask = runtime.is_traced(), self.plan.dims, self._along_groups(self._mask)
         flat = tensors.merged(mask.int() if traced else mask, dims)
         some, position = (flat.flip(dims[0]) if last else flat).max(dims[0], True)
         if last:
@@ -113,9 +105,9 @@ class Padded(Groups):
         return tensors.unmerged(take(source, where, dims[0]), dims)
 
     def order(self) -> Order:
-        if self._lengths is not None or self.mask_shape is None:
+        if self._lengths is not None or self._mask is None:
             return Order(None, None, None)
-        mask, (dim,) = self._along_groups(self.mask()), self.plan.dims
+        mask, (dim,) = self._along_groups(self._mask), self.plan.dims
         if self.plan.route == "cpu" and not _has_holes(mask, dim):
             return Order(None, None, None)
         steps = tensors.steps(mask.ndim, dim, mask.shape[dim], mask.device)

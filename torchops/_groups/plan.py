@@ -1,49 +1,38 @@
 """The shape rules of every op over groups: integers in, integers out."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core import arguments, runtime, shapes
+from torchops._core.arguments import Integers
 from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
-from torchops._groups.segments import SHORT_OFFSETS
+from torchops._reduce.groups import Plan
 
-# As a dim: the default of the ops that follow an order.
-Default: TypeAlias = Literal["along"]
-
-
-@dataclass
-class Plan(kernels.Plan):
-    """``shape`` is the input's once it has broadcast with the segments' batch dims."""
-
-    result_dtype: torch.dtype
-    acc_dtype: torch.dtype  # in which values are added up
-    dims: Dims  # ascending
-    mask: Any  # a shape of the input's rank, or None
-    weights: Any
-    segments: Any
-    weights_dtype: torch.dtype | None = field(default=None, kw_only=True)  # as it was given
-    across: bool = field(default=False, kw_only=True)  # whether other ranks have positions too
-    reduced: list[int]  # a pool's shape, with the pooled dims kept
+# As a dim, "along" is the default of the ops that follow an order.
+Dim: TypeAlias = Integers | Literal["along"] | None
+# Advice for segments that end before the input does.
+SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, append the total. "
 
 
-@kernels.planner
-def make_plan(
-    call: Described,
-    op: str,
-    dtypes: tuple[torch.dtype, torch.dtype],
-    dim: int | Dims | Default | None,
-    mask: Shape | None,
-    lengths: Shape | None,
-    weights: Shape | None,
-    segments: tuple[Shape, int] | None,
-    weights_dtype: torch.dtype | None = None,
-) -> Plan:
-    """``segments`` holds the shape of their lengths, and their size."""
-    route, device, dtype, grad, shape, strides = call
-    named = dim is not None and dim != "along"
+class Dtypes(NamedTuple):
+    result: torch.dtype
+    acc: torch.dtype  # in which values are added up
+
+
+class Shapes(NamedTuple):
+    """Of the arguments that say which positions count, and how much."""
+
+    mask: Shape | None = None
+    lengths: Shape | None = None
+    segments: tuple[Shape, int] | None = None  # that of their lengths, and their size
+    weights: Shape | None = None
+
+
+def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes) -> Plan:
+    (mask, lengths, segments, weights), shape = given, call.shape
+    named = dim is not None and not isinstance(dim, str)
     if isinstance(dim, str):
         dim = None if segments is not None else 1 if len(shape) > 1 else 0
     if segments is None:
@@ -52,13 +41,11 @@ def make_plan(
     else:
         (*batch, count), size = segments
         dims = (segment_dim(op, shape, dim, batch, size),)
-        shape = (
-            *[n if shape[d] == 1 else shape[d] for d, n in enumerate(batch)],
-            *shape[len(batch) :],
-        )
+        leading = [n if shape[d] == 1 else shape[d] for d, n in enumerate(batch)]
+        shape = (*leading, *shape[len(batch) :])
         reduced = shapes.resized(shape, dims, (count,))
-        if route != "traced" and 0 not in reduced:
-            shapes.check_affordable(op, reduced, dtype.itemsize, "the largest id, or the count")
+        if call.route != "traced" and 0 not in reduced:
+            shapes.check_affordable(op, reduced, call.dtype.itemsize, "the largest id or the count")
     kept = None if mask is None else tuple(align(op, "mask", mask, shape, dims))
     if lengths is not None:
         kept = tuple(_lengths_mask(op, lengths, shape, dims))
@@ -66,13 +53,20 @@ def make_plan(
     if not named:
         _check_default(op, "mask", None if mask is None else kept, shape, dims)
         _check_default(op, "weights", scale, shape, dims)
-    described = route, device, dtype, grad, shape, strides
     return Plan(
-        *described, *dtypes, dims, kept, scale, segments, reduced, weights_dtype=weights_dtype
+        *call._replace(shape=shape),
+        op=op,
+        result_dtype=dtypes.result,
+        acc_dtype=dtypes.acc,
+        dims=dims,
+        reduced=reduced,
+        mask=kept,
+        weights=scale,
+        segmented=segments is not None,
     )
 
 
-def pooled_dims(op: str, shape: Shape, dim: int | Dims | None, mask: Shape | None) -> Dims:
+def pooled_dims(op: str, shape: Shape, dim: Integers | None, mask: Shape | None) -> Dims:
     if dim is not None:
         return tuple(sorted(arguments.dims(op, dim, shape)))
     if len(shape) >= 3:
@@ -100,19 +94,19 @@ def _check_default(op: str, name: str, given: Shape | None, shape: Shape, dims: 
         )
 
 
-def check_has_positions(op: str, plan: Plan) -> None:
+def check_has_positions(plan: Plan) -> None:
     """Refuse to pool over nothing, unless the result is empty too."""
     zeros = [dim for dim, size in enumerate(plan.shape) if size == 0]
     if zeros and all([dim in plan.dims for dim in zeros]):
         raise ValueError(
-            f"{op}: dim {zeros[0]} of input {tuple(plan.shape)} is pooled but has size 0. "
+            f"{plan.op}: dim {zeros[0]} of input {tuple(plan.shape)} is pooled but has size 0. "
             "Check dim, or give it one position of padding: pass size=1 to pad_packed or "
             "stack_padded."
         )
 
 
 def segment_dim(
-    op: str, shape: Shape, given: int | Dims | None, batch: Shape, size: int, of: str = "size"
+    op: str, shape: Shape, given: Integers | None, batch: Shape, size: int, of: str = "size"
 ) -> int:
     """The dim of an input of shape ``shape`` that segments of these sizes divide."""
     dims = (len(batch),) if given is None else arguments.dims(op, given, shape)

@@ -1,22 +1,21 @@
 """The steps that every pool takes around its own arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, sharded, tensors
-from torchops._core.arguments import Number
+from torchops._core import arguments, bounds, steps, tensors
+from torchops._core.arguments import Number, Scalar
 from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
-from torchops._groups import operator, unmasked  # noqa: F401
-from torchops._groups.groups import Groups
+from torchops._groups import operator, shortcuts  # noqa: F401
 from torchops._groups.jagged import pool_jagged
-from torchops._groups.plan import check_has_positions
-from torchops._groups.selection import Dtypes, Selection, make_groups
-from torchops._groups.sharded import pool_shards
+from torchops._groups.plan import Dtypes, check_has_positions
+from torchops._groups.selection import Operands, converted, grouped, plan_groups
+from torchops._reduce.groups import Groups, Plan
 
 Empty: TypeAlias = Number | Literal["raise"]
 
@@ -26,88 +25,92 @@ Empty: TypeAlias = Number | Literal["raise"]
 Answer: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
 
 
-class Pool(NamedTuple):
-    """What is asked of a pool, apart from its tensors."""
+class Request(NamedTuple):
+    """What a pool makes of its own options."""
 
-    op: str
-    statistic: Callable[[Groups, Tensor, Any], Answer]  # of the groups, the input and the weights
+    statistic: Callable[..., Answer]  # of the groups, the input and the weights
     dtypes: Dtypes
-    keepdim: bool
-    empty: Any
+    # Its name, if it only reduces and picks. It then needs no gathered tensor, and has shortcuts.
+    simple: str = ""
     return_indices: bool = False
-    lazy: bool = False  # whether the statistic only reduces and picks, so needs no gathered tensor
-    how: str = ""  # the reduction that the statistic comes down to without weights, if there is one
 
 
-def pool(request: Pool, input: Tensor, selection: Selection) -> Any:
-    """The pooled values or, with ``return_indices``, those and their positions."""
-    op, _, types, keepdim, empty, return_indices, lazy, how = request
-    if keepdim is not False:
-        arguments.flag(op, "keepdim", keepdim)
-        if selection.segments is not None:
-            raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
-    if type(empty) is not int or empty != 0:
-        request = request._replace(empty=checked_empty(op, empty, types[0]))
-    mask, dim, lengths, segments, weights, indices = selection
-    whole = how and mask is lengths is segments is weights is indices is None
-    if whole and type(input) is Tensor:
-        values = unmasked.pool(op, how, input, dim, types, keepdim)
-        if values is not None:
-            return values
-    if type(input) is Tensor or not (input.is_nested or sharded.is_sharded(input)):
-        results = _finish(request, *make_groups(op, input, selection, types, lazy))
-    elif indices is not None:
-        raise TypeError(f"{op}: with indices, input must be a plain dense tensor.")
-    elif input.is_nested:
+def pool(op: str) -> Callable[[Callable[..., Request]], steps.Call[Any]]:
+    """Make a pool of ``ask(op, input, whether there are weights, *options)``.
 
-        def packed(values: Tensor, inner: Selection) -> list[Tensor]:
-            return _finish(request, *make_groups(op, values, inner, types, lazy))
-
-        results = pool_jagged(op, packed, input, selection, keepdim)
-    else:
-        results = pool_shards(op, types, partial(_finish, request), input, selection)
-    return ValuesIndices(*results) if return_indices else results[0]
+    Call it with the six tensors of ``Operands``, and then ``dim, keepdim, empty, *options``.
+    """
+    return lambda ask: steps.cached(partial(_prepare, op, ask), partial(_convert, op, ask))
 
 
-def checked_empty(op: str, empty: Any, dtype: torch.dtype) -> Any:
+def _convert(
+    op: str, ask: Callable[..., Request], given: Sequence[Any], *options: object
+) -> Operands:
+    raw = Operands(*given)
+    request = ask(op, raw.input, raw.weights is not None, *options[3:])
+    return raw if raw.input.is_nested else converted(op, request.dtypes.acc, given)
+
+
+def _prepare(op: str, ask: Callable[..., Request], given: Operands, *options: Any) -> Callable:
+    dim, keepdim, empty, *own = options
+    request = ask(op, given.input, given.weights is not None, *own)
+    if arguments.flag(op, "keepdim", keepdim) and given.segments is not None:
+        raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
+    if given.input.is_nested:
+
+        def packed(raw: Operands, along: int) -> object:
+            inner = _convert(op, ask, raw, *options)
+            return _prepare(op, ask, inner, along, False, empty, *own)(inner)
+
+        return partial(pool_jagged, op, packed, dim, keepdim)
+    plan = plan_groups(op, given, dim, request.dtypes)
+    plan.lazy, plan.keepdim = bool(request.simple), keepdim
+    plain = given.lengths is given.segments is given.weights is given.indices is None
+    plain = plain and not plan.across
+    if plain and not request.return_indices and getattr(given.mask, "ndim", 2) == 2:
+        plan.kind = request.simple
+    by_groups = partial(_by_groups, request, checked_empty(op, empty, plan.result_dtype))
+    return partial(shortcuts.TABLE.run, plan, plan, by_groups)
+
+
+def checked_empty(op: str, empty: Empty, dtype: torch.dtype) -> Scalar | str:
     if not isinstance(empty, str):
         return arguments.number(op, "empty", empty, dtype)
     arguments.check_choice(op, "empty, if not a number,", empty, ("raise",))
     return empty
 
 
-def _finish(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> list[Tensor]:
+def _by_groups(request: Request, empty: Scalar | str, plan: Plan, given: Operands) -> object:
     """Take the statistic, and give groups without an answer ``empty``."""
-    op, statistic, (dtype, _), keepdim, empty, _, _, _ = request
-    plan, segmented = groups.plan, groups.slots_shape is not None
-    if 0 in plan.shape and not segmented:
+    groups, input, weights = grouped(plan, given)
+    if 0 in plan.shape and not plan.segmented:
         values, valid, position = _of_nothing(request, groups, input, weights)
     else:
-        values, valid, position = statistic(groups, input, weights)
-    if values.dtype != dtype:
-        values = values.to(dtype)
+        values, valid, position = request.statistic(groups, input, weights)
+    if values.dtype != plan.result_dtype:
+        values = values.to(plan.result_dtype)
     if valid is None and (isinstance(empty, str) or empty != 0):
         valid = groups.nonempty()
     if valid is not None and 0 not in plan.reduced:
         if isinstance(empty, str):
-            refuse_empty_rows(op, valid, () if segmented else plan.dims)
+            refuse_empty_rows(plan.op, valid, () if plan.segmented else plan.dims)
         elif not bounds.is_known_true(valid):
             values = tensors.where(valid, values, empty)
             position = None if position is None else torch.where(valid, position, -1)
-    results = [values] if position is None else [values, position]
-    if segmented or keepdim:
-        return [each.contiguous() for each in results] if segmented else results
-    dims = plan.dims[0] if len(plan.dims) == 1 else plan.dims
-    if position is None and plan.route == "cpu" and not plan.grad:
-        return [values.squeeze_(dims)]  # a microsecond sooner than a view
-    return [each.squeeze(dims) for each in results]
+    if plan.segmented:
+        values, position = values.contiguous(), None if position is None else position.contiguous()
+    elif not plan.keepdim:
+        dims = plan.dims[0] if len(plan.dims) == 1 else plan.dims
+        values = values.squeeze(dims)
+        position = None if position is None else position.squeeze(dims)
+    return values if position is None else ValuesIndices(values, position)
 
 
-def _of_nothing(request: Pool, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
+def _of_nothing(request: Request, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     """Any reduction will do, as long as it keeps both tensors in the autograd graph."""
-    check_has_positions(request.op, groups.plan)
+    check_has_positions(groups.plan)
     values = input if weights is None else input * weights
-    if values.is_complex() and not request.dtypes[0].is_complex:
+    if values.is_complex() and not request.dtypes.result.is_complex:
         values = values.real
     values = values.reshape(groups.plan.reduced).clone()
     position = torch.zeros_like(values, dtype=torch.int64) if request.return_indices else None

@@ -1,21 +1,20 @@
 """Groups that are the segments of one dim."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._core import accuracy, bounds, dtypes, runtime, shapes, tensors
+from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._groups import segments
-from torchops._groups.groups import Groups, Order
-from torchops._groups.plan import Plan
+from torchops._groups.local import Local
 from torchops._groups.segments import Segments
 from torchops._reduce import gradients, scatter
+from torchops._reduce.groups import Order, Plan
 
 
-class Segmented(Groups):
+class Segmented(Local):
     """For spans, the positions are each span's members, end to end."""
 
     def __init__(self, plan: Plan, given: Segments, mask: Tensor | None) -> None:
@@ -26,7 +25,7 @@ class Segmented(Groups):
         self._slots: Tensor | None = None
         self._in_segment: Tensor | None = None
 
-    def _aligned_shape(self, shape: Any) -> tuple[int, ...]:
+    def _aligned_shape(self, shape: Shape) -> tuple[int, ...]:
         rest = shapes.along(len(self.plan.shape), self._dim, shape[-1])[len(shape) - 1 :]
         return (*shape[:-1], *rest)
 
@@ -34,7 +33,7 @@ class Segmented(Groups):
         """A tensor ``(*batch, n)`` of the segments, with the input's rank."""
         return tensors.savable(leaf).reshape(*self._aligned_shape(leaf.shape))
 
-    def given_mask(self) -> Any:
+    def given_mask(self) -> Tensor | None:
         return self._mask
 
     def slots(self) -> Tensor:
@@ -43,7 +42,7 @@ class Segmented(Groups):
             self._slots = slots if self._mask is None else torch.where(self._mask, slots, none)
         return self._slots
 
-    def mask(self) -> Any:
+    def mask(self) -> Tensor | None:
         mask = self._in_segment
         if mask is None:
             mask = self._in_segment = self.slots() < self._given.count
@@ -88,15 +87,14 @@ class Segmented(Groups):
         members = self.members()
         return position if members is None else scatter.read(members, position, self._dim)
 
-    def broadcast(self, values: Tensor, fill: Any = 0) -> Tensor:
-        """Positions in no segment get ``fill``."""
+    def broadcast(self, values: Tensor) -> Tensor:
         if not (values.dtype in dtypes.ARITHMETIC and runtime.may_need_grad(values)):
-            return scatter.broadcast(values, self.slots(), self._dim, fill)
+            return scatter.broadcast(values, self.slots(), self._dim)
         if self.plan.route != "traced":
-            return gradients.Broadcast.apply(values, self, fill)
+            return gradients.Broadcast.apply(values, self)
         # The backward pass is a scatter, in the dtype that is read here.
         exact = tensors.to(values, accuracy.exact(values.dtype, values.device))
-        return tensors.to(scatter.broadcast(exact, self.slots(), self._dim, fill), values.dtype)
+        return tensors.to(scatter.broadcast(exact, self.slots(), self._dim), values.dtype)
 
     def order(self) -> Order:
         slots, dim = self.slots(), self._dim

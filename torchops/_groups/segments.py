@@ -1,6 +1,6 @@
 """``Segments``: which positions of one dim belong together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,14 +10,14 @@ from torch import Tensor
 from torchops._core import arguments, bounds, layout, masks, runtime, shapes, tensors
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
+from torchops._gather import call as gathers
 from torchops._groups import stored
+from torchops._groups.plan import segment_dim
 
 Derived = TypeVar("Derived")
 
 # Lengths are added up before their total is checked. Below this, the sum cannot overflow.
 _MAX_LENGTH = 2**36
-# Advice for segments that end before the input does.
-SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, append the total. "
 
 
 class Segments:
@@ -55,7 +55,7 @@ class Segments:
         )
 
     @staticmethod
-    @public
+    @public()
     def from_ids(ids: TensorLike, count: Integer | None = None) -> "Segments":
         """From each position's segment: PyG's ``batch``, or a tokenizer's word ids.
 
@@ -67,7 +67,7 @@ class Segments:
         return from_ids("Segments.from_ids", ids, count)
 
     @staticmethod
-    @public
+    @public()
     def from_lengths(lengths: TensorLike, size: Integer | None = None) -> "Segments":
         """From the lengths of consecutive runs.
 
@@ -88,7 +88,7 @@ class Segments:
         return _runs(op, given.clone(), given.cumsum(-1), size)
 
     @staticmethod
-    @public
+    @public()
     def from_offsets(offsets: TensorLike, size: Integer | None = None) -> "Segments":
         """From the bounds of consecutive runs: ``cu_seqlens``, or PyG's ``ptr``.
 
@@ -108,7 +108,7 @@ class Segments:
         return _runs(op, ends - starts, ends, size)
 
     @staticmethod
-    @public
+    @public()
     def from_spans(starts: TensorLike, ends: TensorLike, size: Integer) -> "Segments":
         """From half-open spans, which may overlap. It synchronises an accelerator.
 
@@ -137,7 +137,7 @@ class Segments:
         return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
 
     @staticmethod
-    @public
+    @public()
     def from_position_ids(
         position_ids: TensorLike, count: Integer | None = None, *, mask: TensorLike | None = None
     ) -> "Segments":
@@ -179,7 +179,7 @@ class Segments:
         )
         slots = (numbers - 1).clamp_max(total)
         slots = slots if keep is None else torch.where(keep, slots, total)
-        return new({"_slots": slots, "_lengths": _histogram(slots, total)}, ordered=keep is None)
+        return of_slots(slots, total, ordered=keep is None)
 
     @property
     def count(self) -> int:
@@ -222,7 +222,7 @@ class Segments:
         rank = places - self.offsets.gather(-1, self._slots)
         return torch.where(self._slots < self.count, rank, -1)
 
-    @public
+    @public()
     def broadcast(
         self, values: Tensor, dim: Integer | None = None, fill_value: Number = 0
     ) -> Tensor:
@@ -235,9 +235,16 @@ class Segments:
             >>> torchops.Segments.from_ids([1, -1, 0, 1]).broadcast(torch.tensor([5, 7]))
             tensor([7, 0, 5, 7])
         """
-        from torchops._groups.selection import broadcast  # which imports this module
-
-        return broadcast("Segments.broadcast", self, values, dim, fill_value)
+        op, batch = "Segments.broadcast", self._slots.shape[:-1]
+        arguments.check_dense(op, "values", values)
+        refuse_spans(op, checked(op, self))
+        fill = arguments.number(op, "fill_value", fill_value, values.dtype)
+        along = segment_dim(op, values.shape, dim, batch, self.count, "count")
+        if not runtime.is_traced():
+            shape = shapes.resized(values.shape, (along,), (self.size,))
+            shapes.check_affordable(op, shape, values.itemsize, "the segments' size")
+        slots = tensors.savable(on_device(op, self, values.device)._slots)
+        return gathers.read(tensors.with_spare(values, (along,), fill), [slots], along, len(batch))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
         """The same segments on ``device``, moved as by ``Tensor.to``."""
@@ -250,6 +257,13 @@ class Segments:
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Segments":
         moved = {name: move(leaf) for name, leaf in _leaves(_verified(self)).items()}
         return self if moved["_slots"] is self._slots else new(moved, self._ordered)
+
+    def _metadata(self) -> Hashable:
+        """Their part in the key of a cached call."""
+        if self._unchecked or type(self._slots) is not Tensor:
+            raise TypeError
+        spans = None if self._extent is None else self._extent.shape
+        return self._slots.shape, self._slots.device, self._lengths.shape, spans
 
     def __getstate__(self) -> dict[str, Any]:
         return {**_leaves(self), "_ordered": self._ordered}
@@ -341,13 +355,6 @@ def _steps(like: Tensor) -> Tensor:
     return torch.arange(like.shape[-1], device=like.device).expand(like.shape)
 
 
-def _histogram(slots: Tensor, count: int) -> Tensor:
-    """How often each of ``0..count - 1`` is in ``slots``, which may also hold ``count``."""
-    zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
-    # Not a view, on whose base a compiled graph would come to depend.
-    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).clone()
-
-
 def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segments:
     total = _size(op, "size", largest(ends) if size is None else size, ends)
     bounds.require(
@@ -359,7 +366,7 @@ def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segme
         ),
     )
     # A position's segment is the number of segments that end at or before it.
-    slots = _histogram(ends.clamp(0, total), total).cumsum(-1)
+    slots = tensors.histogram(ends.clamp(0, total), total).cumsum(-1)
     return new({"_slots": slots, "_lengths": lengths}, ordered=True)
 
 
@@ -390,8 +397,12 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
         ),
     )
     # A compiled graph may run ahead of the check, and must not write out of bounds.
-    slots = torch.where(given < 0, total, given.clamp_max(total))
-    return new({"_slots": slots, "_lengths": _histogram(slots, total)})
+    return of_slots(torch.where(given < 0, total, given.clamp_max(total)), total)
+
+
+def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
+    """From each position's segment, or ``count`` for none. Nothing is checked."""
+    return new({"_slots": slots, "_lengths": tensors.histogram(slots, count)}, ordered)
 
 
 def checked(op: str, given: "Segments | TensorLike") -> Segments:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._core import tensors
+
 _NAMES = ("_slots", "_lengths", "_members", "_extent")
 
 
@@ -38,9 +40,7 @@ def check_values(leaves: dict[str, Tensor], ordered: Any) -> None:
     slots, lengths = leaves["_slots"].cpu(), leaves["_lengths"].cpu()
     count = lengths.shape[-1]
     _require(((slots >= 0) & (slots <= count)).all(), "an id is out of range")
-    zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
-    counted = zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count)
-    _require(torch.equal(counted, lengths), "the lengths do not count the ids")
+    _require(tensors.histogram(slots, count).equal(lengths), "the lengths do not count the ids")
     if ordered or "_members" in leaves:
         _require((slots.diff() >= 0).all(), "the ids are marked as ordered, but fall")
     if "_members" in leaves:

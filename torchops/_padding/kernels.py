@@ -15,7 +15,7 @@ STACK: Table[Plan] = Table(
     "stack",
     # Its loop is in C++, but its backward is quadratic.
     Kernel("pad_sequence", eager.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad),
-    Kernel("lean", eager.by_cat, routes=("cpu", "eager"), can=lambda plan: plan.dims == (0,)),
-    Kernel("direct", eager.by_copies),
+    Kernel("cat", eager.by_cat, routes=("cpu", "eager"), can=lambda plan: plan.dims == (0,)),
+    Kernel("copy", eager.by_copies),
     portable=portable.stack,
 )

@@ -10,6 +10,7 @@ from torchops._core import arguments, bounds, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._gather import call as gathers
 from torchops._groups import segments
+from torchops._groups.plan import SHORT_OFFSETS
 from torchops._groups.segments import Segments
 
 
@@ -132,7 +133,7 @@ def pad_by_segments(
         raise ValueError(
             f"{op}: values has shape {tuple(values.shape)}, but for {given} it must start with "
             f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first. "
-            + segments.SHORT_OFFSETS.strip()
+            + SHORT_OFFSETS.strip()
         )
     width = given.max_length if size is None else size
     if not runtime.is_traced():

@@ -1,14 +1,15 @@
 """Groups as lists of table rows, so that a CPU kernel never reads padding."""
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchops._core import layout, tensors
-from torchops._reduce.job import Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import Job
 
 
 class Bags(NamedTuple):
@@ -48,8 +49,8 @@ def _listing(job: Job, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
 def make_bags(job: Job, groups: Groups, input: Tensor) -> Bags:
     (places, bounds), rows = _listing(job, groups), job.rows
     input = input.detach() if input.requires_grad else input
-    if job.index_dims:
-        index = _per_place(job, cast(Any, groups).index)
+    if groups.index is not None:
+        index = _per_place(job, groups.index)
         return Bags(input.view(-1, rows.width), index[places], bounds, places)
     table = input.as_strided((rows.span, rows.width), (rows.width, 1))
     if rows.steps is None:

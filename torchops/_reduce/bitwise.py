@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from torchops._core import dtypes, masks, runtime
-from torchops._reduce.job import Job
+from torchops._core.arguments import Scalar
 
 
-def filled(input: Tensor, mask: Tensor | None, value: Any = 0, out: Tensor | None = None) -> Tensor:
+def filled(
+    input: Tensor, mask: Tensor | None, value: Scalar = 0, out: Tensor | None = None
+) -> Tensor:
     """``where(mask, input, value)`` for a CPU tensor. It has no derivative."""
     if mask is None:
         return input if out is None or out is input else out.copy_(input)
@@ -29,7 +31,7 @@ def filled(input: Tensor, mask: Tensor | None, value: Any = 0, out: Tensor | Non
 
 class _Fill(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    def forward(ctx: Any, input: Tensor, mask: Tensor, value: Scalar) -> Tensor:
         ctx.save_for_backward(mask)
         return filled(input, mask, value).detach()
 
@@ -40,5 +42,5 @@ class _Fill(torch.autograd.Function):
         return filled(grad, mask) if plain else torch.where(mask, grad, 0), None, None
 
 
-def fill(job: Job, groups: object, input: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _Fill.apply(input, mask, value) if job.grad else filled(input, mask, value)
+def fill(mask: Tensor, input: Tensor, value: Scalar) -> Tensor:
+    return (_Fill.apply if runtime.records_grad(input) else filled)(input, mask, value)

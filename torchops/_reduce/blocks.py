@@ -13,7 +13,8 @@ from torchops._core import dtypes, layout, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import reference
 from torchops._reduce.bitwise import filled
-from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES, Groups, Job, unchanged
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES, Job, unchanged
 
 # Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
 BLOCK_NUMEL = 2**20
@@ -112,16 +113,18 @@ def _block_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     return terms.unflatten(dim, (threads, -1)).sum(dim + 1).sum(dim, True)
 
 
-def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def _sums(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
     dims, acc_dtype, functions = job.dims, job.acc_dtype, (job.terms or DEVIATIONS).functions
 
-    def block(input: Tensor, mask: Any, weights: Any, center: Any, _: int) -> Partial:
+    def block(
+        input: Tensor, mask: Tensor | None, weights: Tensor | None, center: Tensor | None, _: int
+    ) -> Partial:
         values, pending = tensors.to(input, acc_dtype), functions
-        if job.terms is SQUARES:  # in one pass
-            values, pending = (
-                mse_loss(values, center.expand_as(values), reduction="none"),
-                (unchanged,),
-            )
+        if job.terms is SQUARES and center is not None:  # in one pass
+            values = mse_loss(values, center.expand_as(values), reduction="none")
+            pending = (unchanged,)
         elif center is not None:
             values = torch.sub(values, center, out=None if values is input else values)
         sums: list[Tensor] = []
@@ -129,9 +132,7 @@ def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) ->
             terms = function(values, out=values if function is functions[-1] else None)
             terms = terms if weights is None else terms * tensors.to(weights, acc_dtype)
             if mask is not None and terms.shape == job.shape and job.terms is not None:
-                sums.append(
-                    groups.reduce(terms, "sum")
-                )  # one block, whose sum the table knows best
+                sums.append(groups.reduce(terms, "sum"))  # the table knows one block best
                 continue
             # The square of padding that was just cleared is 0 already.
             if mask is not None and (terms is not values or not sums or job.terms is not MOMENTS):
@@ -188,7 +189,9 @@ def _arg_extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
     return reference.fix_argmax_on_padding(job, groups, _run(reduction, input, groups.mask())[1])
 
 
-def reduce(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def reduce(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
     if job.how in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
     return (_extreme if job.how in ("amax", "amin") else _arg_extreme)(job, groups, input)

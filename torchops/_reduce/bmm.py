@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchops._core import masks, runtime, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
-from torchops._reduce.job import Groups, Job, Matrices
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import Job, Matrices
 
 # Along contiguous memory a product keeps this many partial sums or more.
 LANES = 16
@@ -28,7 +29,8 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: No
     assert job.matrices is not None
     if not runtime.has_exact_matmul():
         return NotImplemented
-    factors = masks.as_bytes(groups.mask()) if weights is None else groups.fill(weights)
+    mask: Any = groups.mask()  # which there is if there are no weights
+    factors = masks.as_bytes(mask) if weights is None else groups.fill(weights)
     if factors.numel() != job.shape[0] * job.length:
         factors = factors.expand(*_position_shape(job))
     vectors = factors.type(job.dtype).reshape(job.shape[0], 1, job.length)

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.runs import add_bags, add_in_runs
 from torchops._reduce.bags import Bags, make_bags, row_weights, shaped
-from torchops._reduce.job import Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import Job
 
 # Half precision is added up in one float32 run, whose error must stay far below its last bit.
 MAX_HALF_TERMS = 2**11

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchops._core import tensors
 from torchops._reduce import reference, scatter
-from torchops._reduce.job import DEVIATIONS, Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import DEVIATIONS, Job
 
 
 def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -22,15 +23,17 @@ def masked_sum(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     result = reference.accurate_sum(groups.fill(input), job.dims, job.acc_dtype)
     if job.how == "sum":
         return result
-    dtype = job.dtype if job.output_in_input_dtype else job.acc_dtype
+    dtype = job.dtype if job.rounded else job.acc_dtype
     return divide(result, groups.divisor(), dtype)
 
 
-def in_one_buffer(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def in_one_buffer(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
     """Each kind of term is worked out afresh in the same tensor."""
     buffer, dim, sums = torch.empty_like(input, dtype=job.acc_dtype), job.dims[0], []
     center = None if center is None else tensors.to(center, job.acc_dtype)
-    padding = None if job.mask is None or job.segments is not None else ~groups.mask()
+    padding = None if job.is_listed or (mask := groups.mask()) is None else ~mask
     for function in (job.terms or DEVIATIONS).functions:
         if center is None:
             buffer.copy_(input)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +11,31 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, tensors
 from torchops._core.derivatives import by_autograd
 from torchops._reduce import bitwise, blocks, bmm, few_launches, reference, scatter, table
-from torchops._reduce.job import MOMENTS, Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import MOMENTS, Job
 
 # On an accelerator, this many pieces keep several float32 temporaries within the size of one.
 _ACCELERATOR_PIECES = 4
+
+
+class _Backward(NamedTuple):
+    job: Job
+    groups: Groups
+    input: Any  # None if no gradient depends on it
+    weights: Any  # None only if there is a center
+    center: Tensor | None
+    grads: Sequence[Tensor]
+    needs_input: bool
+    needs_weights: bool
 
 
 class Sums(torch.autograd.Function):
     """A tuned sum or mean, or its sums of terms around a constant center."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weights: Any, center: Any, job: Job, groups: Any) -> Any:
-        result = table.run(job, groups, input, weights, center)
-        needed = input if center is not None or ctx.needs_input_grad[1] else None
+    def forward(ctx: Any, job: Job, groups: Groups, *operands: Tensor | None) -> Any:
+        result, (input, weights, center) = table.REDUCE.run(job, job, groups, *operands), operands
+        needed = input if center is not None or ctx.needs_input_grad[3] else None
         divisor = groups.divisor() if job.how == "mean" else None
         ctx.save_for_backward(needed, weights, center, groups.given_mask(), divisor)
         ctx.job, ctx.groups = job, groups.with_mask(None)
@@ -34,10 +47,10 @@ class Sums(torch.autograd.Function):
         input, weights, center, mask, divisor = ctx.saved_tensors
         job, groups = ctx.job, ctx.groups.for_backward(mask, *grads)
         if weights is None and center is None:
-            return _of_plain_sum(job, groups, grads[0], divisor), None, None, None, None
+            return None, None, _of_plain_sum(job, groups, grads[0], divisor), None, None
+        back = _Backward(job, groups, input, weights, center, grads, *ctx.needs_input_grad[2:4])
         way = _higher_order if groups.plan.route == "traced" else _first_order
-        needs = ctx.needs_input_grad[:2]
-        return *way(job, groups, input, weights, center, grads, needs), None, None, None
+        return None, None, *way(back), None
 
 
 def _of_plain_sum(job: Job, groups: Groups, grad: Tensor, divisor: Tensor | None) -> Tensor:
@@ -48,43 +61,39 @@ def _of_plain_sum(job: Job, groups: Groups, grad: Tensor, divisor: Tensor | None
     return (slope if job.segments is not None else groups.fill(slope)).expand(job.shape)
 
 
-def _higher_order(
-    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
-) -> Sequence[Tensor | None]:
+def _higher_order(back: _Backward) -> Sequence[Tensor | None]:
     """For a second derivative or batched gradients, differentiate the reference."""
+    job, groups, input, weights, center, grads, _, _ = back
     if input is None:
         slope = groups.broadcast(grads[0]) * groups.fill(weights)
         return groups.fill(slope).expand(job.shape), None
-    return by_autograd(
-        lambda x, w: reference.run(job, groups, x, w, center), (input, weights), grads
-    )
+    return by_autograd(partial(reference.run, job, groups, center=center), (input, weights), grads)
 
 
-def _first_order(
-    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
-) -> Sequence[Tensor | None]:
+def _first_order(back: _Backward) -> Sequence[Tensor | None]:
+    job, groups, input, weights, center, grads, needs_input, needs_weights = back
     linear = center is None and groups.plan.route == "cpu" and job.dtype == job.acc_dtype
     same = input is None or input.stride() == job.strides  # a saved-tensor hook may repack it
     by_bmm = job.matrices is not None and same and runtime.has_exact_matmul()
     # With a finite gradient, a weight of 0 gives a gradient of 0.
-    if not (linear and (by_bmm or not needs[1]) and math.isfinite(grads[0].sum())):
-        return _in_pieces(job, groups, input, weights, center, grads, needs)
+    if not (linear and (by_bmm or not needs_weights) and math.isfinite(grads[0].sum())):
+        return _in_pieces(back)
     grad_input = grad_weights = None
-    if needs[0]:
+    if needs_input:
         factors = tensors.to(groups.fill(weights), job.dtype)
         grad_input = (groups.broadcast(grads[0]) * factors).expand(job.shape)
-    if needs[1]:
+    if needs_weights:
         products = groups.fill(bmm.weights_gradient(job, input, grads[0]))
         grad_weights = products.sum_to_size(weights.shape)
     return grad_input, grad_weights
 
 
-def _in_pieces(
-    job: Job, groups: Any, input: Any, weights: Any, center: Any, grads: Any, needs: Any
-) -> Sequence[Tensor | None]:
+def _in_pieces(back: _Backward) -> Sequence[Tensor | None]:
     """It allocates the gradients, and nothing else of their size."""
+    job, groups, input, weights, center, grads, needs_input, needs_weights = back
+    half = job.dtype in dtypes.HALVES
     on_cpu, slots, dim = groups.plan.route == "cpu", None, job.dims[0]
-    if job.terms is MOMENTS and job.dtype in dtypes.HALVES and weights is None:
+    if job.terms is MOMENTS and half and weights is None and center is not None:
         # Float32 has digits to spare here, so the center can move into the constant term.
         grads, center = (torch.addcmul(grads[0], center, grads[1], value=-2), grads[1]), None
     per_group = [None if center is None else tensors.to(center, job.acc_dtype), *grads]
@@ -96,17 +105,16 @@ def _in_pieces(
         per_group = []
     pieces = -(-2 * job.numel // blocks.BLOCK_NUMEL)
     if not on_cpu:
-        several = job.dtype in dtypes.HALVES and (slots is not None or weights is not None)
-        pieces = _ACCELERATOR_PIECES if several else 1
+        pieces = _ACCELERATOR_PIECES if half and (slots is not None or weights is not None) else 1
 
     def cleared(values: Tensor, mask: Tensor | None) -> Tensor:
         if on_cpu:
             return bitwise.filled(values, mask, out=values)
         return values if mask is None else torch.where(mask, values, 0)
 
-    grad_input = grads[0].new_empty(job.shape, dtype=job.dtype) if needs[0] else None
-    grad_weights, shared = None, needs[1] and weights.shape[dim] != job.shape[dim]
-    if needs[1]:
+    grad_input = grads[0].new_empty(job.shape, dtype=job.dtype) if needs_input else None
+    grad_weights, shared = None, needs_weights and weights.shape[dim] != job.shape[dim]
+    if needs_weights:
         make = weights.new_zeros if shared else weights.new_empty
         grad_weights = make(weights.shape, dtype=job.acc_dtype)
     operands = (grad_input, grad_weights, input, weights, groups.mask(), slots, *per_group)
@@ -142,15 +150,15 @@ class Broadcast(torch.autograd.Function):
     """Autograd would add up each segment's gradient in sequence, in the values' own dtype."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, groups: Any, fill: Any) -> Tensor:
+    def forward(ctx: Any, values: Tensor, groups: Groups) -> Tensor:
         ctx.save_for_backward(groups.given_mask())
         ctx.groups, ctx.shape = groups.with_mask(None), values.shape
-        return groups.broadcast(values, fill).detach()
+        return groups.broadcast(values).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         groups = ctx.groups.for_backward(ctx.saved_tensors[0], grad)
-        return groups.reduce(grad.contiguous(), "sum").sum_to_size(ctx.shape), None, None
+        return groups.reduce(grad.contiguous(), "sum").sum_to_size(ctx.shape), None
 
 
 class Rule(NamedTuple):
@@ -182,9 +190,5 @@ class _ByRule(torch.autograd.Function):
         input, mask, *saved = ctx.saved_tensors
         groups = ctx.groups.for_backward(mask, grad)
         if groups.plan.route == "traced":
-            return (
-                *by_autograd(lambda x: ctx.rule.reference(groups, x), [input], [grad]),
-                None,
-                None,
-            )
+            return *by_autograd(partial(ctx.rule.reference, groups), [input], [grad]), None, None
         return ctx.rule.backward(groups, input, grad, *saved), None, None

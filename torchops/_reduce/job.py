@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,10 +12,7 @@ from torch import Tensor
 from torchops._core import kernels, layout, shapes
 from torchops._core.shapes import Dims, Shape
 
-if TYPE_CHECKING:
-    from torchops._groups.groups import Groups as Groups
-else:  # the groups import this package
-    Groups = Any
+How: TypeAlias = Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"]
 
 
 class Terms(NamedTuple):
@@ -61,21 +58,21 @@ class Matrices(NamedTuple):
     strides: tuple[int, int, int]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Job(kernels.Plan):
     """``mask``, ``weights`` and ``segments`` are shapes of the input's rank, or None."""
 
-    how: str
+    how: How
     terms: Terms | None  # for a sum around a center
     acc_dtype: torch.dtype  # in which values are added up
-    output_in_input_dtype: bool  # whether a kernel may round its result itself
+    rounded: bool  # whether a kernel may round its result itself
     dims: Dims  # ascending
     mask: Shape | None
     weights: Shape | None
     segments: Shape | None
     reduced: list[int]  # the result's shape, with the reduced dims kept
     # If not 0, the input is a table. `shape` is that of its rows at an index with this many dims.
-    index_dims: int = field(kw_only=True)
+    index_dims: int
 
     def __post_init__(self) -> None:
         self.kind = self.how

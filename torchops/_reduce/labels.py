@@ -94,7 +94,7 @@ def in_blocks(rows: Rows, most: int, written: tuple[str, ...]) -> Iterator[Rows]
     skips = skips_rows(rows)
     # The views come first, since Python is several times slower once a block has filled the cache.
     for views in list(_split(rows, most)):
-        if not skips or views.live is None or bounds.is_known_true(views.live):
+        if not skips or views.live is None or views.live.all():
             yield views._replace(live=None) if skips else views
         elif views.live.any():
             batch = views.input.shape[:-1]
@@ -115,7 +115,7 @@ class _Buffers:
 
     def __init__(self, logits: Tensor, dtype: torch.dtype) -> None:
         rows, size = logits.shape[:-1].numel(), logits.shape[-1]
-        if logits.is_cpu:
+        if runtime.route(logits) == "cpu":
             most = min(_BLOCK_NUMEL // size, rows // _LEAST_CPU_BLOCKS)
             most = max(most - most % torch.get_num_threads(), _LEAST_BLOCK_NUMEL // size, 1)
         else:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchops._core import accuracy, dtypes, runtime, tensors
 from torchops._core.runs import add_in_runs
 from torchops._reduce.bags import Bags, as_table, make_bags, shaped
-from torchops._reduce.job import DEVIATIONS, Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import DEVIATIONS, Job
 
 _BLOCK_NUMEL = 2**18
 
@@ -31,7 +32,9 @@ def _blocks(job: Job, bags: Bags) -> Iterator[tuple[Tensor, slice, np.ndarray, T
         yield block, slice(first, last), own, ids, places[start:stop]
 
 
-def _sums(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def _sums(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
     bags, functions = make_bags(job, groups, input), (job.terms or DEVIATIONS).functions
     shape, exact = (len(bags.bounds) - 1, job.rows.width), accuracy.exact(job.acc_dtype, job.device)
     totals = [input.new_zeros(shape, dtype=exact) for _ in functions]
@@ -76,7 +79,9 @@ def _extreme(job: Job, bags: Bags) -> Tensor:
     return shaped(job, positions)
 
 
-def reduce(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
+def reduce(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
     if job.how in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
     return _extreme(job, make_bags(job, groups, input))

@@ -1,5 +1,6 @@
 """Every reduction in plain operators that read no values: the specification of the kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +9,16 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
-from torchops._reduce.job import Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import How, Job
 
 
-def run(job: Job, groups: Groups, input: Tensor, *arguments: Any) -> Any:
-    """None for a job that is a whole op, whose own arithmetic is its reference."""
-    if job.index_dims:
-        gathered: Any = groups
-        groups, input = gathered.groups, gathered.read(input)
-    function = _FUNCTIONS.get(job.how)
-    return None if function is None else function(job, groups, input, *arguments)
+def run(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
+    if job.how not in _FUNCTIONS:
+        raise ValueError(f"There is no reduction named {job.how!r}.")
+    return _FUNCTIONS[job.how](job, groups, input, weights, center)
 
 
 def _adds_in_sequence(terms: Tensor) -> bool:
@@ -51,23 +52,25 @@ def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | Non
     return accurate_sum(groups.fill(terms) if weights is None else terms, job.dims, job.acc_dtype)
 
 
-def _sum(job: Job, groups: Groups, input: Tensor, weights: Any, center: Any) -> Any:
-    if job.terms is None:
+def _sum(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
+) -> Any:
+    if job.terms is None or center is None:
         return _weighted_sum(job, groups, input, weights)
     input = input if input.is_floating_point() else input.to(job.acc_dtype)
     deviations = groups.fill(input - groups.broadcast(tensors.to(center, job.acc_dtype)))
     return [_weighted_sum(job, groups, f(deviations), weights) for f in job.terms.functions]
 
 
-def _mean(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
+def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     whole = job.mask is None and job.segments is None
-    same = job.output_in_input_dtype or job.dtype == job.acc_dtype
+    same = job.rounded or job.dtype == job.acc_dtype
     if whole and same and native_sum_is_accurate(input, job.dims):
         return input.mean(job.dims, True)
     return _weighted_sum(job, groups, input, None) / groups.divisor()
 
 
-def _product(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
+def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.segments is not None:
         (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
         return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
@@ -77,7 +80,7 @@ def _product(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
     return factors
 
 
-def _extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
+def _extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.segments is not None:
         return scatter.extreme(job, input, groups.slots(), job.how)
     if job.mask is not None:
@@ -98,14 +101,14 @@ def fix_argmax_on_padding(job: Job, groups: Groups, position: Tensor) -> Tensor:
     return position if job.mask is None else torch.maximum(position, groups.end(last=False)[0])
 
 
-def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: Any) -> Tensor:
+def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.segments is not None:
         return scatter.arg_extreme(job, input, groups.slots())
     filled = tensors.exportable(groups.fill(input, dtypes.identity(job.how, job.dtype)))
     return fix_argmax_on_padding(job, groups, first_best(filled, job.dims, job.how == "argmax")[1])
 
 
-_FUNCTIONS: dict[str, Any] = {
+_FUNCTIONS: dict[How, Callable[..., Any]] = {
     "sum": _sum,
     "mean": _mean,
     "prod": _product,
@@ -113,5 +116,4 @@ _FUNCTIONS: dict[str, Any] = {
     "amin": _extreme,
     "argmax": _arg_extreme,
     "argmin": _arg_extreme,
-    "fill": lambda job, groups, input, mask, value: tensors.where(mask, input, value),
 }

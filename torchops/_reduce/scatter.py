@@ -1,7 +1,5 @@
 """The reference over segments. ``slots`` holds each position's segment, or their count for none."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,12 +17,12 @@ def read(values: Tensor, index: Tensor, dim: int) -> Tensor:
     return tensors.take(source, (index,), dim)
 
 
-def broadcast(values: Tensor, slots: Tensor, dim: int, fill: Any = 0) -> Tensor:
-    """Each segment's value at each of its positions, and ``fill`` at those in no segment."""
-    return read(tensors.with_spare(values, (dim,), fill), slots, dim)
+def broadcast(values: Tensor, slots: Tensor, dim: int) -> Tensor:
+    """Each segment's value at each of its positions, and 0 at those in no segment."""
+    return read(tensors.with_spare(values, (dim,)), slots, dim)
 
 
-def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: Any) -> Tensor:
+def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: float) -> Tensor:
     """Combine each segment's ``terms`` and ``start``. The rest goes to one spare slot."""
     base = terms.new_full(shapes.resized(terms.shape, (dim,), (count + 1,)), start)
     index = slots.expand(terms.shape)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchops._core import runtime
 from torchops._reduce.bags import make_bags, shaped
-from torchops._reduce.job import Groups, Job
+from torchops._reduce.groups import Groups
+from torchops._reduce.job import Job
 
 _first_use = threading.Lock()
 

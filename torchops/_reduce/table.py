@@ -1,15 +1,14 @@
 """Which kernel a job runs, and why. ``python tasks.py sweep --kernels`` checks the thresholds.
 
-A kernel takes ``(job, groups, input, weights, center)``, or for "fill" and for the jobs that are
-whole ops, that job's own arguments after the input.
+A reduction's kernel takes ``(job, groups, input, weights, center)``.
 """
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from torchops._core import dtypes, runtime, shapes
+from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
@@ -21,10 +20,9 @@ from torchops._reduce import (
     few_launches,
     listed_blocks,
     reference,
-    small_input,
-    softmax,
     sparse_mm,
 )
+from torchops._reduce.groups import Groups
 from torchops._reduce.job import Job, is_constant
 
 # Up to this many elements, the way with the fewest operator calls is the fastest.
@@ -70,33 +68,7 @@ def _is_selective(job: Job) -> bool:
     return job.mask is not None or job.weights is not None
 
 
-def _is_usual_batch(job: Job) -> bool:
-    """Whether the input is a contiguous ``(B, T, C)`` with a ``(B, T)`` mask, pooled over ``T``."""
-    if job.dims != (1,) or len(job.shape) != 3 or job.is_listed:
-        return False
-    rows, length, channels = job.shape
-    return job.mask == (rows, length, 1) and job.strides == (length * channels, channels, 1)
-
-
-def _small_mean_can(job: Job) -> bool:
-    short = job.length <= MAX_SEQUENTIAL_TERMS
-    return _is_usual_batch(job) and job.dtype.is_floating_point and short
-
-
-def _small_mean_pays(job: Job) -> bool:
-    if job.dtype in dtypes.HALVES:
-        return job.numel < MIN_HALF_BAG_NUMEL
-    wide = job.shape[-1] >= MIN_BMM_CHANNELS and job.length * job.shape[-1] >= MIN_BMM_MATRIX_NUMEL
-    return job.numel < (MIN_BAG_NUMEL if wide else SMALL_INPUT_NUMEL)
-
-
-def _small_end_can(job: Job) -> bool:
-    return _is_usual_batch(job) and not job.grad and job.dtype not in dtypes.STORAGE_ONLY
-
-
 def _listing_pays(job: Job, numel: int, segment_width: int = 1) -> bool:
-    if job.index_dims:  # which saves the gathered tensor
-        return True
     if job.segments is None:
         return job.numel >= numel and job.rows.width >= MIN_LISTED_CHANNELS
     if job.numel < MIN_LISTED_SEGMENTS_NUMEL:
@@ -106,7 +78,7 @@ def _listing_pays(job: Job, numel: int, segment_width: int = 1) -> bool:
 
 
 def _bag_can(job: Job) -> bool:
-    half = job.dtype in dtypes.HALVES and job.output_in_input_dtype and job.weights is None
+    half = job.dtype in dtypes.HALVES and job.rounded and job.weights is None
     plain = job.terms is None and (_is_native(job) or half)
     return plain and is_constant(job.weights, job.rows.channels)
 
@@ -146,10 +118,6 @@ def _blocks_pay(job: Job) -> bool:
     return job.how in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
 
 
-def _listed_blocks_pay(job: Job) -> bool:
-    return job.index_dims > 0 or (job.how in SUMS and _is_large(job) and _listing_pays(job, 0))
-
-
 def _bitwise_pays(job: Job) -> bool:
     # A broadcast gradient may be smaller than the mask.
     numel = math.prod(map(max, job.shape, job.mask or job.shape))
@@ -157,7 +125,7 @@ def _bitwise_pays(job: Job) -> bool:
 
 
 def _on_accelerator(job: Job) -> bool:
-    return job.device.type != "cpu"
+    return job.route != "cpu"
 
 
 def _is_padded_float(job: Job) -> bool:
@@ -181,34 +149,30 @@ def _operator_pays(job: Job) -> bool:
     )
 
 
-def _by_operator(job: Job, groups: Any, input: torch.Tensor, *_: None) -> torch.Tensor:
+def _by_operator(job: Job, groups: Groups, input: torch.Tensor, *_: None) -> torch.Tensor:
     return torch.ops.torchops._masked_sum(input, groups.mask(), job.dims, job.how == "mean")
 
 
 _ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
 
-TABLE: Table[Job] = Table(
+_BAG = Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can)
+_SPARSE: Kernel[Job] = Kernel(
+    "sparse_mm",
+    sparse_mm.extreme,
+    jobs=EXTREMES + POSITIONS,
+    can=lambda job: job.dtype.is_floating_point,
+)
+_LISTED_BLOCKS: Kernel[Job] = Kernel(
+    "listed_blocks", listed_blocks.reduce, jobs=SUMS + EXTREMES + POSITIONS
+)
+# For the rows of a table they always pay, since they save the gathered tensor.
+LISTED = _BAG, _SPARSE, _LISTED_BLOCKS
+
+REDUCE: Table[Job] = Table(
     "reduce",
-    Kernel(
-        "small_mean", small_input.mean, jobs=("mean",), can=_small_mean_can, pays=_small_mean_pays
-    ),
-    Kernel(
-        "small_extreme",
-        small_input.extreme,
-        jobs=EXTREMES,
-        can=lambda job: _is_usual_batch(job) and job.dtype.is_floating_point,
-        pays=lambda job: job.numel < MIN_SPARSE_NUMEL,
-    ),
-    Kernel("small_end", small_input.end, jobs=("first", "last"), can=_small_end_can),
-    Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can, pays=_bag_pays),
+    replace(_BAG, pays=_bag_pays),
     Kernel("bmm", bmm.total, jobs=SUMS, can=_bmm_can, pays=_bmm_pays),
-    Kernel(
-        "sparse_mm",
-        sparse_mm.extreme,
-        jobs=EXTREMES + POSITIONS,
-        can=lambda job: job.dtype.is_floating_point,
-        pays=_sparse_pays,
-    ),
+    replace(_SPARSE, pays=_sparse_pays),
     Kernel(
         "blocks",
         blocks.reduce,
@@ -216,12 +180,10 @@ TABLE: Table[Job] = Table(
         can=lambda job: not job.is_listed and _is_real(job),
         pays=_blocks_pay,
     ),
-    Kernel(
-        "listed_blocks",
-        listed_blocks.reduce,
-        jobs=SUMS + EXTREMES + POSITIONS,
-        can=lambda job: job.index_dims > 0 or (job.is_listed and _is_real(job)),
-        pays=_listed_blocks_pay,
+    replace(
+        _LISTED_BLOCKS,
+        can=lambda job: job.is_listed and _is_real(job),
+        pays=lambda job: job.how in SUMS and _is_large(job) and _listing_pays(job, 0),
     ),
     Kernel(
         "masked_sum",
@@ -236,27 +198,20 @@ TABLE: Table[Job] = Table(
         few_launches.in_one_buffer,
         _ANY_DEVICE,
         jobs=("sum",),
-        can=lambda job: job.dtype.is_floating_point and not job.index_dims,
+        can=lambda job: job.dtype.is_floating_point,
         pays=_one_buffer_pays,
     ),
     # Inductor needs float64 to add accurately, which makes it slower than the kernels above.
     Kernel("operator", _by_operator, ("traced",), _operator_can, _operator_pays, SUMS),
-    Kernel(
-        "fused_softmax",
-        softmax.softmax,
-        _ANY_DEVICE,
-        jobs=("softmax", "log_softmax"),
-        can=lambda job: job.segments is None and len(job.dims) == 1,
-    ),
-    Kernel("bitwise", bitwise.fill, jobs=("fill",), can=_is_real, pays=_bitwise_pays),
     portable=reference.run,
 )
-
-
-def run(job: Job, *arguments: Any) -> Any:
-    return TABLE.run(job, job, *arguments)
+FILL: Table[Job] = Table(
+    "fill",
+    Kernel("bitwise", bitwise.fill, jobs=("sum",), can=_is_real, pays=_bitwise_pays),
+    portable=tensors.where,
+)
 
 
 def is_tuned(job: Job) -> bool:
     """Whether ``job`` goes to an eager kernel, which autograd cannot follow."""
-    return job.route != "traced" and TABLE.choose(job) is not TABLE.portable
+    return job.route != "traced" and REDUCE.choose(job) is not REDUCE.portable

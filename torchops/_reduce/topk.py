@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, shapes, tensors
-from torchops._reduce.job import Groups
+from torchops._reduce.groups import Groups
 
 # Candidates beyond k on the CPU. In a coarse dtype, several values usually tie at the cut.
 _SPARE_CANDIDATES = 16
@@ -30,12 +30,18 @@ def stable_order(keys: Tensor, slots: Tensor | None, dim: int, descending: bool)
     return order.gather(dim, tensors.stable_order(slots.expand_as(order).gather(dim, order), dim))
 
 
+def _slots(groups: Groups) -> Tensor | None:
+    if groups.plan.segmented:
+        return groups.slots()
+    return None if (mask := groups.mask()) is None else (~mask).long()
+
+
 def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
     (dim,), counts = groups.plan.dims, groups.count()
     ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
     places = ((counts.cumsum(dim) - counts).unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
     keys = _merits(tensors.exportable(input), largest)
-    best = stable_order(keys, groups.slots(), dim, descending=True)
+    best = stable_order(keys, _slots(groups), dim, descending=True)
     positions = tensors.take(best, (places.clamp_max(input.shape[dim] - 1),), dim)
     return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
 

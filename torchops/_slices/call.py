@@ -1,28 +1,29 @@
 """The steps around a window's kernel: checking the starts, and ``out_of_range``."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, masks, runtime, tensors
+from torchops._core.arguments import Scalar
 from torchops._gather import call as gathers
 from torchops._slices import kernels, portable
 from torchops._slices.plan import Plan
 
 
-def read(
-    op: str, input: Tensor, given: Tensor, lengths: Any, plan: Plan, policy: str, fill: Any
-) -> Tensor:
-    rooms = None if lengths is None else _checked_rooms(op, given, lengths, plan, policy)
+def read(plan: Plan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
+    (input, given, lengths, _), policy = operands, plan.policy
+    rooms = None if lengths is None else _checked_rooms(given, lengths, plan)
     # On an accelerator, a gather along one dim is its own check.
     trusted = not given.is_cpu and plan.route == "eager" and len(plan.dims) == 1
     trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
-    starts = _starts(op, given, plan, "fill" if policy == "raise" and not trusted else None)
+    starts = _starts(given, plan, "fill" if policy == "raise" and not trusted else None)
     if policy == "raise" or not plan.has_positions:
         return kernels.READ.run(plan, input, starts, plan)
 
-    positions, inside = _resolve(starts, plan, policy, rooms)
+    positions, inside = _resolve(starts, plan, rooms)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
         input = tensors.with_spare(input, plan.dims)
     source, coordinates = portable.as_gather(input, positions, plan.dims)
@@ -32,83 +33,77 @@ def read(
     return result if keep is None else tensors.where(keep, result, fill)
 
 
-def _checked_rooms(op: str, starts: Tensor, given: Tensor, plan: Plan, policy: str) -> list[Tensor]:
+def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> list[Tensor]:
     """Each row's true size in each window dim, lined up with the starts, on the input's device."""
     flat, rooms = len(plan.dims) == 1 and given.ndim < 2, []
     arguments.check_per_row(
-        op, "lengths", given.shape, plan.shape[0], None if flat else len(plan.dims)
+        plan.op, "lengths", given.shape, plan.shape[0], None if flat else len(plan.dims)
     )
     given = given if flat else given.reshape(given.shape[0], len(plan.dims))
     for number, dim in enumerate(plan.dims):
         column = None if flat else plan.columns[number] or 0
-        room = masks.check_lengths(op, given, plan.shape[dim], column).flatten()
+        room = masks.check_lengths(plan.op, given, plan.shape[dim], column).flatten()
         room = room if plan.count is None else room.unsqueeze(1)
-        if policy != "fill" and plan.has_positions:
-            _check_room(op, starts, room, plan, number, policy)
-        rooms.append(arguments.on_device(op, "lengths", room, plan.device))
+        if plan.policy != "fill" and plan.has_positions:
+            _check_room(starts, room, plan, number)
+        rooms.append(arguments.on_device(plan.op, "lengths", room, plan.device))
     return rooms
 
 
-def _check_room(op: str, given: Tensor, room: Tensor, plan: Plan, number: int, policy: str) -> None:
+def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> None:
     dim, size, column = plan.dims[number], plan.sizes[number], plan.columns[number]
     start = given if column is None else given.select(-1, column)
     if start.device != room.device:
-        start, room = (arguments.on_device(op, "lengths", t, plan.device) for t in (start, room))
+        start, room = (
+            arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, room)
+        )
     start, room = torch.broadcast_tensors(start, room)
     advice = 'To let it overhang, pass out_of_range="fill".'
     bounds.require(
-        (start >= 0) & (start <= room - size) if policy == "raise" else room > 0,
-        f"{op}: a window does not fit its row's length. {advice}",
+        (start >= 0) & (start <= room - size) if plan.policy == "raise" else room > 0,
+        f"{plan.op}: a window does not fit its row's length. {advice}",
         lambda at: IndexError(
-            f"{op}: a window of size {size} from {int(start[tuple(at)])} does not fit row {at[0]}, "
-            f"whose length in dim {dim} is {int(room[tuple(at)])}. {advice}"
+            f"{plan.op}: a window of size {size} from {int(start[tuple(at)])} does not fit row "
+            f"{at[0]}, whose length in dim {dim} is {int(room[tuple(at)])}. {advice}"
         ),
     )
 
 
-def write(
-    op: str,
-    input: Tensor,
-    given: Tensor,
-    updates: Tensor,
-    lengths: Tensor | None,
-    plan: Plan,
-    policy: str,
-    in_place: bool,
-) -> Tensor:
-    starts = _starts(op, given, plan, "drop" if policy == "raise" and lengths is None else None)
+def write(plan: Plan, in_place: bool, operands: Sequence[Any]) -> Tensor:
+    (input, given, lengths, updates), policy = operands, plan.policy
+    starts = _starts(given, plan, "drop" if policy == "raise" and lengths is None else None)
     if lengths is not None:
-        lengths = _checked_lengths(op, given, lengths, plan, policy)
+        lengths = _checked_lengths(given, lengths, plan)
     if in_place or runtime.is_compiling():  # a compiler may choose to write in place
         updates = tensors.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):
         return kernels.WRITE.run(plan, input, starts, updates, plan, in_place)
     if policy != "wrap" or plan.shape[plan.dims[0]] == 0:
-        return _write_overlap(input, starts, updates, lengths, plan, in_place)
+        return _write_overlap((input, starts, lengths, updates), plan, in_place)
     if lengths is None:
-        positions = _resolve(starts, plan, policy)[0]
+        positions = _resolve(starts, plan)[0]
         return portable.write_at(input, positions, updates, plan.dims, in_place)
     return _write_ragged_ring(input, starts[0], updates, lengths, plan, in_place)
 
 
-def _starts(op: str, given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]:
+def _starts(given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]:
     """Each dim's starts on the input's device. With a ``fix`` to suggest, they are checked."""
     if not given.is_cpu:
-        arguments.check_same_device(op, "starts", given, "input", plan.device)
+        arguments.check_same_device(plan.op, "starts", given, "input", plan.device)
     starts = []
     for dim, size, column in zip(plan.dims, plan.sizes, plan.columns, strict=True):
         start = given if column is None else given.select(-1, column)
         if fix is not None and plan.has_positions:
-            start = _check_start(op, start, plan, dim, size, column, fix)
+            start = _check_start(start, plan, dim, size, column, fix)
         if plan.route != "cpu":
-            start = arguments.on_device(op, "starts", start, plan.device)
+            start = arguments.on_device(plan.op, "starts", start, plan.device)
         starts.append(start if start.ndim else start.unsqueeze(0))
     return starts
 
 
 def _check_start(
-    op: str, starts: Tensor, plan: Plan, dim: int, size: int, column: int | None, fix: str
+    starts: Tensor, plan: Plan, dim: int, size: int, column: int | None, fix: str
 ) -> Tensor:
     highest = plan.shape[dim] - size
     if plan.route == "cpu" and bounds.are_within(starts, highest):
@@ -116,9 +111,9 @@ def _check_start(
     return bounds.require_range(
         starts,
         highest,
-        f'{op}: a window is out of range. To let it overhang, pass out_of_range="{fix}".',
+        f'{plan.op}: a window is out of range. To let it overhang, pass out_of_range="{fix}".',
         lambda at: IndexError(
-            f"{op}: {bounds.subscript('starts', at if column is None else [*at, column])} is "
+            f"{plan.op}: {bounds.subscript('starts', at if column is None else [*at, column])} is "
             f"{int(starts[tuple(at)])}, but a window of size {size} in dim {dim} of input "
             f"{tuple(plan.shape)} must start within 0..{highest}. "
             f'To let it overhang, pass out_of_range="{fix}".'
@@ -126,41 +121,41 @@ def _check_start(
     )
 
 
-def _checked_lengths(op: str, starts: Tensor, given: Tensor, plan: Plan, policy: str) -> Tensor:
+def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
     """A ragged write's lengths as ``(rows, 1)`` on the input's device."""
     (dim,), (size,) = plan.dims, plan.sizes
     room = plan.shape[dim]
-    arguments.check_per_row(op, "lengths", given.shape, plan.shape[0], None)
-    lengths = masks.check_lengths(op, given, size).flatten()
-    moved = arguments.on_device(op, "lengths", lengths, plan.device)
-    if policy == "wrap" and plan.has_positions:
+    arguments.check_per_row(plan.op, "lengths", given.shape, plan.shape[0], None)
+    lengths = masks.check_lengths(plan.op, given, size).flatten()
+    moved = arguments.on_device(plan.op, "lengths", lengths, plan.device)
+    if plan.policy == "wrap" and plan.has_positions:
         bounds.require(
             lengths <= room,
-            f"{op}: a write would overwrite itself in the ring.",
+            f"{plan.op}: a write would overwrite itself in the ring.",
             lambda at: ValueError(
-                f"{op}: lengths{at} is {int(lengths[at[0]])}, so the write would overwrite itself "
-                f"in the ring at dim {dim} of input {tuple(plan.shape)}. Write at most {room}."
+                f"{plan.op}: lengths{at} is {int(lengths[at[0]])}, so the write would overwrite "
+                f"itself in the ring at dim {dim} of {tuple(plan.shape)}. Write at most {room}."
             ),
         )
-    if policy == "raise" and plan.has_positions:
+    if plan.policy == "raise" and plan.has_positions:
         first, count = starts.flatten(), lengths
         if first.device != count.device:
-            first, count = arguments.on_device(op, "starts", first, plan.device), moved
+            first, count = arguments.on_device(plan.op, "starts", first, plan.device), moved
         first, count = torch.broadcast_tensors(first, count)
         advice = 'To let it overhang, pass out_of_range="drop".'
         bounds.require(
             (count == 0) | ((first >= 0) & (first <= room - count)),
-            f"{op}: a window is out of range. {advice}",
+            f"{plan.op}: a window is out of range. {advice}",
             lambda at: IndexError(
-                f"{op}: starts{at} is {int(first[at[0]])}, but {int(count[at[0]])} positions from "
-                f"there do not fit dim {dim} of input {tuple(plan.shape)}. {advice}"
+                f"{plan.op}: starts{at} is {int(first[at[0]])}, but {int(count[at[0]])} "
+                f"positions from there do not fit dim {dim} of input {tuple(plan.shape)}. {advice}"
             ),
         )
     return moved.unsqueeze(1)
 
 
 def _resolve(
-    starts: list[Tensor], plan: Plan, policy: str, rooms: list[Tensor] | None = None
+    starts: list[Tensor], plan: Plan, rooms: list[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Each dim's positions under ``policy``, and which of them are inside the input."""
     positions, inside = [], []
@@ -168,30 +163,25 @@ def _resolve(
         padded = plan.shape[plan.dims[number]]
         room: Any = padded if rooms is None else rooms[number].unsqueeze(-1)
         # A far start comes close first, so that adding to it cannot overflow.
-        if policy in bounds.PERIODIC:
-            near = bounds.within_period(start.unsqueeze(-1), room, policy)
+        if plan.policy in bounds.PERIODIC:
+            near = bounds.within_period(start.unsqueeze(-1), room, plan.policy)
         else:
             near = start.unsqueeze(-1).clamp(-size, padded)
-        usable, ok = bounds.resolve(near + torch.arange(size, device=start.device), room, policy)
+        usable, ok = bounds.resolve(
+            near + torch.arange(size, device=start.device), room, plan.policy
+        )
         positions.append(usable)
         inside.append(ok)
     return positions, inside
 
 
-def _write_overlap(
-    input: Tensor,
-    starts: list[Tensor],
-    updates: Tensor,
-    lengths: Tensor | None,
-    plan: Plan,
-    in_place: bool,
-) -> Tensor:
+def _write_overlap(operands: Sequence[Any], plan: Plan, in_place: bool) -> Tensor:
     """Write the part of each window that is inside the input, with no shape that depends on it.
 
     A stand-in window that lies wholly inside covers that part. It takes the updates where the two
     overlap, and the input's own values elsewhere.
     """
-    targets, sources, inside = [], [], []
+    (input, starts, lengths, updates), targets, sources, inside = operands, [], [], []
     for dim, start, size in zip(plan.dims, starts, plan.sizes, strict=True):
         room = plan.shape[dim]
         length = runtime.shortest([size, room])

@@ -51,7 +51,7 @@ READ: Table[Plan] = Table(
         pays=lambda plan: not _is_one_dim(plan) or math.prod(plan.window) >= MIN_READ_NUMEL,
     ),
     Kernel(
-        "direct",
+        "gather",
         eager.read,
         can=lambda plan: _is_one_dim(plan) and plan.dtype not in dtypes.STORAGE_ONLY,
     ),
@@ -66,9 +66,9 @@ WRITE: Table[Plan] = Table(
         can=lambda plan: _moves_something(plan) and not plan.grad,
         pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_WRITE_NUMEL,
     ),
-    Kernel("direct", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.grad),
+    Kernel("index_put", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.grad),
     Kernel(
-        "lean",
+        "scatter_windows",
         eager.write,
         routes=("cpu", "eager"),
         # A complex tensor may be a lazy conjugate, which scatter_ would copy whole.

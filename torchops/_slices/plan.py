@@ -1,12 +1,11 @@
 """The shape rule of every window: integers in, integers out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import Any
 
 from torchops._core import arguments, kernels, runtime, shapes
 from torchops._core.arguments import Integers
-from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 
 
@@ -18,44 +17,20 @@ class Plan(kernels.Plan):
     columns: list[int | None]  # which column of the starts each of `dims` has
     has_positions: bool
     count: int | None  # windows in each row, if they have a dim of their own
+    op: str
+    policy: str
 
 
 def make_plan(
-    op: str,
-    input: Tensor,
-    starts: Tensor,
-    dim: Integers,
-    policy: str,
-    *,
-    size: Integers | None = None,
-    updates: Tensor | None = None,
-    ragged: bool = False,
+    op: str, tensors: Sequence[Any], dim: Integers, size: Integers | None, policy: str
 ) -> Plan:
-    """The plan for reading windows of ``size``, or for writing ``updates``."""
-    return _plan(
+    """The plan for reading windows of ``size``, or for writing the updates among ``tensors``."""
+    input, starts, lengths, updates = tensors
+    call, ragged = (
         kernels.describe(input, updates, starts),
-        op,
-        starts.shape,
-        arguments.integers(op, "dim", dim),
-        arguments.integers(op, "size", size) if updates is None else None,
-        None if updates is None else updates.shape,
-        policy,
-        ragged,
+        not (lengths is None or updates is None),
     )
-
-
-@kernels.planner
-def _plan(
-    call: Described,
-    op: str,
-    starts: Shape,
-    dim: int | Dims,
-    size: int | Dims | None,
-    updates: Shape | None,
-    policy: str,
-    ragged: bool,
-) -> Plan:
-    _, _, dtype, _, shape, _ = call
+    shape, starts = call.shape, starts.shape
     given = arguments.dims(op, dim, shape)
     if 0 in given:
         raise ValueError(
@@ -66,7 +41,7 @@ def _plan(
         raise ValueError(f"{op}: lengths needs one window dim, but dim is {dim}. Pass one dim.")
     count = starts[1] if len(starts) == 3 and updates is None else None
     if count is None:
-        width = len(given) if isinstance(dim, tuple) else None
+        width = len(given) if arguments.is_sequence(dim) else None
         hint = " Several windows a row take (B, K, n)." if updates is None else ""
         arguments.check_per_row(op, "starts", starts, shape[0], width, hint)
     elif (starts[0] != 1 and starts[0] != shape[0]) or starts[2] != len(given):
@@ -77,7 +52,7 @@ def _plan(
     if updates is None:
         window: Shape = shapes.resized(shape, given, arguments.sizes(op, size, len(given)))
     else:
-        window = _checked_updates(op, shape, updates, given)
+        window = _checked_updates(op, shape, updates.shape, given)
 
     dims = tuple(sorted(given))
     sizes = [window[d] for d in dims]
@@ -88,10 +63,10 @@ def _plan(
             _check_length(op, shape, d, window[d], policy, fix)
     if (policy != "raise" or not has_positions or count) and not runtime.is_traced():
         shapes.check_affordable(
-            op, (*window, count) if count else window, dtype.itemsize, "the window's size"
+            op, (*window, count) if count else window, input.itemsize, "the window's size"
         )
     columns = [given.index(d) if len(starts) > 1 else None for d in dims]
-    return Plan(*call, window, dims, sizes, columns, has_positions, count)
+    return Plan(*call, window, dims, sizes, columns, has_positions, count, op, policy)
 
 
 def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:

@@ -1,18 +1,23 @@
 """Reading entries of each row by index."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, sharded, tensors
+from torchops._core import arguments, bounds, masks, steps, tensors
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import ReadPolicy
+from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import count_batch_dims, make_plan
+from torchops._gather.plan import Plan, count_batch_dims, make_plan
+from torchops._sharding import indexing as sharding
 
 
-@public
+@public(sharding.by_rows)
 def batch_gathering(
     input: Tensor,
     indices: TensorLike,
@@ -53,11 +58,11 @@ def batch_gathering(
         tensor([[ 3,  0],
                 [30,  0]])
     """
-    op = "batch_gathering"
-    return _gather(op, input, indices, dim, batch_dims, out_of_range, fill_value, ignore_index)
+    op, given = "batch_gathering", (input, indices)
+    return _gather(given, op, dim, batch_dims, out_of_range, fill_value, ignore_index)
 
 
-@public
+@public()
 def gathering(
     input: Tensor,
     indices: TensorLike,
@@ -77,10 +82,10 @@ def gathering(
         tensor([[30, 10],
                 [20, 20]])
     """
-    return _gather("gathering", input, indices, dim, 0, out_of_range, fill_value, ignore_index)
+    return _gather((input, indices), "gathering", dim, 0, out_of_range, fill_value, ignore_index)
 
 
-@public
+@public(sharding.by_rows)
 def batch_gathering_nd(
     input: Tensor,
     indices: TensorLike,
@@ -107,35 +112,10 @@ def batch_gathering_nd(
         tensor([[1, 3],
                 [6, 4]])
     """
-    op = "batch_gathering_nd"
-    index, fill = _checked(op, input, indices, out_of_range, fill_value)
-    if index.ndim == 0:
-        raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
-    given = arguments.integer(op, "batch_dims", batch_dims)
-    count = count_batch_dims(op, given, index.shape, index.ndim - 1)
-    depth = index.shape[-1]
-    if count + depth > input.ndim:
-        raise ValueError(
-            f"{op}: indices {tuple(index.shape)} hold {depth} coordinates after {count} batch "
-            f"dims, but input {tuple(input.shape)} has only {input.ndim} dims. "
-            "Put the coordinates in the last dim of indices."
-        )
-    if sharded.is_sharded(input) or sharded.is_sharded(index):
-        return sharded.by_rows(
-            lambda x, i: batch_gathering_nd(
-                x, i, count, out_of_range=out_of_range, fill_value=fill
-            ),
-            (input, index),
-            batched=count > 0,
-        )
-    coordinates = index.unbind(-1)
-    if not coordinates:  # no coordinates select the whole row
-        input, coordinates = input.unsqueeze(count), (index.new_zeros(index.shape[:-1]),)
-    plan = make_plan(op, input, coordinates[0], count, count, len(coordinates))
-    return call.gather_nd(op, input, coordinates, plan, out_of_range, fill, columns=True)
+    return _gather_nd((input, indices), "batch_gathering_nd", batch_dims, out_of_range, fill_value)
 
 
-@public
+@public()
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
     """Keep the entries where ``mask`` is true.
 
@@ -166,35 +146,42 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     return call.read(input, found.unbind(1), first, 0)
 
 
-def _checked(
-    op: str, input: Tensor, indices: TensorLike, out_of_range: str, fill_value: Number
-) -> tuple[Tensor, Any]:
+def _convert(given: Sequence[Any], op: str, *_: object) -> tuple[Tensor, Tensor]:
+    input, indices = given
     arguments.check_dense(op, "input", input)
-    arguments.check_choice(op, "out_of_range", out_of_range, bounds.READ_POLICIES)
-    index = arguments.positions(op, "indices", indices)
-    return index, arguments.number(op, "fill_value", fill_value, input.dtype)
+    return input, arguments.positions(op, "indices", indices)
 
 
-def _gather(
-    op: str,
-    input: Tensor,
-    indices: TensorLike,
-    dim: Any,
-    batch_dims: Any,
-    policy: str,
-    fill_value: Number,
-    ignored: Any,
-) -> Tensor:
-    index, fill = _checked(op, input, indices, policy, fill_value)
-    if dim is not None:
-        dim = arguments.integer(op, "dim", dim)
-    if ignored is not None:
-        ignored = arguments.ignored(op, ignored)
-    plan = make_plan(op, input, index, dim, arguments.integer(op, "batch_dims", batch_dims))
-    if plan.route == "traced" and (sharded.is_sharded(input) or sharded.is_sharded(index)):
-        return sharded.by_rows(
-            lambda x, i: _gather(op, x, i, dim, batch_dims, policy, fill, ignored),
-            (input, index),
-            batched=plan.batch_dims > 0,
+def _steps(plan: Plan, index: Tensor, policy: str, fill_value: Number) -> Callable[..., Tensor]:
+    arguments.check_choice(plan.op, "out_of_range", policy, bounds.READ_POLICIES)
+    plan.policy, plan.fill = policy, arguments.number(plan.op, "fill_value", fill_value, plan.dtype)
+    return call.gather_steps(plan, index.device)
+
+
+@partial(steps.cached, convert=_convert)
+def _gather(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index), (dim, batch_dims, policy, fill_value, ignore_index) = given, options
+    plan = make_plan(op, describe(input, None, index), index.shape, dim, batch_dims)
+    plan.ignored = arguments.ignored(op, ignore_index)
+    return _steps(plan, index, policy, fill_value)
+
+
+@partial(steps.cached, convert=_convert)
+def _gather_nd(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index), (batch_dims, policy, fill_value) = given, options
+    if index.ndim == 0:
+        raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
+    count, depth = count_batch_dims(op, batch_dims, index.shape, index.ndim - 1), index.shape[-1]
+    if count + depth > input.ndim:
+        raise ValueError(
+            f"{op}: indices {tuple(index.shape)} hold {depth} coordinates after {count} batch "
+            f"dims, but input {tuple(input.shape)} has only {input.ndim} dims. "
+            "Put the coordinates in the last dim of indices."
         )
-    return call.gather(op, input, index, plan, policy, fill, ignored)
+    if depth == 0:  # no coordinates select the whole row
+        own, shape = (op, count, policy, fill_value), (*index.shape[:-1], 1)
+        return lambda given: _gather_nd(
+            (given[0].unsqueeze(count), given[1].new_zeros(shape)), *own
+        )
+    plan = make_plan(op, describe(input, None, index), index.shape[:-1], count, count, depth)
+    return _steps(replace(plan, columns=True), index, policy, fill_value)

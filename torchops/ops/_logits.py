@@ -1,11 +1,11 @@
 """Log-probabilities of labels, straight from logits."""
 
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, runtime, sharded, tensors
+from torchops._core import arguments, bounds, masks, results, runtime, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public
 from torchops._core.shapes import Shape
@@ -14,46 +14,8 @@ from torchops._reduce import scoring
 from torchops._reduce.labels import Rows, Wanted
 
 
-@overload
-def gathering_log_softmax(
-    logits: Tensor,
-    labels: TensorLike,
-    mask: TensorLike | None = None,
-    *,
-    ignore_index: Integer | None = None,
-    temperature: float = 1.0,
-    dtype: torch.dtype | None = None,
-    return_entropy: Literal[False] = False,
-) -> Tensor: ...
-
-
-@overload
-def gathering_log_softmax(
-    logits: Tensor,
-    labels: TensorLike,
-    mask: TensorLike | None = None,
-    *,
-    ignore_index: Integer | None = None,
-    temperature: float = 1.0,
-    dtype: torch.dtype | None = None,
-    return_entropy: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
-
-
-@overload
-def gathering_log_softmax(
-    logits: Tensor,
-    labels: TensorLike,
-    mask: TensorLike | None = None,
-    *,
-    ignore_index: Integer | None = None,
-    temperature: float = 1.0,
-    dtype: torch.dtype | None = None,
-    return_entropy: bool,
-) -> Tensor | tuple[Tensor, Tensor]: ...
-
-
-@public
+@results.with_entropy
+@public()
 def gathering_log_softmax(
     logits: Tensor,
     labels: TensorLike,
@@ -92,7 +54,6 @@ def gathering_log_softmax(
     """
     op = "gathering_log_softmax"
     arguments.check_dense(op, "logits", logits)
-    sharded.refuse(op, logits)
     types = dtypes.of_scores(op, logits, dtypes.or_float32(logits, dtype), "logits")
     scale = arguments.real(op, "temperature", temperature)
     if not 0 < scale < torch.inf:
@@ -105,17 +66,17 @@ def gathering_log_softmax(
     if logits.shape[-1] == 0:  # no label is live, and one more logit makes this case ordinary
         logits = tensors.with_spare(logits, (logits.ndim - 1,))
     rows = None if live is None else live if live.shape[-1] == 1 else live.any(-1, True)
-    info = torch.finfo(types[1])
+    info = torch.finfo(types.acc)
     scale = min(max(scale, info.tiny * info.eps), info.max)
-    divisor = None if scale == 1 else logits.new_full([1] * logits.ndim, scale, dtype=types[1])
-    found = scoring.score(Rows(logits, index, rows, divisor), Wanted(types[1], return_entropy))
+    divisor = None if scale == 1 else logits.new_full([1] * logits.ndim, scale, dtype=types.acc)
+    found = scoring.score(Rows(logits, index, rows, divisor), Wanted(types.acc, return_entropy))
     assert found.log_probs is not None
     log_probs = found.log_probs if live is None else torch.where(live, found.log_probs, 0)
-    log_probs = tensors.to(log_probs, types[0]).reshape(shape)
+    log_probs = tensors.to(log_probs, types.result).reshape(shape)
     if found.entropy is None:
         return log_probs
     entropy = found.entropy.clone() if rows is None else torch.where(rows, found.entropy, 0)
-    return log_probs, tensors.to(entropy, types[0]).squeeze(-1)
+    return log_probs, tensors.to(entropy, types.result).squeeze(-1)
 
 
 def _with_shape(op: str, name: str, given: Tensor, logits: Shape, several: bool) -> Tensor:
@@ -147,8 +108,8 @@ def _live_labels(
         device = index.device if keep.is_cpu else logits.device  # the host checks what it can
         index = arguments.on_device(op, "labels", index, device)
         live = masks.boolean(op, keep, device).unsqueeze(-1)
-    if ignored is not None:
-        live = bounds.both(live, index != arguments.ignored(op, ignored))
+    if (skipped := arguments.ignored(op, ignored)) is not None:
+        live = bounds.both(live, index != skipped)
     if index.shape[-1] == 0:
         live = torch.zeros_like(index, dtype=torch.bool)
 
@@ -162,8 +123,8 @@ def _live_labels(
 
     summary = f"{op}: a label is out of range. To skip it, pass ignore_index or a mask."
     if size == 0:
-        skipped = torch.zeros_like(index, dtype=torch.bool) if live is None else ~live
-        bounds.require(skipped.expand_as(index), summary, complaint)
+        dropped = torch.zeros_like(index, dtype=torch.bool) if live is None else ~live
+        bounds.require(dropped.expand_as(index), summary, complaint)
     index = index if live is None else torch.where(live, index, 0)
     index = bounds.require_range(index, runtime.longest([size - 1, 0]), summary, complaint)
     live = None if live is None else arguments.on_device(op, "mask", live, logits.device)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks, sharded
+from torchops._core import arguments, masks
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
 from torchops._groups import jagged
@@ -14,7 +14,7 @@ from torchops._groups.segments import Segments
 from torchops._padding import packing
 
 
-@public
+@public()
 def pack_padded(
     batch: Tensor,
     mask: TensorLike | None = None,
@@ -83,7 +83,7 @@ def _unpad(
     return values, segmenting.on_device(op, given, batch.device)
 
 
-@public
+@public()
 def pad_packed(
     values: Tensor,
     segments: Segments | TensorLike | None = None,
@@ -151,7 +151,7 @@ def pad_packed(
     return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
 
 
-@public
+@public()
 def repad(
     batch: Tensor,
     mask: TensorLike,
@@ -180,7 +180,6 @@ def repad(
     """
     op = "repad"
     rows, length = _checked_batch(op, batch)
-    sharded.refuse(op, batch)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, batch.dtype)
     width = length if size is None else arguments.size(op, "size", size)

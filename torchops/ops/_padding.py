@@ -15,7 +15,7 @@ from torchops._padding import kernels, packing, portable
 from torchops._padding.plan import make_plan
 
 
-@public
+@public()
 def sequence_mask(
     lengths: TensorLike, size: Integer | None = None, *, side: Literal["right", "left"] = "right"
 ) -> Tensor:
@@ -47,7 +47,7 @@ def sequence_mask(
     return steps < ends if side == "right" else steps >= width - ends
 
 
-@public
+@public()
 def stack_padded(
     elements: Iterable[TensorLike],
     dim: Integers = 0,
@@ -94,7 +94,7 @@ def stack_padded(
     return kernels.STACK.run(plan, checked, mask, plan), mask
 
 
-@public
+@public()
 def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[Tensor]:
     """Take a padded batch apart: the inverse of :func:`stack_padded`.
 

@@ -1,74 +1,22 @@
 """Pools that pick one kept position of each row: an extreme, the first or the last."""
 
 from functools import partial
-from typing import Any, Literal, Protocol, overload
 
 from torch import Tensor
 
-from torchops._core import arguments, runtime
+from torchops._core import arguments, results, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
-from torchops._groups.pooling import Answer, Empty, Pool, pool
+from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection
+from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 
-class _Picking(Protocol):
-    @overload
-    def __call__(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        dim: Integers | None = None,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        indices: TensorLike | None = None,
-        keepdim: bool = False,
-        empty: Empty = 0,
-        return_indices: Literal[False] = False,
-    ) -> Tensor: ...
-
-    @overload
-    def __call__(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        dim: Integers | None = None,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        indices: TensorLike | None = None,
-        keepdim: bool = False,
-        empty: Empty = 0,
-        return_indices: Literal[True],
-    ) -> ValuesIndices: ...
-
-    @overload
-    def __call__(
-        self,
-        input: Tensor,
-        mask: TensorLike | None = None,
-        *,
-        dim: Integers | None = None,
-        lengths: TensorLike | None = None,
-        segments: Segments | TensorLike | None = None,
-        indices: TensorLike | None = None,
-        keepdim: bool = False,
-        empty: Empty = 0,
-        return_indices: bool,
-    ) -> Tensor | ValuesIndices: ...
-
-
-def _typed_by_return_indices(function: Any) -> _Picking:
-    return function
-
-
-@_typed_by_return_indices
-@public
+@results.with_indices
+@public(sharding.pool)
 def global_max_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -94,12 +42,12 @@ def global_max_pool(
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
         tensor([-3.])
     """
-    selection = Selection(mask, dim, lengths, segments, None, indices)
-    return _pick("global_max_pool", "max", input, selection, keepdim, empty, return_indices)
+    given = input, mask, lengths, segments, None, indices
+    return _POOLS["max"](given, dim, keepdim, empty, return_indices)
 
 
-@_typed_by_return_indices
-@public
+@results.with_indices
+@public(sharding.pool)
 def global_min_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -125,12 +73,12 @@ def global_min_pool(
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
         tensor([-5.])
     """
-    selection = Selection(mask, dim, lengths, segments, None, indices)
-    return _pick("global_min_pool", "min", input, selection, keepdim, empty, return_indices)
+    given = input, mask, lengths, segments, None, indices
+    return _POOLS["min"](given, dim, keepdim, empty, return_indices)
 
 
-@_typed_by_return_indices
-@public
+@results.with_indices
+@public(sharding.pool)
 def global_first_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -154,12 +102,12 @@ def global_first_pool(
         >>> torchops.global_first_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([5, 1])
     """
-    selection = Selection(mask, dim, lengths, segments, None, indices)
-    return _pick("global_first_pool", "first", input, selection, keepdim, empty, return_indices)
+    given = input, mask, lengths, segments, None, indices
+    return _POOLS["first"](given, dim, keepdim, empty, return_indices)
 
 
-@_typed_by_return_indices
-@public
+@results.with_indices
+@public(sharding.pool)
 def global_last_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -183,33 +131,29 @@ def global_last_pool(
         >>> torchops.global_last_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([6, 2])
     """
-    selection = Selection(mask, dim, lengths, segments, None, indices)
-    return _pick("global_last_pool", "last", input, selection, keepdim, empty, return_indices)
+    given = input, mask, lengths, segments, None, indices
+    return _POOLS["last"](given, dim, keepdim, empty, return_indices)
 
 
-def _pick(
-    op: str,
-    which: str,
-    input: Tensor,
-    selection: Selection,
-    keepdim: bool,
-    empty: Empty,
-    wanted: bool,
-) -> Any:
-    types, statistic, how = dtypes.of_pick(op, input), _end, ""
-    arguments.flag(op, "return_indices", wanted)
-    if which in ("max", "min"):
+def _request(which: str, op: str, input: Tensor, weighted: bool, wanted: bool) -> Request:
+    types, ordered = dtypes.of_pick(op, input), which in ("max", "min")
+    if ordered:
         arguments.check_comparable(op, input.dtype)
-        statistic, how = _extreme, "" if wanted else f"a{which}"
-    request = Pool(op, partial(statistic, which, wanted), types, keepdim, empty, wanted, True, how)
-    return pool(request, input, selection)
+    statistic = partial(_extreme if ordered else _end, which, wanted)
+    return Request(statistic, types, which, arguments.flag(op, "return_indices", wanted))
+
+
+_POOLS = {
+    which: pool(f"global_{which}_pool")(partial(_request, which))
+    for which in ("max", "min", "first", "last")
+}
 
 
 def _extreme(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -> Answer:
     if not (wanted or (input.is_floating_point() and runtime.may_need_grad(input))):
-        values = groups.reduce(input.detach() if input.requires_grad else input, f"a{which}")
+        values = groups.reduce(input.detach(), "amax" if which == "max" else "amin")
         return values, groups.nonempty(), None
-    position = groups.reduce(input.detach(), f"arg{which}")
+    position = groups.reduce(input.detach(), "argmax" if which == "max" else "argmin")
     return (
         groups.pick(input, position),
         groups.nonempty(),
@@ -218,8 +162,6 @@ def _extreme(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -
 
 
 def _end(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -> Answer:
-    if not wanted and (values := groups.tuned(which, input)) is not None:
-        return values, None, None
     position, valid = groups.end(last=which == "last")
     values = groups.pick(input, position)
     return values, valid, groups.locate(position).expand(values.shape).clone() if wanted else None

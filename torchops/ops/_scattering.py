@@ -1,18 +1,21 @@
 """Writing entries of each row by index."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds
+from torchops._core import arguments, bounds, steps
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import WritePolicy
+from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
 from torchops._gather.plan import check_updates, make_plan
 
 
-@public
+@public()
 def batch_scattering(
     input: Tensor,
     indices: TensorLike,
@@ -51,13 +54,11 @@ def batch_scattering(
         >>> torchops.batch_scattering(x, [[1, 1]], updates, reduce="sum")
         tensor([[ 0., 11.,  0.]])
     """
-    op = "batch_scattering"
-    return _scatter(
-        op, input, indices, updates, dim, batch_dims, reduce, out_of_range, ignore_index, False
-    )
+    options = dim, batch_dims, reduce, out_of_range, ignore_index, isinstance(updates, Tensor)
+    return _scatter((input, indices, updates), "batch_scattering", *options)
 
 
-@public
+@public()
 def batch_scattering_(
     input: Tensor,
     indices: TensorLike,
@@ -79,25 +80,23 @@ def batch_scattering_(
         >>> torchops.batch_scattering_(cache, [2, -1], new, batch_dims=0, ignore_index=-1)
         tensor([0., 0., 7., 0.])
     """
-    op = "batch_scattering_"
-    return _scatter(
-        op, input, indices, updates, dim, batch_dims, reduce, out_of_range, ignore_index, True
-    )
+    options = dim, batch_dims, reduce, out_of_range, ignore_index, isinstance(updates, Tensor)
+    return _scatter((input, indices, updates), "batch_scattering_", *options)
 
 
-def _scatter(
-    op: str,
-    input: Tensor,
-    indices: TensorLike,
-    updates: Tensor | Number,
-    dim: Integer | None,
-    batch_dims: Integer,
-    reduce: str | None,
-    policy: str,
-    ignored: Integer | None,
-    in_place: bool,
-) -> Tensor:
+def _convert(given: Sequence[Any], op: str, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    input, indices, updates = given
     arguments.check_dense(op, "input", input)
+    if not isinstance(updates, Tensor):
+        updates = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
+    arguments.check_like(op, "updates", updates, "input", input)
+    return input, arguments.positions(op, "indices", indices), updates
+
+
+@partial(steps.cached, convert=_convert)
+def _scatter(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index, updates), in_place = given, op.endswith("_")
+    dim, batch_dims, reduce, policy, ignore_index, shaped = options
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     arguments.check_choice(op, "reduce", reduce, (None, "sum", "amax", "amin"))
     if reduce == "sum":
@@ -106,16 +105,8 @@ def _scatter(
         arguments.check_comparable(op, input.dtype)
     if in_place:
         arguments.check_writable(op, "input", input)
-    index = arguments.positions(op, "indices", indices)
-    if isinstance(updates, Tensor):
-        arguments.check_like(op, "updates", updates, "input", input)
-        values = updates
-    else:
-        values = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
-    skipped = None if ignored is None else arguments.ignored(op, ignored)
-    given = None if dim is None else arguments.integer(op, "dim", dim)
-    count = arguments.integer(op, "batch_dims", batch_dims)
-    plan = make_plan(op, input, index, given, count, updates=values)
-    if isinstance(updates, Tensor):
-        check_updates(op, values.shape, plan)
-    return call.scatter(op, input, index, values, plan, reduce, policy, skipped, in_place)
+    plan = make_plan(op, describe(input, updates, index), index.shape, dim, batch_dims)
+    plan.policy, plan.ignored = policy, arguments.ignored(op, ignore_index)
+    if shaped:
+        check_updates(op, updates.shape, plan)
+    return partial(call.scatter, plan, reduce, in_place)

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, tensors
+from torchops._core import arguments, runtime, tensors
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
+from torchops._reduce.groups import Groups
 
 # A graph that leaves PyTorch cannot be recorded again for a longer input, so it serves up to this.
 _LONGEST_EXPORTED = 2**32
 
 
-@public
+@public()
 def masked_cumsum(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -56,23 +56,23 @@ def masked_cumsum(
     factor = arguments.real(op, "discount", discount)
     if not 0 <= factor <= 1:
         raise ValueError(f"{op}: discount is {factor}, but must be within 0..1, such as 0.99.")
-    if factor < 1 and types[1] == torch.int64:
+    if factor < 1 and types.acc == torch.int64:
         raise TypeError(
             f"{op}: discount is {factor}, but integers take none. Convert input with .float(), or "
             "pass dtype=torch.float32."
         )
     arguments.flag(op, "reverse", reverse)
-    selection = along_one_dim(op, input, Selection(mask, dim, lengths, segments))
+    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
     groups, input = make_elementwise_groups(op, input, selection, types)
     if 0 in input.shape:
-        return input.to(types[0], copy=True)
+        return input.to(types.result, copy=True)
 
-    values, (along,) = tensors.to(groups.fill(input), types[1]), groups.plan.dims
+    values, (along,) = tensors.to(groups.fill(input), types.acc), groups.plan.dims
     if factor >= 1 and segments is None:  # padding is 0, so the holes need no care
         sums = values.flip(along).cumsum(along).flip(along) if reverse else values.cumsum(along)
     else:
         sums = _by_doubling(groups, values, factor, reverse)
-    return groups.fill(sums.to(types[0], copy=sums is input))
+    return groups.fill(sums.to(types.result, copy=sums is input))
 
 
 def _by_doubling(groups: Groups, values: Tensor, discount: float, reverse: bool) -> Tensor:
@@ -109,7 +109,7 @@ def _reaches(groups: Groups, distance: int) -> bool:
     return distance < size
 
 
-@public
+@public()
 def masked_shift(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -137,13 +137,13 @@ def masked_shift(
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
     distance = arguments.integer(op, "by", by)
     arguments.number(op, "by", 2 * distance, torch.int64)
-    selection = along_one_dim(op, input, Selection(mask, dim, lengths, segments))
+    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
     groups, input = make_elementwise_groups(op, input, selection, dtypes.of_pick(op, input))
     if 0 in input.shape:
         return input.clone()
 
     (along,), (sequence, places, slots), kept = groups.plan.dims, groups.order(), groups.mask()
-    if sequence is None:
+    if sequence is None or places is None:
         moved = tensors.shifted(input, distance, along, fill)
     else:
         sources = tensors.shifted(sequence, distance, along, 0).gather(along, places)
@@ -157,4 +157,4 @@ def masked_shift(
     else:
         return moved
     linked = linked if places is None else linked.gather(along, places)
-    return groups.where(bounds.both(kept, linked), moved, fill)
+    return groups.where(linked if kept is None else kept & linked, moved, fill)

@@ -1,25 +1,26 @@
 """Softmax over the kept positions of each row or segment, its normaliser and its entropy."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, runtime, tensors
-from torchops._core.arguments import Integers, Number, TensorLike
+from torchops._core.arguments import Integers, Number, Scalar, TensorLike
 from torchops._core.dtypes import EXP_UNDERFLOW
+from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
-from torchops._groups.pooling import Answer, Empty, Pool, pool
+from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
+from torchops._reduce import softmax
+from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import Terms
+from torchops._sharding import groups as sharding
 
 EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
-@public
+@public()
 def masked_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -55,7 +56,7 @@ def masked_softmax(
     )
 
 
-@public
+@public()
 def masked_log_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -80,22 +81,22 @@ def masked_log_softmax(
 
 
 def _softmax(
-    op: str, input: Tensor, selection: Selection, dtype: Any, log: bool, fill: Any
+    op: str, input: Tensor, selection: Selection, dtype: torch.dtype | None, log: bool, fill: Number
 ) -> Tensor:
     arguments.check_dense(op, "input", input)
     types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
-    fill = arguments.number(op, "fill_value", fill, types[0])
+    fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
     groups, input = make_elementwise_groups(op, input, selection, types)
     if 0 in input.shape:
-        return input.to(types[0], copy=True)
-    result = groups.tuned("log_softmax" if log else "softmax", input, fill)
-    if result is not None:
-        return result
+        return input.to(types.result, copy=True)
+    return _SOFTMAX.run(groups.plan, groups, input, log, fill)
 
+
+def _by_sums(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Tensor:
     # A group of nothing but -inf counts as padding. One with +inf is NaN throughout, as in PyTorch.
-    peak = tensors.to(groups.reduce(input.detach(), "amax"), types[1])
+    peak = tensors.to(groups.reduce(input.detach(), "amax"), groups.plan.acc_dtype)
     live = peak != -torch.inf
     scores = groups.fill(input - groups.broadcast(torch.where(live, peak, 0)), -torch.inf)
     terms = scores.exp()
@@ -106,10 +107,22 @@ def _softmax(
         result = terms * groups.broadcast(total.reciprocal())
     if log or runtime.may_need_grad(result):  # otherwise such a group has its zeros already
         groups = groups.only(live)
-    return groups.fill(tensors.to(result, types[0]), fill)
+    return groups.fill(tensors.to(result, groups.plan.result_dtype), fill)
 
 
-@public
+_SOFTMAX: Table[Plan] = Table(
+    "softmax",
+    Kernel(
+        "fused_softmax",
+        softmax.softmax,
+        ("cpu", "eager"),
+        can=lambda plan: len(plan.dims) == 1 and not (plan.segmented or plan.across),
+    ),
+    portable=_by_sums,
+)
+
+
+@public(sharding.pool)
 def global_logsumexp_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -133,10 +146,11 @@ def global_logsumexp_pool(
         >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
         tensor([500.6931])
     """
-    op = "global_logsumexp_pool"
-    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
-    request = Pool(op, _log_sum_exp, types, keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
+    given, dtype = (
+        (input, mask, lengths, segments, None, indices),
+        dtypes.under_autocast(input, dtype),
+    )
+    return _log_sum_exp_pool(given, dim, keepdim, empty, dtype)
 
 
 def _peak(groups: Groups, input: Tensor) -> Tensor:
@@ -154,7 +168,12 @@ def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
     return ((total + dead).log() + peak).masked_fill(dead, -torch.inf), groups.nonempty(), None
 
 
-@public
+@pool("global_logsumexp_pool")
+def _log_sum_exp_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
+    return Request(_log_sum_exp, dtypes.of_scores(op, input, dtype))
+
+
+@public(sharding.pool)
 def masked_entropy(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -175,11 +194,14 @@ def masked_entropy(
         >>> torchops.masked_entropy(torch.tensor([1.0, 0.0, -torch.inf]))
         tensor(0.5822)
     """
-    op = "masked_entropy"
-    types = dtypes.of_scores(op, input, dtypes.or_float32(input, dtype))
-    request = Pool(op, _entropy, types, keepdim, 0)
-    last = dim is None and segments is None and not input.is_nested
-    return pool(request, input, Selection(mask, -1 if last else dim, lengths, segments))
+    last = dim is None and segments is None and not getattr(input, "is_nested", False)
+    given = input, mask, lengths, segments, None, None
+    return _entropy_pool(given, -1 if last else dim, keepdim, 0, dtype)
+
+
+@pool("masked_entropy")
+def _entropy_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
+    return Request(_entropy, dtypes.of_scores(op, input, dtypes.or_float32(input, dtype)))
 
 
 def _times_exp(deviations: Tensor, out: Tensor | None = None) -> Tensor:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, sharded, tensors
+from torchops._core import arguments, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
 from torchops._groups.moments import ROOT_UNITS, Moments, divisors, measure, root
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.gradients import Rule
+from torchops._reduce.groups import Groups
 
 
-@public
+@public()
 def masked_standardize(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -54,7 +54,6 @@ def masked_standardize(
     """
     op = "masked_standardize"
     arguments.check_dense(op, "input", input)
-    sharded.refuse(op, input)
     types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
     lost = arguments.real(op, "correction", correction)
     eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
@@ -62,14 +61,14 @@ def masked_standardize(
         op, input, Selection(mask, dim, lengths, segments), types
     )
     if 0 in input.shape:
-        return input.to(types[0], copy=True)
+        return input.to(types.result, copy=True)
 
     valid, mass, divisor = divisors(groups, None, lost)
     forward = partial(_standardized, mass, divisor, eps, std_eps)
 
     def reference(groups: Groups, x: Tensor) -> Tensor:
         # Converted once, so that the parts of its gradient are added before they are rounded.
-        return forward(groups, tensors.to(x, types[1]), plain=True)[0]
+        return forward(groups, tensors.to(x, types.acc), plain=True)[0]
 
     return Rule(reference, forward, _gradient).apply(
         groups if valid is None else groups.only(valid), input

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, tensors
+from torchops._core import bounds, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
-from torchops._groups.pooling import Answer, Empty, Pool, or_one, pool
+from torchops._groups.pooling import Answer, Empty, Request, or_one, pool
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection
 from torchops._reduce.gradients import Rule
+from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 
-@public
+@public(sharding.pool)
 def global_avg_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -64,10 +64,13 @@ def global_avg_pool(
         >>> torchops.global_avg_pool(x, dim=1, lengths=[0, 2], empty=-1)
         tensor([-1.0000,  4.5000])
     """
-    op = "global_avg_pool"
-    types = dtypes.of_sum(op, input, dtype, fractional=True)
-    request = Pool(op, _mean, types, keepdim, empty, lazy=True, how="mean")
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
+    given = input, mask, lengths, segments, weights, indices
+    return _average_pool(given, dim, keepdim, empty, dtype)
+
+
+@pool("global_avg_pool")
+def _average_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
+    return Request(_mean, dtypes.of_sum(op, input, dtype, fractional=True), "mean")
 
 
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -79,7 +82,7 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     return groups.only(valid).reduce(input, "sum", weights) / or_one(mass, valid), valid, None
 
 
-@public
+@public(sharding.pool)
 def global_sum_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -104,17 +107,20 @@ def global_sum_pool(
         >>> torchops.global_sum_pool(torch.tensor([[1, 2, 4]]), dim=1, lengths=[2])
         tensor([3])
     """
-    op = "global_sum_pool"
-    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), weights is not None)
-    request = Pool(op, _sum, types, keepdim, empty, lazy=True, how="sum")
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
+    given = input, mask, lengths, segments, weights, indices
+    return _sum_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype))
+
+
+@pool("global_sum_pool")
+def _sum_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
+    return Request(_sum, dtypes.of_sum(op, input, dtype, fractional=weighted), "sum")
 
 
 def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     return groups.reduce(input, "sum", weights, groups.plan.result_dtype == input.dtype), None, None
 
 
-@public
+@public(sharding.pool)
 def global_prod_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -137,10 +143,13 @@ def global_prod_pool(
         >>> torchops.global_prod_pool(torch.tensor([2, 3, 5]), segments=[0, 0, 2])
         tensor([6, 1, 5])
     """
-    op = "global_prod_pool"
-    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), fractional=False)
-    request = Pool(op, _product, types, keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, None, indices))
+    given = input, mask, lengths, segments, None, indices
+    return _product_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype))
+
+
+@pool("global_prod_pool")
+def _product_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
+    return Request(_product, dtypes.of_sum(op, input, dtype, fractional=False))
 
 
 def _product(groups: Groups, input: Tensor, _: None) -> Answer:
@@ -159,7 +168,7 @@ def _factors(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Ten
 def _product_gradient(groups: Groups, input: Tensor, grad: Tensor, total: Tensor) -> Tensor:
     """The product of the other values. PyTorch's own synchronises a GPU to look for zeros."""
     slope = grad * total.conj()
-    if runtime.is_readable(total) and bounds.is_known_true(total / total == 1):
+    if bounds.is_known_ordinary(total):
         return groups.fill(tensors.to(groups.broadcast(slope) / input.conj(), input.dtype))
     divisor = input.nan_to_num(1, 1, -1) + (input == 0)
     special = divisor != input

@@ -10,11 +10,11 @@ from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups import dtypes
-from torchops._groups.plan import Plan
 from torchops._groups.pooling import Empty, checked_empty, refuse_empty_rows
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_groups
 from torchops._reduce import topk
+from torchops._reduce.groups import Plan
 
 # Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
 _MIN_TOPK_NUMEL = 2**12
@@ -26,7 +26,7 @@ def _topk_can(plan: Plan) -> bool:
     size, traced = plan.shape[plan.dims[0]], plan.route == "traced"
     if runtime.is_exporting() or runtime.is_jit_tracing() or not (traced or size < 2**29):
         return False
-    return plan.segments is None and 0 not in plan.shape
+    return not plan.segmented and 0 not in plan.shape
 
 
 def _topk_pays(plan: Plan) -> bool:
@@ -44,7 +44,7 @@ _TOPK: Table[Plan] = Table(
 )
 
 
-@public
+@public()
 def masked_topk(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -87,7 +87,7 @@ def masked_topk(
     count, largest = arguments.size(op, "k", k), arguments.flag(op, "largest", largest)
     worst = identity("max" if largest else "min", input.dtype)
     fill = worst if empty is None else checked_empty(op, empty, input.dtype)
-    selection = along_one_dim(op, input, Selection(mask, dim, lengths, segments))
+    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
     groups, input, _ = make_groups(op, input, selection, dtypes.of_pick(op, input))
     (along,), reduced = groups.plan.dims, groups.plan.reduced
     shape = [*reduced[: along + (segments is not None)], count, *reduced[along + 1 :]]

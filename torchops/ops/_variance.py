@@ -9,14 +9,14 @@ from torchops._core import arguments
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.groups import Groups
 from torchops._groups.moments import ROOT_UNITS, SQUARE_UNITS, divisors, measure, root
-from torchops._groups.pooling import Answer, Empty, Pool, pool
+from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection
+from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 
-@public
+@public(sharding.pool)
 def global_var_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -43,13 +43,11 @@ def global_var_pool(
         >>> torchops.global_var_pool(x, dim=1, lengths=[2], correction=1)
         tensor([2.])
     """
-    op = "global_var_pool"
-    statistic = partial(_spread, False, arguments.real(op, "correction", correction))
-    request = Pool(op, statistic, dtypes.of_variance(op, input, dtype), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
+    given = input, mask, lengths, segments, weights, indices
+    return _variance_pool(given, dim, keepdim, empty, dtype, correction, False)
 
 
-@public
+@public(sharding.pool)
 def global_std_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -73,10 +71,19 @@ def global_std_pool(
         >>> torchops.global_std_pool(torch.tensor([[1.0, 3.0], [2.0, 2.0]]), dim=1)
         tensor([1., 0.])
     """
-    op = "global_std_pool"
-    statistic = partial(_spread, True, arguments.real(op, "correction", correction))
-    request = Pool(op, statistic, dtypes.of_variance(op, input, dtype), keepdim, empty)
-    return pool(request, input, Selection(mask, dim, lengths, segments, weights, indices))
+    given = input, mask, lengths, segments, weights, indices
+    return _deviation_pool(given, dim, keepdim, empty, dtype, correction, True)
+
+
+def _request(
+    op: str, input: Tensor, _: bool, dtype: torch.dtype | None, correction: float, rooted: bool
+) -> Request:
+    statistic = partial(_spread, rooted, arguments.real(op, "correction", correction))
+    return Request(statistic, dtypes.of_variance(op, input, dtype))
+
+
+_variance_pool = pool("global_var_pool")(_request)
+_deviation_pool = pool("global_std_pool")(_request)
 
 
 def _spread(

@@ -1,16 +1,21 @@
 """Reading and writing a window that starts at a different place in each row."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
-from torchops._core import arguments, bounds, sharded
+from torchops._core import arguments, bounds, steps
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.bounds import ReadPolicy, WritePolicy
 from torchops._core.public import public
+from torchops._sharding import indexing as sharding
 from torchops._slices import call
 from torchops._slices.plan import make_plan
 
 
-@public
+@public(sharding.by_rows)
 def batch_slice(
     input: Tensor,
     starts: TensorLike,
@@ -48,25 +53,10 @@ def batch_slice(
         tensor([[ 0, 10],
                 [60,  0]])
     """
-    op = "batch_slice"
-    arguments.check_dense(op, "input", input)
-    arguments.check_choice(op, "out_of_range", out_of_range, bounds.READ_POLICIES)
-    fill = arguments.number(op, "fill_value", fill_value, input.dtype)
-    given = arguments.positions(op, "starts", starts)
-    ends = None if lengths is None else arguments.positions(op, "lengths", lengths)
-    if sharded.is_sharded(input):
-        return sharded.by_rows(
-            lambda x, s, n=None: batch_slice(
-                x, s, size, dim, out_of_range=out_of_range, fill_value=fill, lengths=n
-            ),
-            (input, given) if ends is None else (input, given, ends),
-            batched=True,
-        )
-    plan = make_plan(op, input, given, dim, out_of_range, size=size)
-    return call.read(op, input, given, ends, plan, out_of_range, fill)
+    return _read((input, starts, lengths, None), "batch_slice", size, dim, out_of_range, fill_value)
 
 
-@public
+@public()
 def batch_slice_update(
     input: Tensor,
     starts: TensorLike,
@@ -97,10 +87,10 @@ def batch_slice_update(
         tensor([[1, 2, 0],
                 [4, 0, 3]])
     """
-    return _update("batch_slice_update", input, starts, updates, dim, out_of_range, lengths, False)
+    return _write((input, starts, lengths, updates), "batch_slice_update", dim, out_of_range)
 
 
-@public
+@public()
 def batch_slice_update_(
     input: Tensor,
     starts: TensorLike,
@@ -121,25 +111,29 @@ def batch_slice_update_(
         tensor([[7., 0., 0.],
                 [0., 0., 8.]])
     """
-    return _update("batch_slice_update_", input, starts, updates, dim, out_of_range, lengths, True)
+    return _write((input, starts, lengths, updates), "batch_slice_update_", dim, out_of_range)
 
 
-def _update(
-    op: str,
-    input: Tensor,
-    starts: TensorLike,
-    updates: Tensor,
-    dim: Integers,
-    policy: str,
-    lengths: TensorLike | None,
-    in_place: bool,
-) -> Tensor:
+def _convert(given: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
+    input, starts, lengths, updates = given
     arguments.check_dense(op, "input", input)
-    arguments.check_like(op, "updates", updates, "input", input)
+    if op != "batch_slice":
+        arguments.check_like(op, "updates", updates, "input", input)
+    ends = None if lengths is None else arguments.positions(op, "lengths", lengths)
+    return [input, arguments.positions(op, "starts", starts), ends, updates]
+
+
+@partial(steps.cached, convert=_convert)
+def _read(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    size, dim, policy, fill_value = options
+    arguments.check_choice(op, "out_of_range", policy, bounds.READ_POLICIES)
+    fill = arguments.number(op, "fill_value", fill_value, given[0].dtype)
+    return partial(call.read, make_plan(op, given, dim, size, policy), fill)
+
+
+@partial(steps.cached, convert=_convert)
+def _write(given: Sequence[Tensor], op: str, dim: Integers, policy: str) -> Callable[..., Tensor]:
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
-    if in_place:
-        arguments.check_writable(op, "input", input)
-    given = arguments.positions(op, "starts", starts)
-    counts = None if lengths is None else arguments.positions(op, "lengths", lengths)
-    plan = make_plan(op, input, given, dim, policy, updates=updates, ragged=counts is not None)
-    return call.write(op, input, given, updates, counts, plan, policy, in_place)
+    if op.endswith("_"):
+        arguments.check_writable(op, "input", given[0])
+    return partial(call.write, make_plan(op, given, dim, None, policy), op.endswith("_"))

@@ -1,0 +1,192 @@
+"""The few operations that every statistic and kernel is made of, whatever groups the positions."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchops._core import bounds, dtypes, kernels, runtime, shapes
+from torchops._core.arguments import Scalar
+from torchops._core.shapes import Dims, Shape
+from torchops._reduce.job import How, Job, Terms
+
+
+@dataclass(kw_only=True)
+class Plan(kernels.Plan):
+    """``shape`` is the input's once it has broadcast with the segments' batch dims."""
+
+    op: str
+    result_dtype: torch.dtype
+    acc_dtype: torch.dtype  # in which values are added up
+    dims: Dims  # ascending
+    reduced: list[int]  # a pool's shape, with the pooled dims kept
+    mask: Shape | None = None  # of the input's rank
+    weights: Shape | None = None
+    weights_dtype: torch.dtype | None = None  # as they were given
+    segmented: bool = False
+    across: bool = False  # whether other ranks have positions too
+    lazy: bool = False  # whether the op only reduces and picks, and so needs no gathered tensor
+    keepdim: bool = False
+    jobs: dict[Hashable, Job] = field(default_factory=dict)
+
+
+class Order(NamedTuple):
+    """One grouped dim, rearranged so that each group's kept positions lie side by side."""
+
+    sequence: Tensor | None  # the position at each place, or None if they lie so already
+    places: Tensor | None  # each position's place
+    slots: Tensor | None  # the segment at each place, or None if a row is one group
+
+
+class Groups:
+    """Which positions of a tensor belong to which result. They hold none of its data.
+
+    Every tensor has the input's rank, and broadcasts against the input or against a reduction.
+    Positions count the grouped dims in row-major order. A group that keeps nothing has a sum and a
+    mean of 0, some position that is in range, and anything for the rest. What a kind lacks, raises.
+    """
+
+    plan: Plan
+    mask_shape: Shape | None  # of `given_mask`
+    slots_shape: Shape | None = None
+    index: Tensor | None = None  # each position's row, if the input is a table
+    _count: Tensor | None = None
+    _divisor: Tensor | None = None
+
+    def given_mask(self) -> Tensor | None:
+        """The mask or lengths that the caller gave, as a mask."""
+        raise NotImplementedError
+
+    def mask(self) -> Tensor | None:
+        """Which positions are in a group, or None if all are."""
+        raise NotImplementedError
+
+    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Groups":
+        """Groups of the same kind, with another given mask."""
+        raise NotImplementedError
+
+    def slots(self) -> Tensor:
+        """For segments: each position's, or their count if it is in none."""
+        raise NotImplementedError
+
+    def listing(self) -> tuple[np.ndarray, np.ndarray]:
+        """For segments on the CPU: their members in order, and each one's bounds among those."""
+        raise NotImplementedError
+
+    def count(self) -> Tensor:
+        """How many positions each group keeps, as int64."""
+        raise NotImplementedError
+
+    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+        """The first or the last position, and ``nonempty()``."""
+        raise NotImplementedError
+
+    def pick(self, input: Tensor, position: Tensor) -> Tensor:
+        """``input`` at one position of each group. Nothing else is read."""
+        raise NotImplementedError
+
+    def order(self) -> Order:
+        raise NotImplementedError
+
+    def spanning(self, values: Tensor) -> Tensor:
+        """``values``, expanded until each position has its own."""
+        raise NotImplementedError
+
+    def locate(self, position: Tensor) -> Tensor:
+        """``position`` as the user counts it."""
+        raise NotImplementedError
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        """Each group's value at each of its positions, and anything elsewhere."""
+        raise NotImplementedError
+
+    def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
+        """``fill`` with a mask of the caller's, which is no larger than ``values``."""
+        raise NotImplementedError
+
+    def reduce(
+        self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+    ) -> Tensor:
+        """Only a sum takes ``weights``, and only it and the mean have derivatives.
+
+        They come in the plan's ``acc_dtype`` or, if ``rounded`` allows, in the input's.
+        """
+        raise NotImplementedError
+
+    def sum_terms(
+        self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        """The weighted sum of each of ``terms`` of ``input - center``, for a constant center."""
+        raise NotImplementedError
+
+    def nonempty(self) -> Tensor | None:
+        """Which groups keep something, or None if all do."""
+        return self.count() > 0
+
+    def divisor(self) -> Tensor:
+        """``count``, but at least 1 and in the dtype of sums."""
+        if self._divisor is None:
+            self._divisor = self.count().clamp_min(1).to(dtypes.real(self.plan.acc_dtype))
+        return self._divisor
+
+    def mass(self, weights: Tensor) -> Tensor:
+        """The sum of each group's kept weights."""
+        return self.reduce(self.spanning(weights), "sum")
+
+    def fill(self, values: Tensor, padding: Scalar = 0) -> Tensor:
+        """``values`` at the positions that are in a group, and ``padding`` elsewhere."""
+        mask = self.mask()
+        return values if mask is None else self.where(mask, values, padding)
+
+    def only(self, valid: Tensor) -> "Groups":
+        """With the groups that are not ``valid`` emptied, so that no NaN reaches a gradient."""
+        if bounds.is_known_true(valid):
+            return self
+        return self.with_mask(bounds.both(self.given_mask(), self.broadcast(valid)))
+
+    def for_backward(self, mask: Tensor | None, *grads: Tensor) -> "Groups":
+        """``with_mask``, on the route of a backward pass that was given ``grads``."""
+        route = runtime.backward_route(*grads)
+        if route == self.plan.route or route == "cpu":
+            return self.with_mask(mask)
+        return self.with_mask(mask, replace(self.plan, route=route, chosen={}, jobs={}))
+
+    def job(
+        self,
+        how: How,
+        input: Tensor,
+        weights: Tensor | None = None,
+        terms: Terms | None = None,
+        rounded: bool = False,
+        index_dims: int = 0,
+    ) -> Job:
+        """In eager mode the plan keeps each job, and so the kernel that was chosen for it."""
+        plan, dtype, shape = self.plan, input.dtype, input.shape
+        grad = input.requires_grad or (weights is not None and weights.requires_grad)
+        grad, traced = grad and torch.is_grad_enabled(), plan.route == "traced"
+        strides, scale = (
+            () if traced else input.stride(),
+            None if weights is None else weights.shape,
+        )
+        key = how, terms, rounded, index_dims, dtype, grad, shape, strides, self.mask_shape, scale
+        job = None if traced else plan.jobs.get(key)
+        if job is None:
+            job = Job(
+                *kernels.Described(plan.route, plan.device, dtype, grad, shape, strides),
+                how=how,
+                terms=terms,
+                acc_dtype=plan.acc_dtype if dtype.is_complex else dtypes.real(plan.acc_dtype),
+                rounded=rounded,
+                dims=plan.dims,
+                mask=self.mask_shape,
+                weights=scale,
+                segments=self.slots_shape,
+                reduced=shapes.resized(shape, plan.dims, [plan.reduced[d] for d in plan.dims]),
+                index_dims=index_dims,
+            )
+            if not traced:
+                plan.jobs[key] = job
+        return job

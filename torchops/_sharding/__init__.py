@@ -1,0 +1,1 @@
+"""For each op, which dims of its arguments and results correspond, and what ranks combine."""
