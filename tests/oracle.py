@@ -301,17 +301,28 @@ def gathering_log_softmax(
         if (mask is None or mask[row]) and labels[at] != ignore_index:
             label, scores = (
                 _position(labels[at], logits.shape[-1], "raise"),
-                logits[row] / temperature,
+                logits[row] / np.broadcast_to(temperature, entropy.shape)[row],
             )
             result[at], entropy[row] = masked_log_softmax(scores)[label], masked_entropy(scores)
     return (result, entropy) if return_entropy else result
 
 
-def _along_groups(function, x, mask, dims, lengths, segments, result):
-    for _, places, positions in _groups(x, mask, dims, lengths, segments)[1]:
+def linear_gathering_log_softmax(hidden, weight, *others, bias=None, softcap=None, **options):
+    logits = hidden @ weight.T + (0 if bias is None else bias)
+    logits = logits if softcap is None else softcap * np.tanh(logits / softcap)
+    return gathering_log_softmax(logits, *others, **options)
+
+
+def _along_groups(function, x, mask, dims, lengths, segments, result, *others, initial=None):
+    """``function`` takes a group's kept values, those of ``others``, and any ``initial``."""
+    shape, groups = _groups(x, mask, dims, lengths, segments)
+    if np.ndim(initial) == x.ndim - 1 > 0:
+        initial = np.expand_dims(initial, dims[0])
+    for row, places, positions in groups:
+        own = [] if initial is None else [np.broadcast_to(initial, shape)[row]]
         if positions:
             with np.errstate(all="ignore"):
-                result[places] = function(x[places])
+                result[places] = function(*[each[places] for each in (x, *others)], *own)
     return result
 
 
@@ -337,27 +348,86 @@ def masked_standardize(
 
 
 def masked_cumsum(
-    x, mask=None, *, dim=None, lengths=None, segments=None, discount=1, reverse=False, dtype=None
+    x,
+    mask=None,
+    *,
+    dim=None,
+    lengths=None,
+    segments=None,
+    discount=1,
+    reverse=False,
+    initial=0,
+    exclusive=False,
+    dtype=None,
 ):
-    def sums(values):
-        step, result = -1 if reverse else 1, []
-        for value in values[::step]:
-            carried = result[-1] if result and discount else 0
-            result.append(value + (carried if discount == 1 else discount * carried))
-        return result[::step]
+    def sums(values, factors, before):
+        step, result = -1 if reverse else 1, [before]
+        for value, factor in zip(values[::step], factors[::step], strict=True):
+            carried = result[-1] if factor else 0
+            result.append(value + (carried if factor == 1 else factor * carried))
+        return (result[:-1] if exclusive else result[1:])[::step]
 
     x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
     x = x.astype(np.result_type(x, np.int64 if dtype is None else float))
-    return _along_groups(sums, x, mask, dims, lengths, segments, np.zeros_like(x))
+    each = _aligned(discount, x.shape, dims) if np.ndim(discount) else np.full(x.shape, discount)
+    selection = mask, dims, lengths, segments
+    return _along_groups(sums, x, *selection, np.zeros_like(x), each, initial=initial)
 
 
-def masked_shift(x, mask=None, *, by, dim=None, lengths=None, segments=None, fill_value=0):
-    def moved(values):
-        count = len(values)
-        return [values[n - by] if 0 <= n - by < count else fill_value for n in range(count)]
+def masked_cumprod(
+    x, mask=None, *, dim=None, lengths=None, segments=None, reverse=False, exclusive=False, **_
+):
+    def products(values):
+        step, result = -1 if reverse else 1, [1]
+        for value in values[::step]:
+            result.append(value * result[-1])
+        return (result[:-1] if exclusive else result[1:])[::step]
 
     x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
-    return _along_groups(moved, x, mask, dims, lengths, segments, np.full_like(x, fill_value))
+    x = x.astype(np.result_type(x, np.int64))
+    return _along_groups(products, x, mask, dims, lengths, segments, np.zeros_like(x))
+
+
+def masked_shift(
+    x, mask=None, *, by, dim=None, lengths=None, segments=None, fill_value=0, initial=None
+):
+    def moved(values, before=fill_value):
+        count = len(values)
+        return [values[n - by] if 0 <= n - by < count else before for n in range(count)]
+
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    result = np.full_like(x, fill_value)
+    return _along_groups(moved, x, mask, dims, lengths, segments, result, initial=initial)
+
+
+def masked_flip(x, mask=None, *, dim=None, lengths=None, segments=None, fill_value=0):
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    result = np.full_like(x, fill_value)
+    return _along_groups(lambda values: values[::-1], x, mask, dims, lengths, segments, result)
+
+
+def masked_sort(
+    x, mask=None, *, dim=None, lengths=None, segments=None, descending=False, fill_value=0
+):
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    values, indices = np.full_like(x, fill_value), np.full(x.shape, -1)
+    for _, places, positions in _groups(x, mask, dims, lengths, segments)[1]:
+        keys = [(v != v, 0 if v != v else v) for v in x[places].tolist()]
+        order = sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)  # it is stable
+        values[places], indices[places] = x[places][order], [positions[n] for n in order]
+    return values, indices
+
+
+def forward_fill(x, mask, *, dim=None, segments=None, reverse=False, fill_value=0):
+    def filled(values, kept):
+        step, result = -1 if reverse else 1, [fill_value]
+        for value, keep in zip(values[::step], kept[::step], strict=True):
+            result.append(value if keep else result[-1])
+        return result[1:][::step]
+
+    x, dims, segments = _grouped(x, dim, segments, [min(x.ndim - 1, 1)])
+    result, kept = np.full_like(x, fill_value), _aligned(mask, x.shape, dims)
+    return _along_groups(filled, x, None, dims, None, segments, result, kept)
 
 
 def masked_topk(
@@ -447,6 +517,19 @@ def global_logsumexp_pool(x, mask=None, *, empty=-np.inf, **options):
 def global_prod_pool(x, mask=None, *, empty=1, **options):
     wide = x if x.dtype.kind in "fc" else x.astype(np.int64)
     return _pool(lambda values, w: np.prod(values))(wide, mask, empty=empty, **options)
+
+
+def global_quantile_pool(x, mask=None, *, q=0.5, interpolation="linear", **options):
+    if np.ndim(q):
+        each = [
+            global_quantile_pool(x, mask, q=s, interpolation=interpolation, **options) for s in q
+        ]
+        return np.stack(each)
+
+    def quantile(values, w):
+        return np.quantile(values * 1, q, method=interpolation)
+
+    return _pool(quantile)(x, mask, **options)
 
 
 def _entropy(values, w):

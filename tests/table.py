@@ -155,7 +155,7 @@ def _scatters():
 def _pools():
     fractional = {"avg": "fc", "var": "fc", "std": "fc"}
     kinds = {"sum": "fcib", "max": "fib", "min": "fib", "first": "fcib", "last": "fcib"}
-    kinds |= {"logsumexp": "f", "prod": "fci"}
+    kinds |= {"logsumexp": "f", "prod": "fci", "quantile": "f"}
     for name, kind in {**fractional, **kinds}.items():
         op = f"global_{name}_pool"
         finite = {"empty": 0} if name == "logsumexp" else {}  # for finite differences
@@ -198,6 +198,20 @@ def _pools():
             )
     yield Case(
         "global_avg_pool-dtype", lambda i: (i.data(), i.mask()), passing(dtype=torch.float64), "fib"
+    )
+    yield Case(
+        "global_quantile_pool-several",
+        lambda i: (i.data(), i.mask()),
+        passing(q=[0.0, 0.3, 1.0], interpolation="midpoint"),
+        "f",
+    )
+    yield Case(
+        "global_quantile_pool-several segments",
+        lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
+        lambda op, x, ids: op(
+            x, segments=segments_for(x).from_ids(ids, 3), q=(0.25, 0.5), interpolation="higher"
+        ),
+        "fib",
     )
     yield Case(
         "global_std_pool-as in batch norm",
@@ -317,7 +331,7 @@ def _gathered_pools():
     def by_edges(op, x, targets, sources, **options):
         return op(x, indices=sources, segments=segments_for(x).from_ids(targets, 3), **options)
 
-    kinds = {"avg": "fc", "sum": "fcib", "max": "fib", "last": "fcib", "std": "fc"}
+    kinds = {"avg": "fc", "sum": "fcib", "max": "fib", "last": "fcib", "std": "fc", "quantile": "f"}
     for name, kind in kinds.items():
         op = f"global_{name}_pool"
         yield Case(f"{op}-gathered", bags, lambda op, x, mask, i: op(x, mask, indices=i), kind)
@@ -376,6 +390,9 @@ def _sequences():
         ("masked_cumsum", {"discount": 0.5, "reverse": True}, {"discount": 0.9}, "fc"),
         ("masked_shift", {"by": -1, "fill_value": 1}, {"by": 2}, "fcib"),
         ("masked_topk", {"k": 2, "empty": 0}, {"k": 5, "largest": False, "empty": 1}, "fib"),
+        ("masked_flip", {"fill_value": 1}, {}, "fcib"),
+        ("masked_sort", {"descending": True, "fill_value": 1}, {}, "fib"),
+        ("masked_cumprod", {"reverse": True, "exclusive": True}, {}, "fci"),
     ]
     for op, usual, other, kinds in ops:
         yield Case(op, masked, passing(**usual), kinds)
@@ -401,6 +418,45 @@ def _sequences():
         "masked_cumsum-undiscounted segments",
         lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
         by_ids(),
+    )
+
+    def gated(op, x, discount, initial, mask):
+        return op(x, mask, discount=discount, initial=initial, reverse=True)
+
+    def gated_segments(op, x, discount, initial, ids):
+        return by_ids(discount=discount, initial=initial, exclusive=True)(op, x, ids)
+
+    yield Case(
+        "masked_cumsum-a discount for each step, and initial",
+        lambda i: (i.data(), i.weights(i.B, i.T) - 1, i.data(i.B, i.C), i.mask()),
+        gated,
+        "fc",
+    )
+    yield Case(
+        "masked_cumsum-exclusive segments with a discount for each value",
+        lambda i: (
+            *(i.data(), i.weights(i.B, i.T, i.C), i.data(i.B, 3, i.C)),
+            i.index(-1, 3, i.B, i.T),
+        ),
+        gated_segments,
+        "fc",
+    )
+    yield Case("masked_cumsum-offsets", masked, passing(exclusive=True, initial=1))
+    yield Case(
+        "masked_shift-initial",
+        lambda i: (i.data(), i.data(i.B, i.C), i.mask()),
+        lambda op, x, initial, mask: op(x, mask, by=-1, initial=initial),
+    )
+    yield Case(
+        "masked_shift-segments with initial",
+        lambda i: (i.data(), i.data(i.B, 3, i.C), i.index(-1, 3, i.B, i.T)),
+        lambda op, x, initial, ids: by_ids(by=2, initial=initial)(op, x, ids),
+    )
+    yield Case("forward_fill", masked, passing(fill_value=1))
+    yield Case(
+        "forward_fill-segments backwards",
+        lambda i: (i.data(), i.mask(), i.index(-1, 3, i.B, i.T)),
+        lambda op, x, mask, ids: by_ids(mask=mask, reverse=True)(op, x, ids),
     )
 
     def back_again(op, x, ids):
@@ -434,6 +490,34 @@ def _logits():
         passing(ignore_index=1, dtype=torch.float64),
         "f",
         IndexError,
+    )
+    yield Case(
+        "gathering_log_softmax-a temperature for each row",
+        lambda i: (i.data(), i.weights(i.B, 1), i.index(0, i.C, i.B, i.T), i.mask()),
+        lambda op, x, t, *others: op(x, *others, temperature=t, return_entropy=True),
+        "f",
+    )
+
+    def head(i):
+        """So coarse that half precision holds the logits."""
+        given = i.data(), i.data(i.T + 1, i.C), i.data(i.T + 1)
+        return [(2 * each).round().clamp(-3, 3) / 2 for each in given]
+
+    def with_all(op, x, weight, bias, t, *others):
+        return op(x, weight, *others, bias=bias, temperature=t, softcap=3.0, return_entropy=True)
+
+    yield Case(
+        "linear_gathering_log_softmax",
+        lambda i: (*head(i)[:2], i.index(0, i.T + 1, i.B, i.T)),
+        passing(ignore_index=1),
+        "f",
+        IndexError,
+    )
+    yield Case(
+        "linear_gathering_log_softmax-every option",
+        lambda i: (*head(i), i.weights(i.B, i.T), i.index(0, i.T + 1, i.B, i.T, 2), i.mask()),
+        with_all,
+        "f",
     )
 
 

@@ -44,7 +44,7 @@ def test_the_top_level_has_the_ops_and_nothing_else():
     )
 
 
-@pytest.mark.parametrize("name", torchops.nn.__all__)
+@pytest.mark.parametrize("name", [name for name in torchops.nn.__all__ if name.endswith("Pool")])
 def test_modules_copies_and_old_pickles_match_their_function(name):
     function = getattr(torchops, f"global_{name[6:-4].lower()}_pool")
     accepts, inputs = inspect.signature(function).parameters, Inputs()

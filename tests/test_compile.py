@@ -51,7 +51,7 @@ def check_compiled(case, backend, device):
         assert_close(with_gradients(compiled, tensors), with_gradients(case, tensors))
         counts.append(counter.frame_count)
     # A cumsum has a graph for each power of two: one for the lengths 14 and 10, and one for 8.
-    assert counts[-1] == (counts[1] if case.op == "masked_cumsum" else 1)
+    assert counts[-1] == (counts[1] if case.op in ("masked_cumsum", "masked_cumprod") else 1)
 
 
 @some(

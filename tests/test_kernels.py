@@ -137,7 +137,7 @@ def test_a_compiled_average_calls_the_eager_kernels():
     )
     for shape in ((16, 256, 256), (4, 20, 96)):
         compiled(data(*shape), torch.ones(shape[:2], dtype=torch.bool))
-    assert ["_masked_sum" in graph.code for graph in graphs] == [True, False]
+    assert ["torchops._call" in graph.code for graph in graphs] == [True, False]
 
 
 def test_forcing_a_kernel_that_does_not_exist_fails():

@@ -24,7 +24,7 @@ def result_dtype(case, dtype):
         return torch.float64
     if case.op.endswith(("gathering_log_softmax", "entropy")):
         return torch.promote_types(dtype, torch.float32)
-    totals = ("global_sum_pool", "global_prod_pool", "masked_cumsum")
+    totals = ("global_sum_pool", "global_prod_pool", "masked_cumsum", "masked_cumprod")
     if case.op in totals and not (dtype.is_floating_point or dtype.is_complex):
         return torch.int64
     return dtype.to_real() if case.op in ("global_var_pool", "global_std_pool") else dtype
@@ -99,7 +99,7 @@ def expanded(tensor):
 
 
 def negated_lazily(tensor):
-    return torch.complex(tensor, tensor).conj().imag if tensor.is_floating_point() else tensor
+    return torch.complex(tensor, -tensor).conj().imag if tensor.is_floating_point() else tensor
 
 
 @for_each(CASES)

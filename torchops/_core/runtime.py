@@ -28,6 +28,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 # Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
 _REORDERS_WRITES = torch.__version__ < "2.12"
+_HAS_MPS_BAGS = torch.__version__ >= "2.10"
 _MODES = torch._C._TorchDispatchModeKey
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_batched_gradient: Any = torch._C._functorch.is_legacy_batchedtensor
@@ -212,6 +213,10 @@ def has_exact_matmul() -> bool:
     return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
+def has_embedding_bag(device: torch.device) -> bool:
+    return device.type != "lazy" and (device.type != "mps" or _HAS_MPS_BAGS)
+
+
 def is_autocasting(tensor: Tensor) -> bool:
     device = "cpu" if tensor.is_cpu else tensor.device.type
     return device not in ("meta", "lazy") and torch.is_autocast_enabled(device)
@@ -251,6 +256,12 @@ def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequen
     return torch.ops.aten._sparse_csr_tensor_unsafe(
         bounds, columns, values, shape, dtype=values.dtype, layout=torch.sparse_csr, device="cpu"
     )
+
+
+def unchecked_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same for ``torch.sparse_coo_tensor``."""
+    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
 
 
 def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Tensor, Tensor]:

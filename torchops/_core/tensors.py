@@ -149,6 +149,10 @@ def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
 
 
 def stable_argsort(keys: Tensor, dim: int, descending: bool) -> Tensor:
+    """NaN is the largest."""
+    if keys.is_floating_point():  # CUDA sorts a NaN by its sign bit
+        keys = keys if keys.is_cpu else keys.nan_to_num(torch.nan, torch.inf, -torch.inf)
+    keys = keys.int() if keys.dtype == torch.bool else keys
     if not runtime.is_exporting():
         return keys.sort(dim=dim, descending=descending, stable=True).indices
     # ONNX has no stable sort, so number the runs of equal keys, and sort each by position.
@@ -172,9 +176,19 @@ def shifted(input: Tensor, by: int, dim: int, fill: Any) -> Tensor:
         return torch.cat([blank, rest] if by > 0 else [rest, blank], dim)
 
 
+def rolled(input: Tensor, by: int, dim: int) -> Tensor:
+    """``shifted``, with any of the values where there is no such position."""
+    if not runtime.is_traced():
+        return input.roll(by, dim)
+    source = steps(input.ndim, dim, input.shape[dim], input.device) - by
+    return take(input, (source.clamp(0, input.shape[dim] - 1),), dim)
+
+
 def stable_order(keys: Tensor, dim: int) -> Tensor:
-    """A stable ``argsort`` of small integers. They are made distinct, since ONNX has none."""
+    """A stable ``argsort`` of small integers. For ONNX, which has none, they are made distinct."""
     size = keys.shape[dim]
+    if not runtime.is_exporting():
+        return keys.sort(dim=dim, stable=True).indices
     return (keys * size + steps(keys.ndim, dim, size, keys.device)).argsort(dim)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, steps, tensors
+from torchops._core import bounds, steps, tensors
 from torchops._core.kernels import describe
 from torchops._gather import indices, kernels, portable
 from torchops._gather.plan import Plan, make_plan
@@ -45,7 +45,7 @@ def _trusting(plan: Plan, given: Sequence[Tensor]) -> Tensor:
     try:
         return kernels.READ.run(plan, input, (index,), plan)
     except (IndexError, RuntimeError):
-        if runtime.is_readable(index):
+        if index.is_cpu:
             indices.check(index, plan, "fill")
         raise
 

@@ -12,17 +12,19 @@ from torchops._core import bounds, kernels, runtime, shapes, steps, tensors
 from torchops._core.kernels import Table
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
+from torchops._gather.eager import add_at
 from torchops._groups import segments
 from torchops._groups.local import Grouped, Local
 from torchops._groups.plan import Dtypes, Shapes, make_plan
 from torchops._groups.segmented import Segmented
-from torchops._reduce.groups import Groups
+from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import How, Job, is_constant
 from torchops._reduce.table import LISTED
 
 # Elements of the rows that are read at once for the weights' gradient.
 _BLOCK_NUMEL = 2**18
-# With a table this much longer than the index, its gradient is added up for the rows read alone.
+_ACCELERATOR_PIECES = 24
+# With a table this much longer than the index, the rows read are small beside its gradient.
 _MIN_ROWS_PER_READ = 4
 
 
@@ -47,6 +49,12 @@ class Gathered(Groups):
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
         return self.inner.listing()
+
+    def sequence(self) -> Tensor | None:
+        return self.inner.sequence()
+
+    def leaves(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.inner.leaves()
 
     def count(self) -> Tensor:
         return self.inner.count()
@@ -75,7 +83,7 @@ class Gathered(Groups):
             weights = torch.where(self.inner.broadcast(self._valid), weights, 0)
         stand_in = table[0].expand(*self.index.shape[: self.index_dims], *table.shape[1:])
         job = self.job(how, stand_in, weights, None, rounded, self.index_dims)
-        if job.grad and _TABLE.choose(job) is not _TABLE.portable:
+        if job.grad and job.route != "traced" and _TABLE.choose(job) is not _TABLE.portable:
             return _Sum.apply(table, weights, job, self)
         return _TABLE.run(job, job, self, table, weights, None)
 
@@ -112,29 +120,20 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (table, weights, index, mask), job = ctx.saved_tensors, ctx.job
-        groups, count = ctx.groups.for_backward(mask, grad), job.index_dims
-        grad = tensors.to(grad, job.acc_dtype)
+        groups, grad = ctx.groups.for_backward(mask, grad), tensors.to(grad, job.acc_dtype)
         grad = grad / groups.divisor() if job.how == "mean" else grad
-        slopes, ones = grad.reshape(-1, *job.shape[count:]), index.shape[count:]
-        numbers = torch.arange(len(slopes), device="cpu").view(*grad.shape[:count], *ones)
-        owners, mask = groups.broadcast(numbers).expand_as(index).flatten(), groups.mask()
-        kept = None if mask is None else mask.expand_as(index).flatten()
-        reads, grad_table, grad_weights = _Reads(index.flatten(), owners, kept, slopes), None, None
+        reads, each = reads_of(groups, index, job.index_dims, grad, weights)
+        grad_table = grad_weights = None
         if ctx.needs_input_grad[0]:
-            each = weights
-            if weights is not None:
-                each = weights.expand(*job.shape[:count], *weights.shape[count:]).flatten(
-                    0, count - 1
-                )
-            grad_table = _transposed(reads, each, ctx.shape)
+            grad_table = transposed(reads, each, ctx.shape)
         if ctx.needs_input_grad[1]:
-            channels = weights.shape[count:]
-            products = _products(reads, table, channels).view(*job.shape[:count], *channels)
+            leading, channels = job.shape[: job.index_dims], weights.shape[job.index_dims :]
+            products = _products(reads, table, channels).view(*leading, *channels)
             grad_weights = groups.fill(products).sum_to_size(weights.shape)
         return grad_table, grad_weights, None, None
 
 
-class _Reads(NamedTuple):
+class Reads(NamedTuple):
     """For each position: its row of the table, its row of ``slopes``, and whether it is kept."""
 
     rows: Tensor
@@ -143,14 +142,30 @@ class _Reads(NamedTuple):
     slopes: Tensor
 
 
-def _transposed(reads: _Reads, weights: Tensor | None, shape: Shape) -> Tensor:
-    ids, rows = reads.rows, None
-    if _MIN_ROWS_PER_READ * len(ids) < shape[0]:
-        rows, ids = ids.unique(return_inverse=True)
-    count = shape[0] if rows is None else len(rows)
-    ids = ids if reads.kept is None else torch.where(reads.kept, ids, count)
-    sums = _swapped((reads.slopes, reads.owners, weights, segments.of_slots(ids, count)))
-    return sums if rows is None else sums.new_zeros(shape).index_put_((rows,), sums)
+def reads_of(
+    groups: Groups, index: Tensor, count: int, grad: Tensor, weights: Tensor | None
+) -> tuple[Reads, Tensor | None]:
+    """Those, and each position's weights, for an index with ``count`` dims of its own."""
+    slopes, mask = grad.flatten(0, count - 1), groups.mask()
+    numbers = torch.arange(slopes.shape[0], device=grad.device)
+    numbers = numbers.view(*grad.shape[:count], *index.shape[count:])
+    owners = groups.broadcast(numbers).expand_as(index).flatten()
+    if weights is not None:
+        weights = weights.expand(*index.shape[:count], *weights.shape[count:]).flatten(0, count - 1)
+    kept = None if mask is None else mask.expand_as(index).flatten()
+    return Reads(index.flatten(), owners, kept, slopes), weights
+
+
+def transposed(reads: Reads, weights: Tensor | None, shape: Shape) -> Tensor:
+    """The gradient of a table of this shape."""
+    rows, owners, kept, slopes = reads
+    if _MIN_ROWS_PER_READ * len(rows) >= shape[0]:
+        readers = segments.of_slots(rows if kept is None else rows.where(kept, shape[0]), shape[0])
+        return _swapped((slopes, owners, weights, readers))
+    terms, lined_up = slopes.index_select(0, owners), shapes.along(len(shape), 0, len(rows))
+    terms = terms if weights is None else terms * weights
+    terms = terms if kept is None else terms.where(kept.view(lined_up), 0)
+    return add_at(terms, rows.view(lined_up), 0, shape[0])
 
 
 @steps.cached
@@ -171,14 +186,13 @@ def _swapped(given: Sequence[Any]) -> Callable[..., Tensor]:
     return run
 
 
-def _products(reads: _Reads, table: Tensor, channels: Shape) -> Tensor:
+def _products(reads: Reads, table: Tensor, channels: Shape) -> Tensor:
     """Each position's row times its group's slope, added up to the weights' own ``channels``."""
     step, parts = max(_BLOCK_NUMEL // table[0].numel(), 1), []
+    step = step if table.is_cpu else max(step, -(-len(reads.rows) // _ACCELERATOR_PIECES))
     for rows, owners, kept in tensors.split(reads[:3], 0, len(reads.rows), step):
         values = table.index_select(0, rows)
-        if kept is not None and runtime.records_grad(
-            reads.slopes
-        ):  # NaN would reach their gradient
+        if kept is not None and runtime.records_grad(reads.slopes):  # or it would get NaN
             values = torch.where(kept.view(-1, *[1] * len(channels)), values, 0)
         products = values.conj() * reads.slopes.index_select(0, owners)
         parts.append(products.real.sum_to_size(len(rows), *channels))
@@ -196,17 +210,21 @@ def lined_up_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
 def _may_stay_lazy(groups: Groups, count: int) -> bool:
     """Whether each group is a list of whole rows of the table."""
     plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
-    if not plan.lazy or plan.route != "cpu" or 0 in plan.shape or 0 in plan.reduced:
+    served = plan.route != "traced" or runtime.may_call_operator()
+    if not (plan.lazy and served) or 0 in plan.shape or 0 in plan.reduced:
         return False
     return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
+
+
+def _is_worth_copying(plan: Plan, table: Tensor, index: Tensor, rows: int) -> bool:
+    """A strided table would be copied, which is worse than gathering fewer rows than it has."""
+    return plan.route == "traced" or table.is_contiguous() or index.numel() > rows
 
 
 def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None) -> Grouped:
     count, plan = index.ndim - table.ndim + 1, groups.plan
     gathered = Gathered(groups, index, count)
-    # A strided table would be copied, which is worse than gathering fewer rows than it has.
-    cheap = plan.route == "cpu" and (table.is_contiguous() or index.numel() > len(table))
-    if cheap and _may_stay_lazy(groups, count):
+    if _may_stay_lazy(groups, count) and _is_worth_copying(plan, table, index, table.shape[0]):
         return Grouped(gathered, table.contiguous(), weights)
     input = gathered.read(table)
     if plan.dims[0] < count or groups.slots_shape is None:
@@ -219,9 +237,9 @@ def of_segments(groups: Segmented, input: Tensor, weights: Tensor | None) -> Gro
     (dim,), members = groups.plan.dims, groups.members()
     if members is not None and _may_stay_lazy(groups, dim + 1):
         leading = input.shape[: dim + 1]
-        firsts = torch.arange(0, leading.numel(), leading[-1], device="cpu")
+        firsts = torch.arange(shapes.product(leading[:-1]), device=input.device) * leading[-1]
         index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
-        if input.is_contiguous() or index.numel() > leading.numel():
+        if _is_worth_copying(groups.plan, input, index, shapes.product(leading)):
             return of_table(groups, input.flatten(0, dim), index, weights)
     input = input.expand(*groups.plan.shape) if groups.batch_dims else input
     return Grouped(groups, groups.at_members(input, True), weights)

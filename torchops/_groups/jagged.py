@@ -42,9 +42,9 @@ def _values_like(op: str, name: str, value: Any, input: Any) -> Any:
 
 
 def pool_jagged(
-    op: str, pool: Callable[..., Any], dim: Dim, keepdim: bool, given: Sequence[Any]
+    op: str, pool: Callable[..., Any], dim: Dim, keepdim: bool, lead: int, given: Sequence[Any]
 ) -> Any:
-    """``pool`` takes ``Operands`` and a dim."""
+    """``pool`` takes ``Operands`` and a dim. Its results have ``lead`` more dims in front."""
     input, mask, lengths, segments, weights, indices = given
     ragged = runtime.ragged_dim(input)
     if dim is not None and arguments.dims(op, dim, [0] * input.ndim) != (ragged,):
@@ -62,11 +62,11 @@ def pool_jagged(
     values, rows, along = unpacked(input)
     found = pool(Operands(values, mask, None, rows, weights), along)
     results = [
-        each.movedim(along, 0).contiguous()
+        each.movedim(along + lead, lead).contiguous()
         for each in (found if isinstance(found, tuple) else [found])
     ]
     if len(results) > 1:  # positions count from each row's start
         starts = input.offsets()[:-1].view(-1, *[1] * (values.ndim - 1))
         results[1] = (results[1] - starts).clamp_min(-1)
-    results = [each.unsqueeze(ragged) for each in results] if keepdim else results
+    results = [each.unsqueeze(ragged + lead) for each in results] if keepdim else results
     return ValuesIndices(*results) if len(results) > 1 else results[0]

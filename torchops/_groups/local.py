@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchops._core import tensors
 from torchops._core.arguments import Scalar
-from torchops._reduce import gradients, table
-from torchops._reduce.groups import Groups
+from torchops._reduce import gradients, order, scan, table
+from torchops._reduce.groups import Groups, Recurrence
 from torchops._reduce.job import How, Terms
 
 
@@ -43,6 +43,12 @@ class Local(Groups):
         if job.grad and table.is_tuned(job):
             return gradients.Sums.apply(job, self, input, weights, center)
         return table.REDUCE.run(job, job, self, input, weights, center)
+
+    def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+        return order.shift(self, values, by, before)
+
+    def scan(self, values: Tensor, recurrence: Recurrence) -> Tensor:
+        return scan.scan(self, values, recurrence)
 
     def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
         if self.plan.route != "cpu":  # which alone has a choice, so the others need no job

@@ -5,8 +5,10 @@ import torch
 from torch import Tensor
 
 from torchops._core import dtypes, masks, runtime, shapes, tensors
+from torchops._core.arguments import Scalar
 from torchops._groups.local import Local
-from torchops._reduce.groups import Order, Plan
+from torchops._reduce import order
+from torchops._reduce.groups import Plan
 
 # On the CPU, a mask of this many elements is counted sooner as bytes.
 _MIN_BYTE_COUNT_NUMEL = 2**16
@@ -104,16 +106,40 @@ class Padded(Local):
         take = tensors.take_by_indexing if half and runtime.records_grad(input) else tensors.take
         return tensors.unmerged(take(source, where, dims[0]), dims)
 
-    def order(self) -> Order:
+    def leaves(self) -> tuple[None, None]:
+        return None, None
+
+    def _with_holes(self) -> Tensor | None:
+        """The mask, unless each row is known to keep one run."""
         if self._lengths is not None or self._mask is None:
-            return Order(None, None, None)
-        mask, (dim,) = self._along_groups(self._mask), self.plan.dims
-        if self.plan.route == "cpu" and not _has_holes(mask, dim):
-            return Order(None, None, None)
-        steps = tensors.steps(mask.ndim, dim, mask.shape[dim], mask.device)
-        seen = mask.long().cumsum(dim)
-        places = torch.where(mask, seen - 1, self.count() + steps - seen)
-        return Order(tensors.inverse(places, dim), places, None)
+            return None
+        mask, dim = self._along_groups(self._mask), self.plan.dims[0]
+        return None if self.plan.route == "cpu" and not _has_holes(mask, dim) else mask
+
+    def sequence(self) -> Tensor | None:
+        mask = self._with_holes()
+        return None if mask is None else order.kept_first(mask, self.plan.dims[0])
+
+    def ranked(self, values: Tensor, descending: bool) -> Tensor:
+        dims, mask = self.plan.dims, self.mask()
+        best = tensors.stable_argsort(tensors.merged(values, dims), dims[0], descending)
+        if mask is not None:
+            kept = tensors.merged(self._along_groups(mask), dims).expand_as(best)
+            best = best.gather(dims[0], order.kept_first(kept.gather(dims[0], best), dims[0]))
+        return tensors.unmerged(best, dims)
+
+    def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+        if abs(by) != 1 or self.plan.route == "cpu" or (mask := self._with_holes()) is None:
+            return super().shift(values, by, before)
+        sources, found = order.last_kept(mask, self.plan.dims[0], by < 0, step=1)
+        moved = tensors.take(values, (sources,), self.plan.dims[0])
+        return order.selected(self, found & mask, moved, before)
+
+    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+        (dim,), mask = self.plan.dims, self.mask()
+        assert mask is not None
+        sources, found = order.last_kept(self._along_groups(mask), dim, reverse, step=0)
+        return order.selected(self, found, order.read_often(values, sources, dim), before)
 
 
 def _has_holes(mask: Tensor, dim: int) -> bool:

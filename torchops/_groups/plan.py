@@ -49,10 +49,11 @@ def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes)
     kept = None if mask is None else tuple(align(op, "mask", mask, shape, dims))
     if lengths is not None:
         kept = tuple(_lengths_mask(op, lengths, shape, dims))
-    scale = None if weights is None else align(op, "weights", weights, shape, dims)
+    name = "discount" if op == "masked_cumsum" else "weights"
+    scale = None if weights is None else align(op, name, weights, shape, dims)
     if not named:
         _check_default(op, "mask", None if mask is None else kept, shape, dims)
-        _check_default(op, "weights", scale, shape, dims)
+        _check_default(op, name, scale, shape, dims)
     return Plan(
         *call._replace(shape=shape),
         op=op,

@@ -33,6 +33,8 @@ class Request(NamedTuple):
     # Its name, if it only reduces and picks. It then needs no gathered tensor, and has shortcuts.
     simple: str = ""
     return_indices: bool = False
+    sparse: bool = False
+    leading: tuple[int, ...] = ()  # dims that the result has in front of the input's
 
 
 def pool(op: str) -> Callable[[Callable[..., Request]], steps.Call[Any]]:
@@ -56,15 +58,23 @@ def _prepare(op: str, ask: Callable[..., Request], given: Operands, *options: An
     request = ask(op, given.input, given.weights is not None, *own)
     if arguments.flag(op, "keepdim", keepdim) and given.segments is not None:
         raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
+    if arguments.flag(op, "sparse_grad", request.sparse) and given.indices is None:
+        raise ValueError(
+            f"{op}: sparse_grad is for a table that is read at indices. Pass them, or leave it out."
+        )
     if given.input.is_nested:
 
         def packed(raw: Operands, along: int) -> object:
             inner = _convert(op, ask, raw, *options)
             return _prepare(op, ask, inner, along, False, empty, *own)(inner)
 
-        return partial(pool_jagged, op, packed, dim, keepdim)
+        return partial(pool_jagged, op, packed, dim, keepdim, len(request.leading))
     plan = plan_groups(op, given, dim, request.dtypes)
-    plan.lazy, plan.keepdim = bool(request.simple), keepdim
+    if request.sparse and plan.route == "traced":
+        raise ValueError(
+            f"{op}: sparse_grad is for eager mode, and not for graphs or torch.func. Leave it out."
+        )
+    plan.lazy, plan.keepdim, plan.sparse = bool(request.simple), keepdim, request.sparse
     plain = given.lengths is given.segments is given.weights is given.indices is None
     plain = plain and not plan.across
     if plain and not request.return_indices and getattr(given.mask, "ndim", 2) == 2:
@@ -100,7 +110,8 @@ def _by_groups(request: Request, empty: Scalar | str, plan: Plan, given: Operand
     if plan.segmented:
         values, position = values.contiguous(), None if position is None else position.contiguous()
     elif not plan.keepdim:
-        dims = plan.dims[0] if len(plan.dims) == 1 else plan.dims
+        dims: Any = tuple([dim + len(request.leading) for dim in plan.dims])
+        dims = dims[0] if len(dims) == 1 else dims
         values = values.squeeze(dims)
         position = None if position is None else position.squeeze(dims)
     return values if position is None else ValuesIndices(values, position)
@@ -112,7 +123,7 @@ def _of_nothing(request: Request, groups: Groups, input: Tensor, weights: Tensor
     values = input if weights is None else input * weights
     if values.is_complex() and not request.dtypes.result.is_complex:
         values = values.real
-    values = values.reshape(groups.plan.reduced).clone()
+    values = values.reshape(*request.leading, *groups.plan.reduced).clone()
     position = torch.zeros_like(values, dtype=torch.int64) if request.return_indices else None
     return values, None, position
 

@@ -5,13 +5,14 @@ import torch
 from torch import Tensor
 
 from torchops._core import accuracy, bounds, dtypes, runtime, shapes, tensors
+from torchops._core.arguments import Scalar
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.local import Local
 from torchops._groups.segments import Segments
-from torchops._reduce import gradients, scatter
-from torchops._reduce.groups import Order, Plan
+from torchops._reduce import gradients, order, scatter
+from torchops._reduce.groups import Plan
 
 
 class Segmented(Local):
@@ -88,6 +89,8 @@ class Segmented(Local):
         return position if members is None else scatter.read(members, position, self._dim)
 
     def broadcast(self, values: Tensor) -> Tensor:
+        if values.shape[self._dim] == 1:  # which serves all segments
+            values = values.expand(shapes.resized(values.shape, (self._dim,), (self._given.count,)))
         if not (values.dtype in dtypes.ARITHMETIC and runtime.may_need_grad(values)):
             return scatter.broadcast(values, self.slots(), self._dim)
         if self.plan.route != "traced":
@@ -96,14 +99,31 @@ class Segmented(Local):
         exact = tensors.to(values, accuracy.exact(values.dtype, values.device))
         return tensors.to(scatter.broadcast(exact, self.slots(), self._dim), values.dtype)
 
-    def order(self) -> Order:
+    def leaves(self) -> tuple[Tensor, Tensor]:
+        return self._given._slots, self._given._lengths
+
+    def sequence(self) -> Tensor | None:
         slots, dim = self.slots(), self._dim
         if self._mask is None and self._given._ordered:
-            return Order(None, None, slots)
+            return None
         if self.plan.route == "cpu" and bounds.is_known_true(slots.diff(dim=dim) >= 0):
-            return Order(None, None, slots)
+            return None
         if self._mask is None:
-            sequence = self._aligned(segments.order(self._given))
-        else:
-            sequence = tensors.stable_order(slots, dim)
-        return Order(sequence, tensors.inverse(sequence, dim), slots.gather(dim, sequence))
+            return self._aligned(segments.order(self._given))
+        return tensors.stable_order(slots, dim)
+
+    def ranked(self, values: Tensor, descending: bool) -> Tensor:
+        best, dim = tensors.stable_argsort(values, self._dim, descending), self._dim
+        slots = self.slots().expand_as(best).gather(dim, best)
+        return best.gather(dim, tensors.stable_order(slots, dim))
+
+    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+        whole, dim = self.with_mask(None), self._dim
+        moves, own = order.Order.of(whole), whole.slots()
+        kept = moves.arranged(self.slots() < self._given.count)
+        places, found = order.last_kept(kept, dim, reverse, step=0)
+        if moves.sequence is not None:
+            places = scatter.read(moves.sequence, places, dim)
+        sources = moves.restored(places)
+        found = moves.restored(found) & (scatter.read(own, sources, dim) == own)
+        return order.selected(whole, found, order.read_often(values, sources, dim), before)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ Derived = TypeVar("Derived")
 
 # Lengths are added up before their total is checked. Below this, the sum cannot overflow.
 _MAX_LENGTH = 2**36
+_BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
 
 
 class Segments:
@@ -298,7 +300,19 @@ def new(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
     if not runtime.is_compiling() and any([leaf.is_inference() for leaf in leaves.values()]):
         with torch.inference_mode(False):
             leaves = {name: _normal_copy(leaf) for name, leaf in leaves.items()}
-    return _from_leaves(leaves, ordered)
+    segments = _from_leaves(leaves, ordered)
+    if not runtime.is_compiling() and segments._slots.is_cpu:
+        _BY_SLOTS[id(segments._slots)] = segments
+    return segments
+
+
+def of_members(slots: Tensor, lengths: Tensor) -> Segments:
+    """From the tensors that a compiled graph was given, with all that their owner has derived."""
+    segments = _from_leaves({"_slots": slots, "_lengths": lengths})
+    owner = _BY_SLOTS.get(id(slots))
+    if owner is not None and owner._slots is slots and owner._lengths is lengths:
+        segments._ordered, segments._derived = owner._ordered, owner._derived
+    return segments
 
 
 def _normal_copy(leaf: Tensor) -> Tensor:

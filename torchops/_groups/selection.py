@@ -19,14 +19,14 @@ from torchops._core import (
     tensors,
 )
 from torchops._core.arguments import TensorLike
-from torchops._groups import gathered, segments
+from torchops._groups import gathered, segments, sparse
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded
 from torchops._groups.plan import Dim, Dtypes, Shapes, counted_dims, make_plan
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
 from torchops._groups.sharded import Across, Sharded
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Plan
 
 
 class Selection(NamedTuple):
@@ -71,8 +71,8 @@ def factors(
     given = arguments.tensor(op, name, value, empty=torch.float32)
     if not given.is_floating_point() or given.dtype in dtypes.STORAGE_ONLY:
         raise TypeError(
-            f"{op}: {name} must be floating, with 16 bits or more, but are {given.dtype}. "
-            "Convert them with .float(), or pass them as mask if they are 0 and 1."
+            f"{op}: {name} must be floating, with 16 bits or more, not {given.dtype}. Convert "
+            "with .float(), or pass 0 and 1 as mask."
         )
     if isinstance(value, Tensor):
         arguments.check_same_device(op, name, given, "input", device)
@@ -127,6 +127,8 @@ def grouped(plan: Plan, operands: Sequence[Any]) -> Grouped:
         gathered.lined_up_index(_groups(host, mask, lengths, given), index, input)
     index = arguments.on_device(plan.op, "indices", index, plan.device)
     index = gathered.lined_up_index(groups, index, input)
+    if plan.sparse and runtime.records_grad(input) and len(input):
+        input, index = sparse.compacted(plan.op, input, index, groups.mask())
     table = input if input.shape[0] else tensors.with_spare(input, (0,))
     return gathered.of_table(groups, table, index, weights)
 
@@ -181,10 +183,12 @@ def along_one_dim(op: str, selection: Selection) -> Selection:
 
 
 def make_elementwise_groups(
-    op: str, input: Tensor, selection: Selection, types: Dtypes
-) -> tuple[Groups, Tensor]:
+    op: str, input: Tensor, selection: Selection, types: Dtypes, discount: Tensor | None = None
+) -> Grouped:
     """For an op with a result at each position. The input has the result's shape."""
     if isinstance(selection.segments, Segments):
         segments.refuse_spans(op, selection.segments)
-    groups, lined_up, _ = make_groups(op, input, selection, types)
-    return groups, input.expand(groups.plan.shape) if 0 in input.shape else lined_up
+    found = make_groups(op, input, selection, types, discount)
+    return (
+        found._replace(input=input.expand(found.groups.plan.shape)) if 0 in input.shape else found
+    )

@@ -29,16 +29,16 @@ class Plan(kernels.Plan):
     segmented: bool = False
     across: bool = False  # whether other ranks have positions too
     lazy: bool = False  # whether the op only reduces and picks, and so needs no gathered tensor
+    sparse: bool = False  # whether a table's gradient is
     keepdim: bool = False
     jobs: dict[Hashable, Job] = field(default_factory=dict)
 
 
-class Order(NamedTuple):
-    """One grouped dim, rearranged so that each group's kept positions lie side by side."""
-
-    sequence: Tensor | None  # the position at each place, or None if they lie so already
-    places: Tensor | None  # each position's place
-    slots: Tensor | None  # the segment at each place, or None if a row is one group
+class Recurrence(NamedTuple):
+    factors: Tensor | float
+    reverse: bool
+    initial: Tensor | None = None  # each group's y before its first
+    cuts: bool = True  # whether a factor of 0 stops even NaN
 
 
 class Groups:
@@ -88,7 +88,31 @@ class Groups:
         """``input`` at one position of each group. Nothing else is read."""
         raise NotImplementedError
 
-    def order(self) -> Order:
+    def sequence(self) -> Tensor | None:
+        """The positions, with each group's kept ones side by side, and those in none last.
+
+        None if each group's lie side by side already.
+        """
+        raise NotImplementedError
+
+    def ranked(self, values: Tensor, descending: bool) -> Tensor:
+        """Such a sequence, with each group's in the stable order of ``values``. NaN is largest."""
+        raise NotImplementedError
+
+    def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+        """The value ``by`` kept places earlier, or else ``before``: a number, or each group's."""
+        raise NotImplementedError
+
+    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+        """At dropped positions too, the last kept value so far, or else ``before``."""
+        raise NotImplementedError
+
+    def scan(self, values: Tensor, recurrence: Recurrence) -> Tensor:
+        """``y = values + factors * (the y before)``, for ``values`` that are 0 in padding."""
+        raise NotImplementedError
+
+    def leaves(self) -> tuple[Tensor | None, Tensor | None]:
+        """The segments' own slots and lengths, if there are segments."""
         raise NotImplementedError
 
     def spanning(self, values: Tensor) -> Tensor:
@@ -149,7 +173,14 @@ class Groups:
 
     def for_backward(self, mask: Tensor | None, *grads: Tensor) -> "Groups":
         """``with_mask``, on the route of a backward pass that was given ``grads``."""
-        route = runtime.backward_route(*grads)
+        return self._on_route(mask, runtime.backward_route(*grads))
+
+    def beside(self, other: Tensor) -> "Groups":
+        """For one more operand than the plan has seen, which alone may have a tangent."""
+        traced = runtime.route(other) == "traced" != self.plan.route
+        return self._on_route(self.given_mask(), "traced") if traced else self
+
+    def _on_route(self, mask: Tensor | None, route: runtime.Route) -> "Groups":
         if route == self.plan.route or route == "cpu":
             return self.with_mask(mask)
         return self.with_mask(mask, replace(self.plan, route=route, chosen={}, jobs={}))

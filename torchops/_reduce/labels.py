@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     live: Tensor | None = None  # the rows that count. Others may hold NaN, and give anything
     temperature: Tensor | None = None
     classes: Tensor | None = None  # a mask along the last dim
+    softcap: Tensor | None = None
     # The results.
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
@@ -50,12 +51,14 @@ class Wanted(NamedTuple):
     dtype: torch.dtype  # of all the arithmetic
     entropy: bool
     log_total: bool = False
+    product: torch.dtype = torch.float32  # in which a head multiplies
 
 
 def reference(rows: Rows, wanted: Wanted) -> Rows:
     """The specification, in differentiable operators."""
     scores = tensors.to(rows.input, wanted.dtype)
     scores = scores if rows.live is None else torch.where(rows.live, scores, 0)
+    scores = scores if rows.softcap is None else (scores / rows.softcap).tanh() * rows.softcap
     scores = scores if rows.classes is None else torch.where(rows.classes, scores, -torch.inf)
     peak = scores.detach().amax(-1, True)
     dead, scale = peak == -torch.inf, rows.temperature
@@ -134,8 +137,10 @@ class _Buffers:
     def scores(self, rows: Rows, find_peak: bool) -> Tensor:
         """What the softmax is taken of: the logits themselves, or buffer 0."""
         scores = rows.input
-        if scores.dtype != self._dtype or rows.classes is not None:
+        if scores.dtype != self._dtype or not (rows.classes is rows.softcap is None):
             scores = self.like(scores, 0).copy_(scores)
+        if rows.softcap is not None:
+            scores.div_(rows.softcap).tanh_().mul_(rows.softcap)
         if rows.classes is not None:
             scores.masked_fill_(~rows.classes, -torch.inf)
         if find_peak:
@@ -172,7 +177,8 @@ def forward(rows: Rows) -> None:
         if block.entropy is not None:
             p = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
             torch.sum(p.mul_(log_p.clamp_min_(dtypes.EXP_UNDERFLOW)), -1, True, out=block.entropy)
-    if not peaks:  # to spare that pass, a NaN is taken for -inf if all its labels' logits are
+    if not peaks and rows.softcap is None:
+        # To spare that pass, a NaN is taken for a row of -inf if all its labels' logits are -inf.
         never = rows.input.gather(-1, rows.labels) == -torch.inf
         rows.peak.masked_fill_((never & rows.log_probs.isnan()).all(-1, True), -torch.inf)
     dead = rows.peak == -torch.inf
@@ -194,7 +200,8 @@ def backward(rows: Rows) -> None:
     """``grad_input`` may be the logits themselves. Rows that are skipped keep what it holds."""
     assert rows.peak is not None and rows.grad_input is not None
     buffers = _Buffers(rows.input, rows.peak.dtype)
-    plain = rows.temperature is rows.grad_entropy is rows.grad_log_total is rows.classes is None
+    options = rows.temperature, rows.classes, rows.softcap, rows.grad_entropy, rows.grad_log_total
+    plain = all([each is None for each in options])
     minus_one = rows.peak.new_full((), -1) if plain and rows.labels.shape[-1] == 1 else None
     if minus_one is not None and rows.grad_log_probs is not None:
         rows = rows._replace(grad_log_probs=-rows.grad_log_probs)
@@ -237,6 +244,9 @@ def _gradient(block: Rows, scores: Tensor, buffers: _Buffers) -> None:
             moment = torch.addcmul(moment, block.grad_log_total, block.log_total)
         torch.div(moment, -block.temperature, out=block.grad_temperature)
     values.scatter_add_(-1, block.labels, grad)
+    if block.softcap is not None:  # the slope of tanh
+        free = buffers.like(scores, 0 if log_p is None else 1)
+        values.mul_(free.copy_(block.input).div_(block.softcap).tanh_().square_().neg_().add_(1))
     if block.classes is not None:
         values.masked_fill_(~block.classes, 0)
     if block.temperature is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
-from torchops._reduce.groups import Groups
+from torchops._reduce.groups import Groups, Recurrence
 from torchops._reduce.job import How, Job
 
 
@@ -73,7 +73,12 @@ def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.segments is not None:
         (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
-        return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
+        if job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu"):
+            return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
+        # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
+        ones = factors.new_ones([1] * factors.ndim)
+        running = groups.scan(torch.zeros_like(factors), Recurrence(factors, False, ones, False))
+        return tensors.where(groups.count() > 0, groups.pick(running, groups.end(True)[0]), 1)
     factors = groups.fill(input, 1)
     for dim in job.dims:
         factors = factors.prod(dim, True, dtype=job.acc_dtype)

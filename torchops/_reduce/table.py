@@ -5,10 +5,12 @@ A reduction's kernel takes ``(job, groups, input, weights, center)``.
 
 import math
 from dataclasses import replace
+from typing import get_args
 
 import torch
+from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import dtypes, opaque, runtime, shapes, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
@@ -16,6 +18,7 @@ from torchops._reduce import (
     bitwise,
     blocks,
     bmm,
+    device_bags,
     embedding_bag,
     few_launches,
     listed_blocks,
@@ -23,7 +26,7 @@ from torchops._reduce import (
     sparse_mm,
 )
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import Job, is_constant
+from torchops._reduce.job import How, Job, is_constant
 
 # Up to this many elements, the way with the fewest operator calls is the fastest.
 SMALL_INPUT_NUMEL = 2**15
@@ -137,22 +140,58 @@ def _one_buffer_pays(job: Job) -> bool:
     return _on_accelerator(job) and (job.terms is not None or weighted_half)
 
 
-def _operator_can(job: Job) -> bool:
-    plain = job.device.type == "cpu" and job.mask is not None and job.terms is None
-    single = _is_padded_float(job) and job.dtype == job.acc_dtype == torch.float32
-    return plain and single and runtime.may_call_operator()
+def _device_bags_can(job: Job) -> bool:
+    """The positions lead, and each group is a list of whole rows."""
+    count = job.index_dims or job.dims[0] + 1
+    channels = tuple(range(count, len(job.shape)))
+    rows = all([is_constant(each, channels) for each in (job.mask, job.weights)])
+    table = job.index_dims > 0 or (
+        job.is_listed and shapes.are_flat(job.shape, job.strides, range(len(job.shape)))
+    )
+    real = (
+        job.terms is None and job.dtype.is_floating_point and runtime.has_embedding_bag(job.device)
+    )
+    return real and rows and table and job.dims == (count - 1,)
 
 
-def _operator_pays(job: Job) -> bool:
-    return runtime.is_compiled() and not runtime.is_surely(
-        shapes.product(job.shape) < MIN_OPERATOR_NUMEL
+def _device_bags_pay(job: Job) -> bool:
+    """For segments it spares the float64 in which a scatter must add, and which MPS lacks."""
+    wide = (
+        job.device.type == "mps" or math.prod(job.shape[job.dims[0] + 1 :]) >= MIN_LISTED_CHANNELS
+    )
+    return (
+        _on_accelerator(job)
+        and job.dtype == torch.float32
+        and wide
+        and job.length > MAX_SEQUENTIAL_TERMS
     )
 
 
-def _by_operator(job: Job, groups: Groups, input: torch.Tensor, *_: None) -> torch.Tensor:
-    return torch.ops.torchops._masked_sum(input, groups.mask(), job.dims, job.how == "mean")
+def _operator_can(job: Job) -> bool:
+    if not (job.terms is None and job.dtype.is_floating_point and runtime.may_call_operator()):
+        return False
+    usual = job.acc_dtype == dtypes.accumulator(job.dtype) and 0 not in (*job.shape, *job.reduced)
+    return usual and (job.device.type == "cpu" or (job.index_dims > 0 and job.how in SUMS))
 
 
+def _operator_pays(job: Job) -> bool:
+    """Inductor needs float64 to add accurately, and builds what a scatter takes."""
+    masked = job.mask is not None and job.how in SUMS and job.dtype == torch.float32
+    if not (runtime.is_compiled() and (masked or job.is_listed)):
+        return False
+    least = MIN_LISTED_SEGMENTS_NUMEL if job.is_listed else MIN_OPERATOR_NUMEL
+    return not runtime.is_surely(shapes.product(job.shape) < least)
+
+
+def _by_operator(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None
+) -> Tensor:
+    given = input, weights, groups.given_mask(), *groups.leaves(), groups.index
+    rounded = job.rounded or job.how not in SUMS
+    return opaque.call("reduce", given, (_HOWS.index(job.how), int(rounded), *job.dims))[0]
+
+
+_HOWS = get_args(How)
 _ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
 
 _BAG = Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can)
@@ -165,8 +204,17 @@ _SPARSE: Kernel[Job] = Kernel(
 _LISTED_BLOCKS: Kernel[Job] = Kernel(
     "listed_blocks", listed_blocks.reduce, jobs=SUMS + EXTREMES + POSITIONS
 )
+_DEVICE_BAGS = Kernel("device_bags", device_bags.total, ("eager",), _device_bags_can, jobs=SUMS)
+_OPERATOR = Kernel(
+    "operator",
+    _by_operator,
+    ("traced",),
+    _operator_can,
+    _operator_pays,
+    SUMS + EXTREMES + POSITIONS,
+)
 # For the rows of a table they always pay, since they save the gathered tensor.
-LISTED = _BAG, _SPARSE, _LISTED_BLOCKS
+LISTED = _BAG, _SPARSE, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
 
 REDUCE: Table[Job] = Table(
     "reduce",
@@ -185,6 +233,7 @@ REDUCE: Table[Job] = Table(
         can=lambda job: job.is_listed and _is_real(job),
         pays=lambda job: job.how in SUMS and _is_large(job) and _listing_pays(job, 0),
     ),
+    replace(_DEVICE_BAGS, pays=_device_bags_pay),
     Kernel(
         "masked_sum",
         few_launches.masked_sum,
@@ -201,8 +250,7 @@ REDUCE: Table[Job] = Table(
         can=lambda job: job.dtype.is_floating_point,
         pays=_one_buffer_pays,
     ),
-    # Inductor needs float64 to add accurately, which makes it slower than the kernels above.
-    Kernel("operator", _by_operator, ("traced",), _operator_can, _operator_pays, SUMS),
+    _OPERATOR,
     portable=reference.run,
 )
 FILL: Table[Job] = Table(

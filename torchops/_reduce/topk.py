@@ -20,28 +20,12 @@ def _merits(input: Tensor, largest: bool) -> Tensor:
     return keys if largest else -keys if keys.is_floating_point() else ~keys
 
 
-def stable_order(keys: Tensor, slots: Tensor | None, dim: int, descending: bool) -> Tensor:
-    """All positions, in order of slot and then of key. NaN is the largest."""
-    if keys.is_floating_point():  # CUDA sorts a NaN by its sign bit
-        keys = keys.nan_to_num(torch.nan, torch.inf, -torch.inf)
-    order = tensors.stable_argsort(keys, dim, descending)
-    if slots is None:
-        return order
-    return order.gather(dim, tensors.stable_order(slots.expand_as(order).gather(dim, order), dim))
-
-
-def _slots(groups: Groups) -> Tensor | None:
-    if groups.plan.segmented:
-        return groups.slots()
-    return None if (mask := groups.mask()) is None else (~mask).long()
-
-
 def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
     (dim,), counts = groups.plan.dims, groups.count()
     ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
     places = ((counts.cumsum(dim) - counts).unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
     keys = _merits(tensors.exportable(input), largest)
-    best = stable_order(keys, _slots(groups), dim, descending=True)
+    best = groups.ranked(keys, descending=True)
     positions = tensors.take(best, (places.clamp_max(input.shape[dim] - 1),), dim)
     return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
 
@@ -65,7 +49,7 @@ def _around_cut(
     high, low = ranks.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
     ties = scores == cut if mask is None else (scores == cut) & mask
     keys, positions = torch.where(scores <= cut, ties * low, high).topk(k, dim)
-    order = stable_order(scores.gather(dim, positions), None, dim, descending=True)
+    order = tensors.stable_argsort(scores.gather(dim, positions), dim, descending=True)
     return positions.gather(dim, order), keys > 0
 
 
@@ -94,7 +78,9 @@ def by_one_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
     unsure = ~(cut > values.narrow(dim, -1, 1)).squeeze(dim)
     if spare > 1 or not (values.diff(dim=dim) < 0).all():
         positions, order = positions.sort(dim)
-        positions = positions.gather(dim, stable_order(values.gather(dim, order), None, dim, True))
+        positions = positions.gather(
+            dim, tensors.stable_argsort(values.gather(dim, order), dim, True)
+        )
     positions = positions.narrow(dim, 0, k).contiguous()
     kept = torch.ones_like(positions, dtype=torch.bool)
     if unsure.any():

@@ -10,7 +10,8 @@ from torchops.ops._copies import (
     copy_slice_to_element,
 )
 from torchops.ops._gathering import batch_gathering, batch_gathering_nd, gathering, gathering_where
-from torchops.ops._logits import gathering_log_softmax
+from torchops.ops._logits import gathering_log_softmax, linear_gathering_log_softmax
+from torchops.ops._ordering import forward_fill, masked_flip, masked_sort
 from torchops.ops._packing import pack_padded, pad_packed, repad
 from torchops.ops._padding import sequence_mask, stack_padded, unstack_padded
 from torchops.ops._picks import (
@@ -19,8 +20,9 @@ from torchops.ops._picks import (
     global_max_pool,
     global_min_pool,
 )
+from torchops.ops._quantiles import global_quantile_pool
 from torchops.ops._scattering import batch_scattering, batch_scattering_
-from torchops.ops._sequences import masked_cumsum, masked_shift
+from torchops.ops._sequences import masked_cumprod, masked_cumsum, masked_shift
 from torchops.ops._softmax import (
     global_logsumexp_pool,
     masked_entropy,
@@ -48,6 +50,7 @@ __all__ = [
     "copy_element_to_slice",
     "copy_element_to_slice_",
     "copy_slice_to_element",
+    "forward_fill",
     "gathering",
     "gathering_log_softmax",
     "gathering_where",
@@ -58,14 +61,19 @@ __all__ = [
     "global_max_pool",
     "global_min_pool",
     "global_prod_pool",
+    "global_quantile_pool",
     "global_std_pool",
     "global_sum_pool",
     "global_var_pool",
+    "linear_gathering_log_softmax",
+    "masked_cumprod",
     "masked_cumsum",
     "masked_entropy",
+    "masked_flip",
     "masked_log_softmax",
     "masked_shift",
     "masked_softmax",
+    "masked_sort",
     "masked_standardize",
     "masked_topk",
     "pack_padded",

@@ -1,7 +1,8 @@
-"""Log-probabilities of labels, straight from logits."""
+"""Log-probabilities of labels, straight from logits or from hidden states."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +11,11 @@ from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public
 from torchops._core.shapes import Shape
 from torchops._groups import dtypes
+from torchops._groups.sharded import Across
 from torchops._reduce import scoring
-from torchops._reduce.labels import Rows, Wanted
+from torchops._reduce.labels import Wanted
+from torchops._reduce.scoring import Given
+from torchops._sharding import vocabulary
 
 
 @results.with_entropy
@@ -22,7 +26,7 @@ def gathering_log_softmax(
     mask: TensorLike | None = None,
     *,
     ignore_index: Integer | None = None,
-    temperature: float = 1.0,
+    temperature: float | TensorLike = 1.0,
     dtype: torch.dtype | None = None,
     return_entropy: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -42,7 +46,8 @@ def gathering_log_softmax(
             their shape. One outside ``0..V - 1`` is an ``IndexError`` unless it is skipped.
         mask: ``(*batch)``, marking the rows that count.
         ignore_index: A label to skip, such as -100.
-        temperature: A positive number.
+        temperature: A positive number, or a differentiable tensor that broadcasts to ``(*batch)``
+            and is positive on the rows that count.
         dtype: The results' dtype: by default the logits', but at least float32.
         return_entropy: Whether to also return each row's entropy ``(*batch)``, which is
             differentiable, and 0 for a row whose labels are all skipped.
@@ -55,28 +60,180 @@ def gathering_log_softmax(
     op = "gathering_log_softmax"
     arguments.check_dense(op, "logits", logits)
     types = dtypes.of_scores(op, logits, dtypes.or_float32(logits, dtype), "logits")
-    scale = arguments.real(op, "temperature", temperature)
-    if not 0 < scale < torch.inf:
-        raise ValueError(
-            f"{op}: temperature is {scale}, but must be positive and finite. For greedy decoding, "
-            "take the argmax, and score it at a temperature of 1."
+    wanted = Wanted(types.acc, arguments.flag(op, "return_entropy", return_entropy))
+    given = _checked(
+        op, logits, logits.shape, _Labelled(labels, mask, ignore_index, temperature), wanted
+    )
+    return _score(given, wanted, types.result)
+
+
+@results.with_entropy
+@public()
+def linear_gathering_log_softmax(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: TensorLike,
+    mask: TensorLike | None = None,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0,
+    softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """:func:`gathering_log_softmax` of ``F.linear(hidden, weight, bias)``, without those logits.
+
+    Only a block of them exists at a time, forward and backward, and under ``torch.compile`` too.
+    The product runs as ``F.linear`` would, also under autocast. All after it is at least float32,
+    and so is the sum over blocks of the weight's gradient. A row with no live label may hold NaN,
+    which reaches no gradient. The arguments not listed are those of :func:`gathering_log_softmax`.
+
+    Args:
+        hidden: Floating states ``(*batch, H)``.
+        weight: ``(V, H)``, as in ``torch.nn.Linear``. A frozen one costs no gradient.
+        bias: ``(V,)``.
+        softcap: If given, the logits first become ``softcap * tanh(logits / softcap)``.
+
+    Example:
+        >>> hidden, head = torch.zeros(2, 8), torch.nn.Linear(8, 4, bias=False)
+        >>> torchops.linear_gathering_log_softmax(hidden, head.weight, [3, 0], [1, 0]).detach()
+        tensor([-1.3863,  0.0000])
+    """
+    op = "linear_gathering_log_softmax"
+    arguments.check_dense(op, "hidden", hidden)
+    product = _checked_head(op, hidden, weight, bias)
+    types = dtypes.of_scores(op, hidden, dtypes.or_float32(hidden, dtype), "hidden")
+    wanted = Wanted(types.acc, arguments.flag(op, "return_entropy", return_entropy), False, product)
+    cap = (
+        None
+        if softcap is None
+        else _positive(op, "softcap", softcap, hidden, types.acc, "For none, pass None.")
+    )
+    shape = (*hidden.shape[:-1], weight.shape[0])
+    call = _checked(op, hidden, shape, _Labelled(labels, mask, ignore_index, temperature), wanted)
+    if weight.shape[0] == 0:  # no label is live, and one more class makes this case ordinary
+        weight, bias = (
+            tensors.with_spare(weight, (0,)),
+            None if bias is None else tensors.with_spare(bias, (0,)),
         )
-    arguments.flag(op, "return_entropy", return_entropy)
-    index, live, shape = _live_labels(op, logits, labels, mask, ignore_index)
-    if logits.shape[-1] == 0:  # no label is live, and one more logit makes this case ordinary
-        logits = tensors.with_spare(logits, (logits.ndim - 1,))
+    given = call.given._replace(weight=weight, bias=bias, softcap=cap)
+    return _score(call._replace(given=given), wanted, types.result)
+
+
+def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """The dtype in which ``F.linear`` would multiply."""
+    named = {"hidden": hidden, "weight": weight, **({} if bias is None else {"bias": bias})}
+    lowered = runtime.is_autocasting(hidden) and hidden.dtype != torch.float64
+    for name, each in named.items():
+        arguments.check_dense(op, name, each)
+        dtypes.of_scores(op, each, None, name)
+        arguments.check_same_device(op, name, each, "hidden", hidden.device)
+        if not lowered or each.dtype == torch.float64:
+            arguments.check_like(op, name, each, "hidden", hidden)
+    if hidden.ndim == 0 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
+        turned = weight.ndim == 2 and weight.shape[:1] == hidden.shape[-1:]
+        raise ValueError(
+            f"{op}: weight has shape {tuple(weight.shape)}, but hidden {tuple(hidden.shape)} needs "
+            f"(V, H), where H is its last size. "
+            + (
+                "It looks transposed: pass weight.T."
+                if turned
+                else "Pass the output head's weight."
+            )
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"{op}: bias has shape {tuple(bias.shape)}, but weight {tuple(weight.shape)} needs "
+            f"({weight.shape[0]},)."
+        )
+    return torch.get_autocast_dtype(hidden.device.type) if lowered else hidden.dtype
+
+
+class _Labelled(NamedTuple):
+    labels: TensorLike
+    mask: Any  # or an Across, for a sharded vocabulary
+    ignored: Integer | None
+    temperature: float | TensorLike
+
+
+class _Call(NamedTuple):
+    given: Given
+    live: Tensor | None  # for each label
+    shape: Shape  # of the labels, as they were given
+    across: Across | None
+
+
+def _checked(op: str, input: Tensor, logits: Shape, labelled: _Labelled, wanted: Wanted) -> _Call:
+    across = labelled.mask if isinstance(labelled.mask, Across) else None
+    if across is not None:
+        logits, labelled = (*logits[:-1], *across.sizes), labelled._replace(mask=across.mask)
+    index, live, shape = _live_labels(op, logits, input.device, labelled)
     rows = None if live is None else live if live.shape[-1] == 1 else live.any(-1, True)
-    info = torch.finfo(types.acc)
-    scale = min(max(scale, info.tiny * info.eps), info.max)
-    divisor = None if scale == 1 else logits.new_full([1] * logits.ndim, scale, dtype=types.acc)
-    found = scoring.score(Rows(logits, index, rows, divisor), Wanted(types.acc, return_entropy))
-    assert found.log_probs is not None
+    temperature = _temperature(op, labelled.temperature, input, rows, wanted.dtype)
+    if input.shape[-1] == 0 and op == "gathering_log_softmax":  # one logit makes this case ordinary
+        input = tensors.with_spare(input, (input.ndim - 1,))
+    return _Call(Given(input, temperature, None, None, index, rows), live, shape, across)
+
+
+def _score(call: _Call, wanted: Wanted, dtype: torch.dtype) -> Tensor | tuple[Tensor, Tensor]:
+    given, live, rows = call.given, call.live, call.given.live
+    found = (
+        scoring.score(given, wanted)
+        if call.across is None
+        else vocabulary.score(given, wanted, call.across)
+    )
     log_probs = found.log_probs if live is None else torch.where(live, found.log_probs, 0)
-    log_probs = tensors.to(log_probs, types.result).reshape(shape)
+    log_probs = tensors.to(log_probs, dtype).reshape(call.shape)
     if found.entropy is None:
         return log_probs
     entropy = found.entropy.clone() if rows is None else torch.where(rows, found.entropy, 0)
-    return log_probs, tensors.to(entropy, types.result).squeeze(-1)
+    return log_probs, tensors.to(entropy, dtype).squeeze(-1)
+
+
+def _positive(
+    op: str, name: str, value: object, like: Tensor, dtype: torch.dtype, fix: str
+) -> Tensor:
+    number, info = arguments.real(op, name, value), torch.finfo(dtype)
+    if not 0 < number < torch.inf:
+        raise ValueError(f"{op}: {name} is {number}, but must be positive and finite. {fix}")
+    return like.new_full(
+        [1] * like.ndim, min(max(number, info.tiny * info.eps), info.max), dtype=dtype
+    )
+
+
+def _temperature(
+    op: str, value: Any, input: Tensor, rows: Tensor | None, dtype: torch.dtype
+) -> Tensor | None:
+    fix = "For greedy decoding, take the argmax, and score it at a temperature of 1."
+    if not isinstance(value, (Tensor, np.ndarray, list, tuple)):
+        plain = arguments.real(op, "temperature", value) == 1
+        return None if plain else _positive(op, "temperature", value, input, dtype, fix)
+    given, batch = arguments.tensor(op, "temperature", value, empty=dtype), input.shape[:-1]
+    if given.is_complex() or given.dtype == torch.bool:
+        raise TypeError(f"{op}: temperature must hold real numbers, but is {given.dtype}.")
+    rank, missing = given.ndim, len(batch) - given.ndim
+    fits = missing >= 0 and all(
+        [a == 1 or a == b for a, b in zip(given.shape, batch[missing:], strict=True)]
+    )
+    # A (B,) for (B, T) would broadcast along the samples whenever the two sizes happen to be equal.
+    if not fits or (missing and rank and given.shape == batch[:rank] and given.numel() > 1):
+        raise ValueError(
+            f"{op}: temperature has shape {tuple(given.shape)}. Give it the rank of "
+            f"{tuple(batch)}, with 1 where it is shared: temperature[:, None] is each sample's."
+        )
+    given = arguments.on_device(op, "temperature", tensors.to(given, dtype), input.device)
+    given = given.view(*[1] * missing, *given.shape, 1)
+    scale = given if rows is None else torch.where(rows, given, 1)
+    rule = f"must be positive and finite on the rows that count. {fix}"
+    bounds.require(
+        (scale > 0) & (scale < torch.inf),
+        f"{op}: temperature {rule}",
+        lambda at: ValueError(
+            f"{op}: temperature is {scale[tuple(at)].item()} for row {at[:-1]}, but {rule}"
+        ),
+    )
+    return scale
 
 
 def _with_shape(op: str, name: str, given: Tensor, logits: Shape, several: bool) -> Tensor:
@@ -93,21 +250,22 @@ def _with_shape(op: str, name: str, given: Tensor, logits: Shape, several: bool)
 
 
 def _live_labels(
-    op: str, logits: Tensor, labels: Any, mask: Any, ignored: Any
+    op: str, logits: Shape, device: torch.device, labelled: _Labelled
 ) -> tuple[Tensor, Tensor | None, Shape]:
     """Checked labels ``(*batch, K)`` with 0 for those to skip, which are live, and their shape."""
-    if logits.ndim == 0:
+    labels, mask, ignored, _ = labelled
+    if len(logits) == 0:
         raise ValueError(f"{op}: logits is a scalar. It needs the shape (*batch, V).")
-    given = _with_shape(op, "labels", arguments.positions(op, "labels", labels), logits.shape, True)
+    given = _with_shape(op, "labels", arguments.positions(op, "labels", labels), logits, True)
     if not given.is_cpu:
-        arguments.check_same_device(op, "labels", given, "logits", logits.device)
-    index, size = given if given.ndim == logits.ndim else given.unsqueeze(-1), logits.shape[-1]
+        arguments.check_same_device(op, "labels", given, "logits", device)
+    index, size = given if given.ndim == len(logits) else given.unsqueeze(-1), logits[-1]
     live = None
     if mask is not None:
-        keep = _with_shape(op, "mask", masks.given(op, mask), logits.shape, False)
-        device = index.device if keep.is_cpu else logits.device  # the host checks what it can
-        index = arguments.on_device(op, "labels", index, device)
-        live = masks.boolean(op, keep, device).unsqueeze(-1)
+        keep = _with_shape(op, "mask", masks.given(op, mask), logits, False)
+        where = index.device if keep.is_cpu else device  # the host checks what it can
+        index = arguments.on_device(op, "labels", index, where)
+        live = masks.boolean(op, keep, where).unsqueeze(-1)
     if (skipped := arguments.ignored(op, ignored)) is not None:
         live = bounds.both(live, index != skipped)
     if index.shape[-1] == 0:
@@ -117,7 +275,7 @@ def _live_labels(
         at = at[: given.ndim]
         value = int(given[tuple(at)])
         return IndexError(
-            f"{op}: {bounds.subscript('labels', at)} is {value}, but logits {tuple(logits.shape)} "
+            f"{op}: {bounds.subscript('labels', at)} is {value}, but logits {tuple(logits)} "
             f"have {size} classes. To skip it, pass ignore_index={value} or a mask."
         )
 
@@ -127,5 +285,5 @@ def _live_labels(
         bounds.require(dropped.expand_as(index), summary, complaint)
     index = index if live is None else torch.where(live, index, 0)
     index = bounds.require_range(index, runtime.longest([size - 1, 0]), summary, complaint)
-    live = None if live is None else arguments.on_device(op, "mask", live, logits.device)
-    return arguments.on_device(op, "labels", index, logits.device), live, given.shape
+    live = None if live is None else arguments.on_device(op, "mask", live, device)
+    return arguments.on_device(op, "labels", index, device), live, given.shape

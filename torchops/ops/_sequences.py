@@ -1,20 +1,17 @@
-"""Ops that follow the order of each row's or segment's kept positions."""
+"""Running sums and products, and shifts, along each row's or segment's kept positions."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, tensors
-from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core import arguments, tensors
+from torchops._core.arguments import Integer, Number, Scalar, TensorLike
+from torchops._core.dtypes import INTEGERS, is_fractional, real
 from torchops._core.public import public
 from torchops._groups import dtypes
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
-from torchops._reduce.groups import Groups
-
-# A graph that leaves PyTorch cannot be recorded again for a longer input, so it serves up to this.
-_LONGEST_EXPORTED = 2**32
+from torchops._groups.selection import Selection, along_one_dim, factors, make_elementwise_groups
+from torchops._reduce.groups import Groups, Plan, Recurrence
 
 
 @public()
@@ -25,15 +22,17 @@ def masked_cumsum(
     dim: Integer | None = None,
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
-    discount: float = 1.0,
+    discount: float | TensorLike = 1.0,
     reverse: bool = False,
+    initial: TensorLike | None = None,
+    exclusive: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The running sum of each row's or segment's kept positions: returns, GAE, position ids.
 
-    ``result[t] = input[t] + discount * result[the kept position before t]``, and 0 where nothing is
-    kept. Holes are skipped, and cost no discount. No NaN, inf or rounding error crosses into
-    another segment. Half precision is added up in float32, and integers give int64.
+    ``result[t] = input[t] + discount[t] * result[the kept position before t]``, and 0 where nothing
+    is kept. Dropped positions are skipped, and cost no discount. No NaN, inf or rounding error
+    crosses into another segment. Half precision is added up in float32; integers give int64.
 
     Args:
         input: A tensor of numbers.
@@ -41,8 +40,12 @@ def masked_cumsum(
         dim: One dim. By default 1, or 0 for a vector, or the segments' own.
         lengths: In place of ``mask``, for right padding.
         segments: :class:`Segments` other than spans, or ids.
-        discount: A number from 0 to 1. An integer result takes none.
+        discount: A number from 0 to 1, or a differentiable tensor of any real numbers that lines up
+            like a mask. At exactly 0 nothing crosses, not even NaN. An integer result takes none.
         reverse: Whether to run from the end, as returns do.
+        initial: The result before each group's first kept position, or after its last in
+            ``reverse``: a number, or a differentiable tensor shaped like a pool's result.
+        exclusive: Whether each position gets the result before it, instead of its own.
         dtype: The result's dtype. Under autocast, half precision gives float32 by default.
 
     Example:
@@ -53,60 +56,139 @@ def masked_cumsum(
     op = "masked_cumsum"
     arguments.check_dense(op, "input", input)
     types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), False)
-    factor = arguments.real(op, "discount", discount)
-    if not 0 <= factor <= 1:
-        raise ValueError(f"{op}: discount is {factor}, but must be within 0..1, such as 0.99.")
-    if factor < 1 and types.acc == torch.int64:
-        raise TypeError(
-            f"{op}: discount is {factor}, but integers take none. Convert input with .float(), or "
-            "pass dtype=torch.float32."
-        )
+    factor = _checked_discount(op, discount, input, types.acc)
     arguments.flag(op, "reverse", reverse)
+    arguments.flag(op, "exclusive", exclusive)
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input = make_elementwise_groups(op, input, selection, types)
+    varying = factor if isinstance(factor, Tensor) else None
+    groups, input, varying = make_elementwise_groups(op, input, selection, types, varying)
+    start = _checked_initial(groups.plan, initial, groups.plan.acc_dtype, cast=True)
     if 0 in input.shape:
-        return input.to(types.result, copy=True)
+        return _nothing(input, types.result, varying, start)
 
-    values, (along,) = tensors.to(groups.fill(input), types.acc), groups.plan.dims
-    if factor >= 1 and segments is None:  # padding is 0, so the holes need no care
-        sums = values.flip(along).cumsum(along).flip(along) if reverse else values.cumsum(along)
+    acc_dtype = groups.plan.acc_dtype
+    if start is not None and not isinstance(start, Tensor):
+        start = input.new_full([1] * input.ndim, start, dtype=acc_dtype)
+    groups = groups if start is None else groups.beside(start)
+    if varying is not None:
+        factor = tensors.to(varying, real(acc_dtype))
+    sums = groups.scan(
+        tensors.to(groups.fill(input), acc_dtype), Recurrence(factor, reverse, start)
+    )
+    if exclusive:
+        sums = groups.shift(sums, -1 if reverse else 1, 0 if start is None else start)
+    return _finished(groups, sums)
+
+
+def _finished(groups: Groups, results: Tensor) -> Tensor:
+    """Always a copy: they may be the input itself, or be needed for the backward pass."""
+    mask, dtype = groups.mask(), groups.plan.result_dtype
+    return groups.fill(results.to(dtype, copy=mask is None))
+
+
+def _nothing(input: Tensor, dtype: torch.dtype, *others: Tensor | Scalar | None) -> Tensor:
+    """The result for an input with no values. Every tensor stays in the graph."""
+    result = input.to(dtype, copy=True)
+    for each in others:
+        if isinstance(each, Tensor) and is_fractional(each.dtype):
+            result = result + each.sum().to(dtype)
+    return result
+
+
+def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype) -> Tensor | float:
+    discount: Tensor | float
+    if isinstance(value, (Tensor, np.ndarray, list, tuple)):
+        given = arguments.tensor(op, "discount", value, empty=torch.float32)
+        if given.dtype == torch.bool:
+            raise TypeError(
+                f"{op}: discount is bool. For flags that end an episode, pass gamma * ~done."
+            )
+        if given.dtype in INTEGERS:
+            value = arguments.on_device(op, "discount", given, input.device).float()
+        discount = factors(op, "discount", value, dtype, input.device)
     else:
-        sums = _by_doubling(groups, values, factor, reverse)
-    return groups.fill(sums.to(types.result, copy=sums is input))
-
-
-def _by_doubling(groups: Groups, values: Tensor, discount: float, reverse: bool) -> Tensor:
-    """After the step of each distance, every place holds the sum of twice that many terms."""
-    (dim,), (sequence, places, slots) = groups.plan.dims, groups.order()
-    values = values if sequence is None else tensors.take(values, (sequence,), dim)
-    distance, factor = 1, discount
-    tiny = torch.finfo(values.dtype).tiny if discount < 1 else 0
-    while discount > 0 and _reaches(groups, distance):
-        by = -distance if reverse else distance
-        earlier = tensors.shifted(values, by, dim, 0)
-        if slots is not None:  # selected, since a factor of 0 would let NaN through
-            earlier = groups.where(slots == tensors.shifted(slots, by, dim, -1), earlier, 0)
-        if factor < tiny:  # in three steps: a factor of 0 would turn inf into NaN
-            root = max(discount ** (distance / 3), tiny)
-            values = torch.add(values, earlier * root * root, alpha=root)
-        else:
-            values = torch.add(values, earlier, alpha=factor) if factor < 1 else values + earlier
-        distance, factor = 2 * distance, factor * factor
-    return values if places is None else tensors.take(values, (places,), dim)
-
-
-def _reaches(groups: Groups, distance: int) -> bool:
-    """Whether two positions of one group may be this far apart."""
-    size = groups.plan.shape[groups.plan.dims[0]]
-    if groups.plan.route == "cpu":
-        return distance < size and (
-            groups.slots_shape is None or bool((distance < groups.count()).any())
+        discount = arguments.real(op, "discount", value)
+        if not 0 <= discount <= 1:
+            raise ValueError(
+                f"{op}: discount is {discount}, but a number must be within 0..1, such as 0.99. "
+                "A tensor may hold any."
+            )
+    if dtype == torch.int64 and (isinstance(discount, Tensor) or discount < 1):
+        raise TypeError(
+            f"{op}: got a discount, but integers take none. Convert input with .float(), or pass "
+            "dtype=torch.float32."
         )
-    if runtime.is_jit_tracing():
-        return distance < _LONGEST_EXPORTED
-    if runtime.is_exporting():
-        return distance < _LONGEST_EXPORTED and not runtime.is_surely(distance >= size)
-    return distance < size
+    return discount
+
+
+def _checked_initial(
+    plan: Plan, value: TensorLike | None, dtype: torch.dtype, cast: bool
+) -> Tensor | Scalar | None:
+    """None, a number, or each group's value with the input's rank."""
+    op, (dim,), reduced = plan.op, plan.dims, plan.reduced
+    if not isinstance(value, (Tensor, np.ndarray, list, tuple)):
+        return None if value is None else arguments.number(op, "initial", value, dtype)
+    given = arguments.tensor(op, "initial", value, empty=dtype)
+    narrower = (
+        is_fractional(given.dtype) <= is_fractional(dtype)
+        and given.is_complex() <= dtype.is_complex
+    )
+    if given.dtype != dtype and not (narrower and (cast or not isinstance(value, Tensor))):
+        raise TypeError(
+            f"{op}: initial is {given.dtype}, but needs {dtype}. Convert it with .to(dtype)."
+        )
+    given = arguments.on_device(op, "initial", tensors.to(given, dtype), plan.device)
+    usual = reduced if plan.segmented else [*reduced[:dim], *reduced[dim + 1 :]]
+    shape = list(given.shape) if given.ndim else [1] * len(reduced)
+    shape = [*shape[:dim], 1, *shape[dim:]] if len(shape) == len(usual) < len(reduced) else shape
+    if len(shape) != len(reduced) or any(
+        [a != 1 and a != b for a, b in zip(shape, reduced, strict=True)]
+    ):
+        raise ValueError(
+            f"{op}: initial has shape {tuple(given.shape)}, but needs one value for each group of "
+            f"input {tuple(plan.shape)} along dim {dim}. Give it the shape {tuple(usual)}."
+        )
+    return given.view(shape)
+
+
+@public()
+def masked_cumprod(
+    input: Tensor,
+    mask: TensorLike | None = None,
+    *,
+    dim: Integer | None = None,
+    lengths: TensorLike | None = None,
+    segments: Segments | TensorLike | None = None,
+    reverse: bool = False,
+    exclusive: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The running product of each row's or segment's kept positions, as for transmittance.
+
+    ``result[t] = input[t] * result[the kept position before t]``, and 0 where nothing is kept.
+    With ``exclusive``, a group's first position gets 1. The first and second derivatives are right
+    at zeros. The arguments and the dtypes are those of :func:`masked_cumsum`.
+
+    Example:
+        >>> torchops.masked_cumprod(torch.tensor([2, 3, 9, 5]), [1, 1, 0, 1], exclusive=True)
+        tensor([1, 2, 0, 6])
+    """
+    op = "masked_cumprod"
+    arguments.check_dense(op, "input", input)
+    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), False)
+    arguments.flag(op, "reverse", reverse)
+    arguments.flag(op, "exclusive", exclusive)
+    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
+    groups, input, _ = make_elementwise_groups(op, input, selection, types)
+    if 0 in input.shape:
+        return _nothing(input, types.result)
+
+    values = tensors.to(input, types.acc)
+    recurrence = Recurrence(values, reverse, values.new_ones([1] * input.ndim), cuts=False)
+    products = groups.scan(torch.zeros_like(values), recurrence)
+    return _finished(
+        groups, groups.shift(products, -1 if reverse else 1, 1) if exclusive else products
+    )
 
 
 @public()
@@ -119,12 +201,14 @@ def masked_shift(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     fill_value: Number = 0,
+    initial: TensorLike | None = None,
 ) -> Tensor:
     """Move each row's or segment's kept values along it: next-token labels, next values.
 
     Each kept position takes the value ``by`` kept places before it, or after it if ``by`` is
-    negative. Nothing wraps: where there is no such place, and where nothing is kept, the result is
-    ``fill_value``. ``input`` may have any dtype; the other arguments are those of
+    negative. Nothing wraps: where there is no such place, the result is ``initial``, a number or a
+    tensor of the input's dtype shaped like a pool's result. Without that, and where nothing is
+    kept, it is ``fill_value``. ``input`` may have any dtype; the other arguments are those of
     :func:`masked_cumsum`.
 
     Example:
@@ -138,23 +222,11 @@ def masked_shift(
     distance = arguments.integer(op, "by", by)
     arguments.number(op, "by", 2 * distance, torch.int64)
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input = make_elementwise_groups(op, input, selection, dtypes.of_pick(op, input))
+    groups, input, _ = make_elementwise_groups(op, input, selection, dtypes.of_pick(op, input))
+    start = _checked_initial(groups.plan, initial, input.dtype, cast=False)
     if 0 in input.shape:
-        return input.clone()
-
-    (along,), (sequence, places, slots), kept = groups.plan.dims, groups.order(), groups.mask()
-    if sequence is None or places is None:
-        moved = tensors.shifted(input, distance, along, fill)
-    else:
-        sources = tensors.shifted(sequence, distance, along, 0).gather(along, places)
-        moved = tensors.take(input, (sources,), along)
-    if slots is not None:
-        linked = slots == tensors.shifted(slots, distance, along, -1)
-    elif kept is not None:
-        marks: Any = groups.spanning(kept)
-        marks = marks if sequence is None else marks.gather(along, sequence)
-        linked = tensors.shifted(marks, distance, along, 0)
-    else:
-        return moved
-    linked = linked if places is None else linked.gather(along, places)
-    return groups.where(linked if kept is None else kept & linked, moved, fill)
+        return _nothing(input, input.dtype, start)
+    if start is None:
+        return groups.shift(input, distance, fill)
+    groups = groups.beside(start) if isinstance(start, Tensor) else groups
+    return groups.fill(groups.shift(input, distance, start), fill)

@@ -12,9 +12,10 @@ from torchops._groups import dtypes
 from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
-from torchops._reduce import softmax
+from torchops._reduce import scoring, softmax
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import Terms
+from torchops._reduce.labels import Wanted
 from torchops._sharding import groups as sharding
 
 EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
@@ -88,7 +89,7 @@ def _softmax(
     fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
-    groups, input = make_elementwise_groups(op, input, selection, types)
+    groups, input, _ = make_elementwise_groups(op, input, selection, types)
     if 0 in input.shape:
         return input.to(types.result, copy=True)
     return _SOFTMAX.run(groups.plan, groups, input, log, fill)
@@ -218,6 +219,32 @@ ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
 
 
 def _entropy(groups: Groups, input: Tensor, _: None) -> Answer:
+    return _ENTROPY.run(groups.plan, groups, input), None, None
+
+
+def _entropy_by_sums(groups: Groups, input: Tensor) -> Tensor:
     total, weighted = groups.sum_terms(input, _peak(groups, input), ENTROPY_TERMS)
     total = total + (total == 0)
-    return total.log() - weighted / total, None, None
+    return total.log() - weighted / total
+
+
+def _entropy_in_blocks(groups: Groups, input: Tensor) -> Tensor:
+    no_labels = input.new_empty((*input.shape[:-1], 0), dtype=torch.int64)
+    given = scoring.Given(input, None, None, None, no_labels, classes=groups.mask())
+    entropy = scoring.score(given, Wanted(groups.plan.acc_dtype, entropy=True)).entropy
+    assert entropy is not None
+    return entropy.clone()
+
+
+_ENTROPY: Table[Plan] = Table(
+    "entropy",
+    Kernel(
+        "entropy_blocks",
+        _entropy_in_blocks,
+        ("eager",),  # the CPU's sums work in blocks anyway
+        can=lambda plan: (
+            plan.dims == (len(plan.shape) - 1,) and not (plan.segmented or plan.across)
+        ),
+    ),
+    portable=_entropy_by_sums,
+)

@@ -57,7 +57,7 @@ def masked_standardize(
     types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
     lost = arguments.real(op, "correction", correction)
     eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
-    groups, input = make_elementwise_groups(
+    groups, input, _ = make_elementwise_groups(
         op, input, Selection(mask, dim, lengths, segments), types
     )
     if 0 in input.shape:

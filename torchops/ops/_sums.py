@@ -28,6 +28,7 @@ def global_avg_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """Average the kept positions of each row.
 
@@ -50,12 +51,14 @@ def global_avg_pool(
         weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
             to 0 is empty. A weight of 0 does not hide a NaN; a mask does.
         indices: Pool ``gathering(input, indices)``, which the other arguments then describe. An
-            index that is not kept is neither read nor checked. In eager mode on the CPU, the sum,
-            average, max, min, first and last do not build that tensor.
+            index that is not kept is neither read nor checked. The sum and the average do not
+            build that tensor, nor on the CPU do the max, min, first and last.
         keepdim: Whether the pooled dims stay, with size 1.
         empty: The result, with a zero gradient, of a row that keeps nothing. ``"raise"`` makes
             such a row a ``ValueError``.
         dtype: The result's dtype, by default the input's. An integer input needs one.
+        sparse_grad: With ``indices``, whether the table's gradient is a sparse tensor, as with
+            ``EmbeddingBag(sparse=True)``. It is for eager mode and first derivatives.
 
     Example:
         >>> x = torch.tensor([[1.0, 3.0, torch.nan], [4.0, 5.0, 6.0]])
@@ -65,12 +68,14 @@ def global_avg_pool(
         tensor([-1.0000,  4.5000])
     """
     given = input, mask, lengths, segments, weights, indices
-    return _average_pool(given, dim, keepdim, empty, dtype)
+    return _average_pool(given, dim, keepdim, empty, dtype, sparse_grad)
 
 
 @pool("global_avg_pool")
-def _average_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_mean, dtypes.of_sum(op, input, dtype, fractional=True), "mean")
+def _average_pool(
+    op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None, sparse: bool
+) -> Request:
+    return Request(_mean, dtypes.of_sum(op, input, dtype, fractional=True), "mean", sparse=sparse)
 
 
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -95,6 +100,7 @@ def global_sum_pool(
     keepdim: bool = False,
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """Add up the kept positions of each row.
 
@@ -108,12 +114,14 @@ def global_sum_pool(
         tensor([3])
     """
     given = input, mask, lengths, segments, weights, indices
-    return _sum_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype))
+    return _sum_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype), sparse_grad)
 
 
 @pool("global_sum_pool")
-def _sum_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_sum, dtypes.of_sum(op, input, dtype, fractional=weighted), "sum")
+def _sum_pool(
+    op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None, sparse: bool
+) -> Request:
+    return Request(_sum, dtypes.of_sum(op, input, dtype, fractional=weighted), "sum", sparse=sparse)
 
 
 def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:

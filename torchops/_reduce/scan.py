@@ -1,0 +1,191 @@
+"""``y[t] = x[t] + a[t] * y[t - 1]``, which running sums and products share. It doubles: after the
+step of each distance, every place holds the terms of twice that many."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._core import accuracy, bounds, dtypes, runtime, tensors
+from torchops._reduce.groups import Groups, Recurrence
+from torchops._reduce.order import Order
+
+# A graph that leaves PyTorch cannot be recorded again for a longer input, so it serves up to this.
+_LONGEST_EXPORTED = 2**32
+
+
+class _Steps(NamedTuple):
+    dim: int
+    distances: list[int]  # negative in reverse
+    sign: int
+    cuts: bool
+
+    def backwards(self) -> "_Steps":
+        return _Steps(self.dim, [-each for each in self.distances], -self.sign, self.cuts)
+
+
+def _distances(groups: Groups) -> list[int]:
+    """The powers of two by which two positions of one group may be apart."""
+    size, distance, found = groups.plan.shape[groups.plan.dims[0]], 1, []
+    if groups.plan.route == "cpu" and groups.plan.segmented:
+        size = int(groups.count().max()) if groups.count().numel() else 0
+    frozen = runtime.is_jit_tracing() or runtime.is_exporting()
+    while distance < _LONGEST_EXPORTED:
+        if runtime.is_surely(distance >= size) if frozen else distance >= size:
+            break
+        found.append(distance)
+        distance *= 2
+    return found
+
+
+def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
+    (dim,), (factors, reverse, initial, cuts) = groups.plan.dims, recurrence
+    if isinstance(factors, Tensor):
+        factors = groups.fill(groups.spanning(factors))
+    if initial is not None:
+        values = values + _carried_in(groups, recurrence._replace(factors=factors), initial)
+    if not (isinstance(factors, Tensor) or factors != 1 or groups.plan.segmented):
+        return _cumsum(values, dim, reverse, groups.plan.route)  # padding adds 0
+    order, sign = Order.of(groups), -1 if reverse else 1
+    steps = _Steps(dim, [sign * each for each in _distances(groups)], sign, cuts)
+    values, linked = order.arranged(values), order.linked(sign)
+    if not isinstance(factors, Tensor):
+        bounded = linked if groups.plan.segmented else None
+        return order.restored(_by_number(groups, values, factors, bounded, steps))
+    if linked is None:
+        every = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
+        linked = tensors.shifted(every, sign, dim, 0)
+    return order.restored(_by_tensor(values, order.arranged(factors), linked, steps))
+
+
+def _carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tensor:
+    """``factors * initial`` at each group's first position."""
+    (dim,), shape, factors = groups.plan.dims, groups.plan.shape, recurrence.factors
+    positions = tensors.steps(len(shape), dim, shape[dim], initial.device)
+    first = groups.fill(positions == groups.broadcast(groups.end(recurrence.reverse)[0]))
+    before = groups.broadcast(initial)
+    passes = first & (before.isfinite() | (factors != 0)) if recurrence.cuts else first
+    return tensors.where(first, tensors.where(passes, before, 0) * factors, 0)
+
+
+def _cumsum(values: Tensor, dim: int, reverse: bool, route: str) -> Tensor:
+    values = values.flip(dim) if reverse else values
+    if route == "cpu" or (route == "traced" and values.is_cpu) or dim == values.ndim - 1:
+        sums = values.cumsum(dim)
+    else:  # along any other dim, CUDA adds in sequence
+        sums = values.movedim(dim, -1).cumsum(-1).movedim(-1, dim).contiguous()
+    return sums.flip(dim) if reverse else sums
+
+
+def _by_number(
+    groups: Groups, values: Tensor, factor: float, linked: Tensor | None, steps: _Steps
+) -> Tensor:
+    tiny, power = torch.finfo(values.dtype).tiny if factor < 1 else 0, factor
+    for by in steps.distances if factor > 0 else ():
+        earlier = tensors.shifted(values, by, steps.dim, 0)
+        if linked is not None:  # selected, since a factor of 0 would let NaN through
+            earlier = groups.where(linked, earlier, 0)
+            linked = linked & tensors.rolled(linked, by, steps.dim)
+        if power < tiny:  # in three steps: a factor of 0 would turn inf into NaN
+            root = max(factor ** (abs(by) / 3), tiny)
+            values = torch.add(values, earlier * root * root, alpha=root)
+        else:
+            values = torch.add(values, earlier, alpha=power) if factor < 1 else values + earlier
+        power = power * power
+    return values
+
+
+def _by_tensor(values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
+    if runtime.route(values, factors, linked) != "traced":
+        return _Solved.apply(values, factors, linked, steps)
+    # The steps are linear in the values. Each round adds one order of the factors' derivatives,
+    # through a term that is 0, so that they are right at zeros too.
+    result = _solved(values, factors.detach(), linked, steps)
+    if dtypes.is_fractional(factors.dtype) and runtime.may_need_grad(factors):
+        finite = torch.where(factors.isfinite(), factors, 0)
+        for _ in range(1 if runtime.may_call_operator() else 2):
+            before = tensors.rolled(result, steps.sign, steps.dim)
+            nothing = (finite - finite.detach()) * torch.where(
+                linked & before.isfinite(), before, 0
+            )
+            result = _solved(values + nothing, factors.detach(), linked, steps)
+    return result
+
+
+def _solved(values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
+    """A window's product is kept as a finite, positive size and a kind: a sign, 0, inf or NaN.
+
+    So one that leaves the dtype makes no NaN of an inf or of a 0.
+    """
+    linked, kinds, sizes = linked & (factors != 0) if steps.cuts else linked, factors, None
+    if dtypes.is_fractional(factors.dtype):
+        sizes = tensors.to(
+            factors.abs(), accuracy.exact(dtypes.real(factors.dtype), factors.device)
+        )
+        ordinary, limits = (sizes > 0) & (sizes < torch.inf), torch.finfo(sizes.dtype)
+        kinds = torch.where(ordinary, factors.sgn(), factors)
+        sizes = torch.where(ordinary, sizes, 1)
+    for by in steps.distances:
+        weights = tensors.where(linked, kinds if sizes is None else kinds * sizes, 0)
+        earlier = tensors.where(linked, tensors.rolled(values, by, steps.dim), 0)
+        values = tensors.to(values + weights * earlier, values.dtype)
+        if by != steps.distances[-1]:
+            linked = linked & tensors.rolled(linked, by, steps.dim)
+            kinds = kinds * tensors.rolled(kinds, by, steps.dim)
+            if sizes is not None:
+                sizes = (sizes * tensors.rolled(sizes, by, steps.dim)).clamp(
+                    limits.tiny, limits.max
+                )
+    return values
+
+
+def _solved_if_finite(
+    values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps
+) -> Tensor | None:
+    """In three operators a step, for the usual factors within -1..1 and values that stay finite."""
+    dim, size = steps.dim, values.shape[steps.dim]
+    if not (values.is_floating_point() and runtime.route(values, factors) == "cpu"):
+        return None
+    products = torch.where(linked, factors, 0).double()
+    if not -1 <= float(products.min()) <= float(products.max()) <= 1:
+        return None
+    spare, values, result = products.clone(), values.clone(), torch.empty_like(values)
+    for by in steps.distances:
+        late, early, count = max(by, 0), max(-by, 0), size - abs(by)
+        weights, edge = products.narrow(dim, late, count), count if by < 0 else 0
+        given = (
+            values.narrow(dim, late, count),
+            weights.to(values.dtype),
+            values.narrow(dim, early, count),
+        )
+        torch.addcmul(*given, out=result.narrow(dim, late, count))
+        result.narrow(dim, edge, abs(by)).copy_(values.narrow(dim, edge, abs(by)))
+        torch.mul(weights, products.narrow(dim, early, count), out=spare.narrow(dim, late, count))
+        values, result, products, spare = result, values, spare, products
+    return values if bounds.is_known_true(values.sum().isfinite()) else None
+
+
+class _Solved(torch.autograd.Function):
+    """The values' gradient is the same recurrence, backwards."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
+        result = _solved_if_finite(values, factors, linked, steps)
+        result = _solved(values, factors, linked, steps).detach() if result is None else result
+        ctx.save_for_backward(factors, linked, result if ctx.needs_input_grad[1] else None)
+        ctx.steps = steps
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (factors, linked, result), steps = ctx.saved_tensors, ctx.steps
+        later = [tensors.shifted(t, -steps.sign, steps.dim, 0) for t in (factors.conj(), linked)]
+        total, grad_factors = _by_tensor(grad, later[0], later[1], steps.backwards()), None
+        if result is not None:
+            before = tensors.rolled(result, steps.sign, steps.dim).conj()
+            passes = linked & (before.isfinite() | (factors != 0)) if steps.cuts else linked
+            products = total * torch.where(passes, before, 0)
+            grad_factors = (products if factors.is_complex() else products.real).sum_to_size(
+                factors.shape
+            )
+        return total, grad_factors, None, None

@@ -1,0 +1,34 @@
+"""Log-probabilities where each rank holds a part of the vocabulary."""
+
+import torch
+
+from torchops._groups.sharded import Across
+from torchops._reduce import scoring
+from torchops._reduce.labels import Wanted
+from torchops._reduce.scoring import Given, Scores
+
+
+def score(given: Given, wanted: Wanted, across: Across) -> Scores:
+    """Each rank scores its own classes. Two collectives then give each part its share."""
+    (start,), (size,), ranks = across.starts, across.own, across.ranks
+    labels = given.labels - start
+    owned = (labels >= 0) & (labels < size)
+    found = scoring.score(given._replace(labels=labels * owned), wanted._replace(log_total=True))
+    assert found.log_total is not None
+    some = (found.peak != -torch.inf) & (size > 0)
+    some = some if given.live is None else some & given.live
+    peak = ranks.gather(torch.where(some, found.peak, -torch.inf)).amax(0)
+    below = torch.where(some, found.peak - peak, 0)
+    below = below if given.temperature is None else below / given.temperature
+    log_share = below + torch.where(some, found.log_total, 0)
+    share = torch.where(some, log_share.exp(), 0)
+    counted = owned if given.live is None else owned & given.live
+    parts = [torch.where(counted, found.log_probs + log_share, 0), share]
+    if found.entropy is not None:
+        parts.append(share * (torch.where(some, found.entropy, 0) - log_share))
+    log_probs, total, *weighted = ranks.sum(torch.cat(parts, -1)).split(
+        [t.shape[-1] for t in parts], -1
+    )
+    total = total + (total == 0)  # a row of nothing but -inf
+    entropy = weighted[0] / total + total.log() if weighted else None
+    return Scores(log_probs - total.log(), entropy, None, peak)
