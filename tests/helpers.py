@@ -171,6 +171,7 @@ KERNELS = {
         "around_mean",
         "label_blocks",
     ),
+    "accelerator at scale": ("device_bags", "entropy_blocks"),
 }
 ROUTES = [*KERNELS, "accelerator"]
 
@@ -182,7 +183,7 @@ def on_route(name):
     On "accelerator", CPU tensors take the kernels and branches that a GPU's take.
     """
     with pytest.MonkeyPatch.context() as patch, kernels.forced(*KERNELS.get(name, ())):
-        if name == "accelerator":
+        if name.startswith("accelerator"):
             patch.setattr(runtime, "_count_dispatch_modes", lambda: 1)
             patch.setattr(runtime, "is_watched", lambda: torch._C._len_torch_dispatch_stack() > 0)
             patch.setattr(runtime, "is_readable", lambda tensor: False)

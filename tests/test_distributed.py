@@ -1,42 +1,22 @@
-"""Two gloo processes on loopback: DistributedDataParallel, and DTensors."""
+"""DTensors, process groups and DistributedDataParallel, each against one process."""
 
 import copy
 import itertools
-import os
-import sys
-from datetime import timedelta
+import zlib
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
-from tests.helpers import leaves, listed, loss, with_gradients
-from tests.table import DIFFERENTIABLE, Inputs
+from tests.helpers import leaves, listed, loss, run_python, with_gradients
+from tests.ranks import Traffic, mesh_of, on_ranks, spread, whole
+from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
+from torchops import Segments
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-
-
-def _rank_main(rank, store, work):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
-    )
-    try:
-        work(rank)
-        dist.barrier()
-    finally:
-        dist.destroy_process_group()
-    # Gloo's threads can outlive the group, and abort the process if they free a tensor while the
-    # interpreter shuts down. Only a rank that has passed gets here.
-    os._exit(0)
-
-
-def on_two_ranks(work, folder):
-    torch.multiprocessing.spawn(_rank_main, ((folder / "store").as_uri(), work), nprocs=2)
+PLAIN = "plain"
 
 
 class EveryOp(torch.nn.Module):
@@ -79,160 +59,362 @@ def train_with_an_empty_shard(rank):
 
 @pytest.mark.thorough
 def test_an_empty_shard_neither_hangs_nor_drifts(tmp_path):
-    on_two_ranks(train_with_an_empty_shard, tmp_path)
+    on_ranks(2, tmp_path, train_with_an_empty_shard)
 
 
-def keep_row_shards(rank):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-    from torch.distributed.tensor.debug import CommDebugMode
+def check_case(case, tensors, mesh, placements, expected):
+    def placed():
+        pairs = zip(tensors, placements, strict=True)
+        return [t.clone() if dims == PLAIN else spread(t, mesh, *dims) for t, dims in pairs]
 
-    mesh = init_device_mesh("cpu", (2,))
-
-    def spread(tensor, rows):
-        placement = Shard(0) if len(tensor) == rows else Replicate()
-        return distribute_tensor(tensor, mesh, [placement])
-
-    def covered(case):
-        if "batch norm" in case.name:  # whose rows are pooled
-            return False
-        reads = case.op.startswith(("batch_gathering", "global_", "masked_entropy"))
-        reads = reads or case.op == "batch_slice"
-        return (
-            reads
-            and not any(word in case.name for word in ("segments", "gathered"))
-            and case.name[-7:] != "indices"
-        )
-
-    for case in filter(covered, DIFFERENTIABLE):
-        for rows in (4, 5, 1):  # even shards, uneven ones, and an empty one
-            tensors = case.make(Inputs(B=rows))
-            expected, expected_gradients = with_gradients(case, tensors)
-            inputs = leaves([spread(tensor, rows) for tensor in tensors])
-            whole = expected.detach().requires_grad_()
-            slope = spread(torch.autograd.grad(loss(whole), whole)[0], rows)
-            with CommDebugMode() as communication:
-                result = case(*inputs)
-                gradients = torch.autograd.grad(
-                    result, [t for t in inputs if t.requires_grad], slope
-                )
-            assert communication.get_total_counts() == 0, case.name
-            assert result.placements == (Shard(0),), case.name
-            assert len(tensors[0]) != rows or gradients[0].placements == (Shard(0),), case.name
-            assert_close(result.full_tensor(), expected)
-            assert_close([g.full_tensor() for g in gradients], list(expected_gradients))
-
-    x, lengths = Inputs(B=4).data(), [1, 0, 6, 3]
-    expected = torchops.global_avg_pool(x, lengths=lengths)
-    for dim in range(3):  # plain lengths, and each sharding
-        result = torchops.global_avg_pool(distribute_tensor(x, mesh, [Shard(dim)]), lengths=lengths)
-        assert_close(result.full_tensor(), expected)
-    time_major = distribute_tensor(x.transpose(0, 1), mesh, [Shard(1)])
-    with CommDebugMode() as communication:
-        result = torchops.global_avg_pool(time_major, torchops.sequence_mask(lengths).T, dim=0)
-    assert (communication.get_total_counts(), result.placements) == (0, (Shard(0),))
-    assert_close(result.full_tensor(), expected)
+    assert_close(whole(with_gradients(lambda *ts: whole(listed(case(*ts))), placed())), expected)
+    given = placed()
+    before = getattr(given[0], "placements", None)
+    result = case.call(getattr(torchops, case.op), *given)
+    assert_close(whole(listed(result)), expected[0])
+    if case.in_place:
+        assert result is given[0] and getattr(result, "placements", None) == before
 
 
-def test_dtensors_keep_their_sharding_and_communicate_nothing(tmp_path):
-    on_two_ranks(keep_row_shards, tmp_path)
+def placements_of(tensors, axes):
+    """All alike; the first alone; each other alone; and each of the others on the next dim."""
+    choices = [None, "partial", *range(tensors[0].ndim)]
+    count = len(tensors)
+    for dims in itertools.product(choices, repeat=axes):
+        yield [dims] * count
+        if count > 1:
+            yield [dims, *[PLAIN] * (count - 1)]
+        if count > 1 and isinstance(dims[0], int):
+            yield [dims, *[((dims[0] + 1) % 2, *dims[1:])] * (count - 1)]
+    for number, tensor in enumerate(tensors[1:], 1):
+        for dim in range(tensor.ndim):
+            yield [(dim,) * axes if n == number else PLAIN for n in range(count)]
 
 
-POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp", "prod"]
+def sweep(rank, shape, sizes, one_in):
+    mesh, failed = mesh_of(*shape), []
+    for case in CASES:
+        tensors = case.make(Inputs(**sizes))
+        tensors = [
+            t.round() if t.ndim > 2 and t.is_floating_point() else t for t in tensors
+        ]  # ties
+        result, gradients = with_gradients(case, tensors)
+        for placements in placements_of(tensors, len(shape)):
+            if zlib.crc32(f"{case}{placements}".encode()) % one_in == 0:
+                try:
+                    check_case(case, tensors, mesh, placements, [listed(result), list(gradients)])
+                except Exception as error:
+                    failed.append(f"{case}, placed as {placements}: {error!r:.200}")
+    assert not failed, "\n".join(failed)
 
 
-class Traffic(TorchDispatchMode):
-    """Adds up the bytes that this rank hands to collectives."""
-
-    bytes = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented
-        if "c10d" in func.namespace and "wait" not in func.__name__:
-            self.bytes += sum(t.nbytes for t in listed(args[0]))
-        return func(*args, **(kwargs or {}))
+UNEVEN, WITH_EMPTY_SHARDS = {"B": 3, "T": 7, "C": 3}, {"B": 2, "T": 4, "C": 2}
 
 
-def selections(steps, inputs):
-    """Rows that keep nothing, and rows that keep nothing on one rank or the other."""
-    lengths = torch.tensor([0, 1, steps, steps // 2])
-    mask = torchops.sequence_mask(lengths, steps)
-    yield {}
-    yield {"lengths": lengths, "empty": 1}
-    yield {"mask": mask.flip(1), "keepdim": True}
-    yield {"mask": mask, "weights": inputs.weights(4, steps)}
+@pytest.mark.parametrize(
+    ("shape", "sizes", "one_in"),
+    [
+        ((2,), UNEVEN, 12),
+        pytest.param((2,), UNEVEN, 1, marks=pytest.mark.thorough),
+        pytest.param((3,), WITH_EMPTY_SHARDS, 4, marks=pytest.mark.thorough),
+        pytest.param((2, 2), {"B": 3, "T": 5, "C": 2}, 32, marks=pytest.mark.thorough),
+    ],
+    ids=["a sample", "two ranks", "three ranks", "2 by 2"],
+)
+def test_the_table_of_cases_on_every_placement(tmp_path, shape, sizes, one_in):
+    on_ranks(torch.Size(shape).numel(), tmp_path, sweep, shape, sizes, one_in)
 
 
-def pool_across_shards(rank):
-    from torch.distributed.tensor import (
-        DTensor,
-        Replicate,
-        Shard,
-        distribute_tensor,
-        init_device_mesh,
-    )
+def traffic_of(function, *tensors):
+    """Forward, and in all. Each result's gradient is placed as that result is."""
+    tensors = [t.detach().requires_grad_(t.requires_grad) for t in tensors]
+    with Traffic() as traffic:
+        results = [each for each in listed(function(*tensors)) if each.requires_grad]
+        forward = traffic.count
+        torch.autograd.backward(results, [each.detach() for each in results])
+    return forward, traffic.bytes
 
-    mesh = init_device_mesh("cpu", (2,))
-    for name, steps, dim in itertools.product(POOLS, (201, 1), (1, 2)):
-        inputs = Inputs(4, steps, 33, dtype=torch.float32)
-        x = inputs.data().round()  # with ties, within a rank and between them
-        x = torch.where(x > 2, 0, 1 + x / 64) if name == "prod" else x
-        for options in selections(steps, inputs):
-            if "weights" in options and name not in ("avg", "sum", "var", "std"):
-                continue
-            weights = [options.pop("weights")] if "weights" in options else []
 
-            def pool(x, weights=None, name=name, options=options):
-                more = {} if weights is None else {"weights": weights}
-                return getattr(torchops, f"global_{name}_pool")(x, **options, **more)
+def may_move(case, dim):
+    """Whether ``dim`` of the first tensor is one that the op needs whole."""
+    op, name = case.op, case.name
+    along = 2 if "channels first" in name else 1
+    if op.startswith("copy_"):
+        return dim == 0 or (dim == 1 and "larger" in op)
+    if op.startswith("batch_slice"):
+        windows = (1, 2) if "in a crop" in name else (1, 3) if "crop" in name else (1,)
+        return dim in ((2,) if name.rstrip("_") == "batch_slice_update" else windows)
+    if op.startswith("batch_scattering"):
+        return dim == (0 if "paged" in name else 2 if "number" in name else 1)
+    if "gathered" in name:
+        return dim == 0 and op not in ("global_sum_pool", "global_avg_pool")
+    if op == "global_quantile_pool":
+        return dim in ((2, 3) if along == 2 else (1,))
+    if op in ("masked_flip", "masked_sort", "masked_topk", "repad") or "spans" in name:
+        return dim == along
+    if op == "linear_gathering_log_softmax":
+        return dim == 2
+    if op == "pack_padded":
+        return dim in ((1, 2) if "segments" in name else (0, 1))
+    if op == "stack_padded":
+        return dim in ((0, 2) if "two" in name else (0,))
+    return dim in {"pad_packed": (0,), "unstack_padded": (0, 1)}.get(op, ())
 
-            expected, expected_gradients = with_gradients(pool, [x, *weights])
-            whole = expected.detach().requires_grad_()
-            shards = [distribute_tensor(x, mesh, [Shard(dim)])]
-            placement = Shard(1) if dim == 1 else Replicate()
-            shards = leaves(shards + [distribute_tensor(w, mesh, [placement]) for w in weights])
-            placement = Replicate() if dim == 1 else Shard(whole.ndim - 1)
-            slope = distribute_tensor(torch.autograd.grad(loss(whole), whole)[0], mesh, [placement])
-            with Traffic() as traffic:
-                result = pool(*shards)
-                gradients = torch.autograd.grad(result, shards, slope)
-            assert result.placements == (placement,) and gradients[0].placements == (Shard(dim),)
-            assert (0 < traffic.bytes <= 20 * whole.nbytes) if dim == 1 else traffic.bytes == 0
-            assert_close(result.full_tensor(), expected)
-            assert_close(
-                [g.full_tensor() for g in gradients], list(expected_gradients), rtol=1e-4, atol=1e-4
+
+def count_bytes(rank):
+    """What is exchanged stays the same when the sharded dim grows fourfold."""
+    mesh, grows = mesh_of(2), []
+    for case in [case for case in DIFFERENTIABLE if case.op != "gathering_where"]:
+        small = {"B": 4, "T": 12, "C": 4}
+        shape = case.make(Inputs(**small))[0].shape
+        for dim in [dim for dim in range(len(shape)) if not may_move(case, dim)]:
+            sizes = [{**small, name: 4 * size} for name, size in small.items()]
+            larger = [s for s in sizes if case.make(Inputs(**s))[0].shape[dim] > shape[dim]][:1]
+            found = []
+            for each in [small, *larger]:
+                first, *others = case.make(Inputs(**each))
+                x = spread(first, mesh, dim).requires_grad_()
+                size = sum(t.nbytes for t in listed(case(first, *others)))
+                found.append((traffic_of(case, x, *others)[1], size))
+            # A result that is itself added up across the ranks may grow, and so may the segments.
+            allowed = (
+                found[-1][1] / found[0][1] if "gather" in case.name or "ids" in case.name else 1
             )
+            if found[-1][0] > found[0][0] * allowed:
+                grows.append((case.name, dim, found))
+    assert not grows
 
-    x = Inputs(3, 5, 4).data(3, 5, 7, 2).round()
+
+@pytest.mark.thorough
+def test_nothing_of_the_input_s_size_moves(tmp_path):
+    on_ranks(2, tmp_path, count_bytes)
+
+
+def check_rows_and_vocabulary(mesh):
+    for name in ("batch_gathering", "global_avg_pool", "batch_slice", "masked_cumsum-segments"):
+        for rows in (4, 5, 1):
+            tensors = leaves([spread(t, mesh, 0) for t in BY_NAME[name].make(Inputs(B=rows))])
+            assert traffic_of(BY_NAME[name], *tensors) == (0, 0)
+            assert BY_NAME[name](*tensors).placements == tensors[0].placements
+
+    inputs, options = Inputs(), {"return_entropy": True, "temperature": 0.5}
+    hidden, weight, labels = inputs.data(4, 6, 8), inputs.data(5001, 8), inputs.index(0, 5001, 4, 6)
+    logits = hidden @ weight.T
+    logits[0, 0, :3000], logits[0, 1], logits[1] = -torch.inf, -torch.inf, torch.nan
+    mask = torch.arange(4)[:, None].expand(4, 6) != 1
+    calls = [
+        (lambda x: torchops.gathering_log_softmax(x, labels, mask, **options), logits, 2),
+        (lambda w: torchops.linear_gathering_log_softmax(hidden, w, labels, **options), weight, 0),
+    ]
+    for function, x, dim in calls:
+        shards = spread(x, mesh, dim).requires_grad_()
+        forward, size = traffic_of(function, shards)
+        assert forward <= 3 and size < 200 * labels.numel()
+
+        def finite(x, function=function):
+            return [each.clamp_min(-1e9) for each in whole(function(x))]
+
+        assert_close(whole(with_gradients(finite, [shards])), whole(with_gradients(finite, [x])))
+        assert_close(whole(function(shards)), list(function(x)))
+
+    x, ordered = inputs.data(4096), Segments.from_lengths([2] * 1001 + [0, 2094])
+    for function in (
+        lambda x: torchops.masked_cumsum(x, segments=ordered, discount=0.9, reverse=True),
+        lambda x: torchops.masked_shift(x, segments=ordered, by=3),
+    ):
+        shards = spread(x, mesh, 0).requires_grad_()
+        assert traffic_of(function, shards)[1] < 1000
+        assert_close(whole(function(shards)), function(x))
+
+
+def check_special_values(mesh):
+    x = Inputs().data(3, 5, 7, 2).round()
     x[0, 4, 1], x[0, 1, 6], x[1] = torch.nan, torch.nan, -torch.inf
     options = {"lengths": [[5, 7], [4, 2], [0, 3]], "return_indices": True}
     for dim, data in itertools.product(
         (1, 2), (x, x.bfloat16(), x.nan_to_num(0, 0, 0).short(), x > 0)
     ):
-        part = data.chunk(2, dim)[rank]  # gloo cannot scatter every dtype
-        shards = DTensor.from_local(part, mesh, [Shard(dim)], shape=x.shape, stride=x.stride())
-        results = torchops.global_max_pool(shards, **options)
+        results = torchops.global_max_pool(spread(data, mesh, dim), **options)
         expected = torchops.global_max_pool(data, **options)
         assert_close([each.to_local() for each in results], list(expected), equal_nan=True)
 
-    shards = distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)])
-    for refused in (
-        lambda: torchops.gathering_log_softmax(shards, [0] * 4),
-        lambda: torchops.masked_standardize(shards, dim=1),
-        lambda: torchops.masked_cumsum(shards),
-        lambda: torchops.masked_shift(shards, by=1),
-        lambda: torchops.masked_topk(shards, k=1),
-        lambda: torchops.repad(shards, torch.ones(4, 3)),
-        lambda: torchops.global_sum_pool(shards, indices=[[0]]),
+    nan, inf = torch.nan, torch.inf
+    x = torch.tensor([[nan, 1, 2, 3], [inf, 1, 2, 3], [0, 1e30, 1e30, 1e30], [1, 2, 3, 4]])
+    discount = torch.tensor([[1, 1, 0, 1], [1e-30] * 4, [1, 1, 1, 0], [nan, 1, 1, 1]])
+    for function in (
+        lambda x: torchops.masked_cumsum(x, discount=discount),
+        lambda x: torchops.masked_cumsum(x, discount=1e-30, initial=[1.0, 2.0, 3.0, 4.0]),
+        lambda x: torchops.masked_cumsum(x, discount=0, reverse=True),
+        lambda x: torchops.masked_cumsum(x[3:].long(), exclusive=True),
+        lambda x: torchops.masked_cumprod(x),
+        lambda x: torchops.masked_shift(x, by=9, fill_value=5),
+        lambda x: torchops.masked_shift(x, by=0),
     ):
-        with pytest.raises(TypeError, match=r"DTensors are not supported|plain dense tensor"):
-            refused()
-
-    x, ids = Inputs(6, 5, 4).data(6, 4), [0, 2, 2, -1, 0, 2]
-    for dim in range(2):
-        result = torchops.global_std_pool(distribute_tensor(x, mesh, [Shard(dim)]), segments=ids)
-        assert_close(result.full_tensor(), torchops.global_std_pool(x, segments=ids))
+        assert_close(whole(function(spread(x, mesh, 1))), function(x), equal_nan=True)
 
 
-def test_pooling_across_shards_exchanges_only_results(tmp_path):
-    on_two_ranks(pool_across_shards, tmp_path)
+def check_segments(mesh):
+    ids = torch.tensor([[0, 0, -1, 2, 0], [4, 1, 1, 1, 0], [0, 0, 0, 0, 0]])
+    lengths = ids.clamp_min(0)
+    for dim in (None, 0, 1, "partial"):
+        for make, given in (
+            (Segments.from_ids, ids),
+            (Segments.from_position_ids, lengths),
+            (Segments.from_lengths, lengths),
+            (Segments.from_offsets, lengths.cumsum(1) - lengths[:, :1]),
+        ):
+            found, expected = make(spread(given, mesh, dim)), make(given)
+            assert (repr(found), found.max_length) == (repr(expected), expected.max_length)
+            for name in ("ids", "lengths", "offsets", "positions"):
+                assert_close(whole(getattr(found, name)), getattr(expected, name))
+        for function in (
+            torchops.sequence_mask,
+            lambda t: torchops.pad_packed(t, t),
+            lambda t: torchops.masked_softmax(t.double(), segments=t),
+            lambda t: torchops.stack_padded(each for each in (t, t)),
+        ):
+            assert_close(whole(function(spread(lengths, mesh, dim))), whole(function(lengths)))
+    out, batch = spread(torch.zeros(5), mesh, 0), spread(ids.float(), mesh, 0)
+    assert torchops.copy_slice_to_element(batch, 1, out=out) is out
+    assert_close(whole(out), ids[1].float())
+
+
+def check_batch_norm(mesh):
+    x, lengths = Inputs().data(3, 3, 5), torch.tensor([5, 0, 2])
+    for dim, training, given in itertools.product(
+        range(3), (True, False), ({"lengths": lengths}, {"mask": torchops.sequence_mask(lengths)})
+    ):
+        found = []
+        for data in (x, spread(x, mesh, dim)):
+            norm = torchops.nn.MaskedBatchNorm(3).double().train(training)
+            (data,) = leaves([data])
+            result = whole(norm(data, **given))
+            gradients = torch.autograd.grad(loss(result), [data, *norm.parameters()])
+            found.append([result, whole(gradients), list(norm.buffers())])
+        assert_close(*found)
+
+
+def check_errors(mesh, rank):
+    x = spread(torch.ones(4, 6), mesh, 1)
+    for error, says, call in [
+        (
+            ValueError,
+            r"mask \(4, 3\) .* \(4, 6\)",
+            lambda: torchops.masked_softmax(x, [[1] * 3] * 4),
+        ),
+        (ValueError, "labels has shape", lambda: torchops.gathering_log_softmax(x, [0] * 3)),
+        (ValueError, "updates", lambda: torchops.batch_slice_update_(x, 0, x.detach()[:2])),
+        (IndexError, "6 classes", lambda: torchops.gathering_log_softmax(x, torch.full((4,), 6))),
+        (IndexError, "has size 6", lambda: torchops.batch_gathering(x, torch.full((4,), 6))),
+        (
+            ValueError,
+            "sparse_grad",
+            lambda: torchops.global_sum_pool(x, indices=[[0]], sparse_grad=True),
+        ),
+        (TypeError, "group", lambda: torchops.masked_standardize(x, dim=1, group=dist.group.WORLD)),
+    ]:
+        with Traffic() as traffic, pytest.raises(error, match=says):
+            call()
+        assert traffic.count == 0
+    with pytest.raises(IndexError, match="is 4, but input has 4 rows"):
+        torchops.global_sum_pool(spread(torch.ones(4, 6), mesh, 0), indices=torch.tensor([[0, 4]]))
+    bad = torch.ones(4, 6, dtype=torch.int64)
+    bad[0, 5] = -7  # on the second rank
+    for call in (
+        lambda: torchops.global_avg_pool(x, spread(bad, mesh, 1), dim=1),
+        lambda: Segments.from_ids(spread(bad, mesh, 1), 2),
+        lambda: Segments.from_lengths(spread(bad.T, mesh, 0)),
+        lambda: torchops.masked_standardize(
+            bad.float(), bad.chunk(2, 1)[rank].repeat(1, 2), dim=1, group=dist.group.WORLD
+        ),
+    ):
+        with pytest.raises((ValueError, IndexError), match="-7" if rank else "another rank"):
+            call()
+
+
+def check_group(rank):
+    inputs, group = Inputs(), dist.group.WORLD
+    for rows in ((3, 2), (0, 4)):
+        parts = [inputs.data(count, width) + 100 for count, width in zip(rows, (5, 7), strict=True)]
+        masks = [inputs.mask(*part.shape) for part in parts]
+        ids = [inputs.index(-1, 2 + 2 * n, part.numel()) for n, part in enumerate(parts)]
+        slopes = [inputs.data(*part.shape, 1)[..., 0] for part in parts]
+        flat = [torch.cat([t.flatten() for t in each]) for each in (parts, masks, ids, slopes)]
+        (x,), (every,), cut = leaves([parts[rank]]), leaves(flat[:1]), [p.numel() for p in parts]
+        for found, expected in (
+            (
+                torchops.masked_standardize(x, masks[rank], dim=(0, 1), correction=1, group=group),
+                torchops.masked_standardize(every, flat[1], dim=0, correction=1),
+            ),
+            (
+                torchops.masked_standardize(x.flatten(), segments=ids[rank], group=group),
+                torchops.masked_standardize(every, segments=flat[2]),
+            ),
+        ):
+            assert_close(found.flatten(), expected.split(cut)[rank])
+            assert_close(
+                torch.autograd.grad(found, x, slopes[rank].view_as(found))[0].flatten(),
+                torch.autograd.grad(expected, every, flat[3])[0].split(cut)[rank],
+            )
+    with pytest.raises(ValueError, match=r"ranks have \[2, 3\] groups"):
+        torchops.masked_standardize(torch.ones(2 + rank, 4), dim=1, group=group)
+
+
+def corners(rank):
+    mesh = mesh_of(2)
+    check_rows_and_vocabulary(mesh)
+    check_special_values(mesh)
+    check_segments(mesh)
+    check_batch_norm(mesh)
+    check_errors(mesh, rank)
+    check_group(rank)
+
+
+def test_collectives_special_values_segments_norms_errors_and_groups(tmp_path):
+    on_ranks(2, tmp_path, corners)
+
+
+COMPILED = {
+    "global_avg_pool": (0, 1),
+    "global_max_pool-segments": (1,),
+    "global_sum_pool-gathered": (0,),
+    "masked_standardize": (1,),
+    "masked_cumsum": (1,),
+    "masked_shift": (1,),
+    "batch_gathering": (1,),
+    "batch_slice_update_": (0,),
+    "gathering_log_softmax-a mask and the entropy": (2,),
+    "linear_gathering_log_softmax": (0,),
+}
+
+
+def compiled(rank):
+    mesh = mesh_of(2)
+    for name, dims in COMPILED.items():
+        case, op = BY_NAME[name], getattr(torchops, BY_NAME[name].op)
+        call, tensors = case.call, case.make(Inputs(B=4))
+        for dim in dims:
+            torch.compiler.reset()
+            function = torch.compile(
+                lambda x, *others, call=call, op=op: call(op, x.clone(), *others),
+                backend="aot_eager",
+                fullgraph=True,
+            )
+            given = [
+                spread(t, mesh, dim if n == ("linear" in name) else None)
+                for n, t in enumerate(tensors)
+            ]
+            found = with_gradients(lambda *ts, f=function: whole(listed(f(*ts))), given)
+            result, gradients = with_gradients(case, tensors)
+            assert_close(whole(found), [listed(result), list(gradients)], msg=name)
+
+
+@pytest.mark.thorough
+def test_sharded_calls_compile_without_a_break(tmp_path):
+    on_ranks(2, tmp_path, compiled)
+
+
+def test_a_plain_call_does_not_import_dtensor():
+    script = "import sys, torch, torchops; torchops.global_avg_pool(torch.ones(1, 2, 3)); "
+    script += "print('torch.distributed.tensor' in sys.modules)"
+    assert run_python("-c", script).stdout.strip() == "False"

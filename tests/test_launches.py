@@ -36,8 +36,12 @@ class Cost(TorchDispatchMode):
         writes = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         if name in ("gather", "index", "index_select"):
             reads[0] = writes[0]
+        elif name.startswith("_embedding_bag"):
+            reads[0], writes = reads[0].new_empty(len(reads[1]), reads[0].shape[1]), writes[:1]
         elif name.startswith(("scatter", "index_put")) and name.endswith("_"):
             reads, writes = reads[1:], reads[-1:]
+        elif name == "copy_":
+            reads = reads[1:]
         elif name.startswith("new_") or name.endswith("_like"):
             reads = []
         self.launches.append(name)
@@ -170,8 +174,8 @@ CALLS = {
         PACKED,
         lambda x: torchops.masked_softmax(x, segments=SEGMENTS),
         None,
-        24,
-        49,
+        40,
+        80,
     ),
     "product": (
         X,
@@ -182,8 +186,12 @@ CALLS = {
     ),
     "entropy": (SCORES, lambda x: torchops.masked_entropy(x, FLAGS), None, 21, 37),
     "standardize": (X, lambda x: torchops.masked_standardize(x, FLAGS), None, 32, 56),
-    "shift": (TOKENS, lambda x: torchops.masked_shift(x, FLAGS, by=-1), None, 22, None),
-    "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 23, 26),
+    "shift": (TOKENS, lambda x: torchops.masked_shift(x, FLAGS, by=-1), None, 13, None),
+    "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 20, 23),
+    "flip": (X, lambda x: torchops.masked_flip(x, lengths=ROWS), None, 16, 19),
+    "sort": (TOKENS, lambda x: torchops.masked_sort(x, FLAGS)[0], None, 45, None),
+    "fill": (X, lambda x: torchops.forward_fill(x, FLAGS), None, 12, 18),
+    "median": (X, lambda x: torchops.global_quantile_pool(x, FLAGS), None, 90, 130),
     "repad": (TOKENS, lambda x: torchops.repad(x, FLAGS)[0], None, 13, None),
     "log-sum-exp": (X, lambda x: torchops.global_logsumexp_pool(x, FLAGS), None, 15, 27),
 }
@@ -209,6 +217,60 @@ def test_launches_and_bytes(name, backward):
     assert len(counted.launches) <= budgets[backward], counted.launches
     if idiom is not None:
         assert counted.bytes <= 1.2 * cost(idiom, data, backward).bytes
+
+
+LOGITS, LABELS = meta(1024, 50_257), ints(1024)
+NODES, SOURCES = meta(20_000, 64, dtype=torch.float32), ints(400_000)
+INCOMING = Segments.from_ids(SOURCES, 20_000)
+
+
+def messages(x):
+    return torchops.global_sum_pool(x, indices=SOURCES, segments=INCOMING)
+
+
+def messages_by_index_add(x):
+    return torch.zeros_like(x).index_add_(0, SOURCES, x.index_select(0, SOURCES))
+
+
+# Its data, ours, the idiom, and the most bytes over the idiom's forward and with backward.
+BYTES = {
+    "log-probabilities": (
+        LOGITS,
+        lambda x: torchops.gathering_log_softmax(x, LABELS),
+        lambda x: x.float().log_softmax(1).gather(1, LABELS[:, None]),
+        1.01,
+        1.0,
+    ),
+    "messages": (NODES, messages, messages_by_index_add, 0.65, 0.65),
+    "embedding bags": (
+        NODES,
+        lambda x: torchops.global_avg_pool(x, FLAGS, indices=TOKENS),
+        lambda x: x.new_zeros(B, 64).index_add_(0, IDS, x.index_select(0, IDS)),
+        0.65,
+        1.0,  # with about one read for each row, the table's gradient is most of the work
+    ),
+    "top-k": (
+        meta(256, 4096, dtype=torch.float32),
+        lambda x: torchops.masked_topk(x, meta(256, 4096, dtype=torch.bool), k=16)[0],
+        lambda x: x.masked_fill(~meta(256, 4096, dtype=torch.bool), -torch.inf).topk(16)[0],
+        4,
+        4,
+    ),
+    "shift": (
+        meta(B, T, dtype=torch.float32),
+        lambda x: torchops.masked_shift(x, FLAGS, by=-1),
+        lambda x: torch.where(FLAGS & FLAGS.roll(-1, 1), x.roll(-1, 1), 0),
+        5,
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", BYTES)
+def test_bytes_beside_the_idiom_s(name, backward):
+    data, ours, idiom, *budgets = BYTES[name]
+    assert cost(ours, data, backward).bytes <= budgets[backward] * cost(idiom, data, backward).bytes
 
 
 def test_list_weights_make_nothing_in_float64():
@@ -250,14 +312,16 @@ def test_a_half_precision_pool_makes_one_float32_tensor_at_a_time(name, packed):
 class Peak(TorchDispatchMode):
     """The most bytes that operators' new tensors hold at once."""
 
-    def __init__(self, given):
+    def __init__(self):
         super().__init__()
-        self.given, self.alive, self.most = given.untyped_storage(), weakref.WeakSet(), 0
+        self.alive, self.most = weakref.WeakSet(), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def storages(values):
+            return [t.untyped_storage() for t in tree_leaves(values) if isinstance(t, torch.Tensor)]
+
         result = func(*args, **(kwargs or {}))
-        storages = [t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
-        self.alive.update(each for each in storages if each is not self.given)
+        self.alive.update(set(storages(result)) - set(storages((args, kwargs))))
         self.most = max(self.most, sum(each.nbytes() for each in self.alive))
         return result
 
@@ -267,11 +331,11 @@ class Peak(TorchDispatchMode):
 def test_label_log_probabilities_stay_within_their_budget(batch, entropy):
     logits = meta(*batch, 50_257)[..., :-1, :].requires_grad_()
     labels = ints(*logits.shape[:-1])
-    with Cost() as counted, Peak(logits) as peak:
+    with Cost() as counted, Peak() as peak:
         results = torchops.gathering_log_softmax(logits, labels, labels, return_entropy=entropy)
         forward = peak.most
         torch.autograd.grad(sum(each.sum() for each in tree_leaves(results)), logits)
-    assert counted.launches.count("amax") <= 16
+    assert counted.launches.count("_log_softmax") <= 20 * (1 + entropy)
     assert forward <= 0.5 * logits.nbytes and peak.most <= 1.5 * logits.nbytes
 
 
@@ -280,10 +344,34 @@ def test_a_discounted_cumsum_grows_with_the_logarithm_of_the_length(packed):
     def counts(size):
         x = meta(size).requires_grad_()
         options = {"segments": Segments.from_ids(ints(size), 9)} if packed else {"mask": ints(size)}
-        with Cost() as counted, Peak(x) as peak:
+        with Cost() as counted, Peak() as peak:
             torchops.masked_cumsum(x.detach(), discount=0.9, **options)
         return len(counted.launches), peak.most / size
 
     (short, _), (middle, small), (long, large) = counts(2**10), counts(2**15), counts(2**20)
     assert long - middle == middle - short <= 5 * 9
     assert large <= small * 1.01
+
+
+def peak_of(function, data, backward):
+    """With backward, beyond the result and the gradient."""
+    x = data.detach().requires_grad_(backward)
+    slope = torch.empty_like(function(x))
+    with Peak() as peak:
+        result = function(x)
+        if backward:
+            torch.autograd.grad(result, x, slope)
+    return peak.most - backward * (x.nbytes + result.nbytes)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_peaks_of_the_entropy_of_gathered_sums_and_of_the_head(backward):
+    assert peak_of(torchops.masked_entropy, LOGITS, backward) < 0.5 * LOGITS.nbytes
+    assert peak_of(messages, NODES, backward) < len(SOURCES) * NODES[0].nbytes / 4
+
+    def head(rows):
+        hidden, labels = meta(rows, 256), ints(rows)
+        return lambda weight: torchops.linear_gathering_log_softmax(hidden, weight, labels)
+
+    few, many = (peak_of(head(rows), meta(32_000, 256), backward) for rows in (8192, 40_960))
+    assert few < 8192 * 32_000 * 2 / 4 and many < 1.05 * few

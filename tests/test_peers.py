@@ -284,3 +284,23 @@ def test_unlike_pyg_a_maximum_of_zero_keeps_its_gradient(load):
     assert pull_torch(lambda x: scatter(x, ids, reduce="max"), [x], slope)[1].tolist() == [0.5, 0]
     ours = pull_torch(lambda x: torchops.global_max_pool(x, segments=ids), [x], slope)
     assert ours[1].tolist() == [1, 0]
+
+
+@seeded
+def test_reverse_sequence_and_cumprod(tf, seed):
+    random = np.random.default_rng(seed)
+    x, lengths = normal(random, 4, 7, 3), random.integers(0, 8, 4)
+    kept = (np.arange(7) < lengths[:, None])[..., None].astype(np.float32)
+    against_tf(
+        tf,
+        lambda x: torchops.masked_flip(x, lengths=lengths),
+        lambda x: tf.reverse_sequence(x, lengths, 1, 0) * kept,  # which leaves padding as it is
+        x,
+    )
+    options = {"reverse": seed % 2 == 1, "exclusive": seed % 4 > 1}
+    against_tf(
+        tf,
+        lambda x: torchops.masked_cumprod(x, lengths=lengths, **options),
+        lambda x: tf.math.cumprod(x * kept + (1 - kept), 1, **options) * kept,
+        x,
+    )

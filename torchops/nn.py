@@ -282,7 +282,8 @@ class MaskedBatchNorm(torch.nn.modules.batchnorm._NormBase):
         batches = self.num_batches_tracked if self.track_running_stats else None
         state = self.weight, self.bias, self.running_mean, self.running_var, batches
         return batch_norm(
-            *(input, mask, lengths, *state),
+            *(input, mask, *state),
+            lengths=lengths,
             channels=self.num_features,
             channel_dim=self.channel_dim,
             training=self.training,

@@ -215,6 +215,10 @@ def size(op: str, name: str, value: Any, least: int = 0) -> int:
     return result
 
 
+def is_array(value: object) -> bool:
+    return isinstance(value, (np.ndarray, list, tuple))
+
+
 def is_sequence(value: Any) -> bool:
     if isinstance(value, (tuple, list, range)):
         return True

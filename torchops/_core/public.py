@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import runtime, sharded
+from torchops._core.split import is_sharded
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,7 +18,7 @@ _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float,
 
 
 def public(
-    rule: sharded.Rule | None = None,
+    rule: sharded.Rule,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Make a function one node under ``torch.fx``, its results editable in place, and run it on
     DTensors by ``rule``."""
@@ -67,7 +68,9 @@ def _first_special(values: Sequence[Any]) -> Any:
         if isinstance(value, (list, tuple)):
             plain = not runtime.is_compiling() and _ORDINARY.issuperset(map(type, value))
             value = None if plain else _first_special(value)
-        if isinstance(value, torch.fx.Proxy) or sharded.is_sharded(value):
+        elif isinstance(value, sharded.Parts):
+            value = value._slots
+        if isinstance(value, torch.fx.Proxy) or is_sharded(value):
             return value
     return None
 

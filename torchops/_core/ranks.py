@@ -1,12 +1,14 @@
 """Collectives with their derivatives. Every rank holds the whole gradient of what they share."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, tensors
+
+Result = TypeVar("Result")
 
 
 class _Sum(torch.autograd.Function):
@@ -41,9 +43,11 @@ class Ranks(NamedTuple):
 
     def share(self, whole: Tensor) -> Tensor:
         """A value that all hold, before each uses it in a way of its own."""
+        if not (self.groups and runtime.records_grad(whole)):
+            return whole
         if whole.is_complex():
-            return torch.complex(self.share(whole.real), self.share(whole.imag))
-        return _Sum.apply(whole, self.groups, False) if runtime.records_grad(whole) else whole
+            return torch.complex(*self.share(torch.stack([whole.real, whole.imag])).unbind())
+        return _Sum.apply(whole, self.groups, False)
 
     def from_owner(self, owned: Tensor, part: Tensor) -> Tensor:
         """Exactly the ``part`` of the one rank that has ``owned``, in any dtype."""
@@ -56,3 +60,25 @@ class Ranks(NamedTuple):
         """Every rank's ``part``, along a new dim 0."""
         number, count = self.own()
         return self.from_owner(tensors.steps(part.ndim + 1, 0, count, part.device) == number, part)
+
+    def largest(self, value: int, device: torch.device) -> int:
+        """Of a number that each rank has. It synchronises an accelerator."""
+        if not self.groups:
+            return value
+        return self.gather(torch.full((), value, device=device)).max().item()  # type: ignore[return-value]
+
+    def together(self, op: str, like: Tensor, check: Callable[[], Result]) -> Result:
+        """``check()``, which fails on all ranks if it does on one, so that none is left waiting.
+
+        Where values cannot be read, a bad one is an assertion, which ends the rank's process.
+        """
+        if not (self.groups and runtime.is_readable(like)):
+            return check()
+        try:
+            result = check()
+        except (TypeError, ValueError, IndexError):
+            self.largest(1, like.device)
+            raise
+        if self.largest(0, like.device):
+            raise ValueError(f"{op}: another rank refused its part of the call. See its error.")
+        return result

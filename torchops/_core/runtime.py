@@ -84,6 +84,11 @@ def is_watched() -> bool:
     return _count_dispatch_modes() > 0
 
 
+def unwatched() -> AbstractContextManager[Any]:
+    """For operators that are no part of the user's program."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def is_jit_tracing() -> bool:
     """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
     return not is_dynamo_compiling() and is_tracing()

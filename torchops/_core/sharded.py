@@ -7,124 +7,125 @@ communication, or only what the op combines across ranks. All other sharding is 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import layout
-from torchops._core.ranks import Ranks
+from torchops._core import runtime
+from torchops._core.split import Labels, Split, is_sharded
 
-# For each dim, a label that it shares with those that correspond, or None if it must be whole.
-Labels: TypeAlias = Sequence[Hashable]
 Arguments: TypeAlias = dict[str, Any]
+Function: TypeAlias = Callable[..., Any]
+
+_MOST_REHEARSED = 4096
+_REHEARSED: set[Hashable] = set()
 
 
 class Layout(NamedTuple):
-    arguments: Mapping[str, Labels]  # any other is made whole
-    results: Sequence[Labels] = ()
+    arguments: Mapping[
+        str, Labels
+    ]  # the earlier, the likelier to stay put. Any other is made whole
+    results: Sequence[Labels] = ((),)  # the last serves all further ones
     # The call on this rank's arguments, for an op that needs to know the split.
-    run: Callable[[Callable[..., Any], Arguments, "Split"], Any] | None = None
+    run: Callable[[Function, Arguments, Split], Any] | None = None
+    written: tuple[str, ...] = ()
 
 
+# It may replace arguments with cleaner ones.
 Rule: TypeAlias = Callable[[str, Arguments], Layout]
 
 
-def is_sharded(value: object) -> bool:
-    """Whether ``value`` is a DTensor, without the slow import of its class."""
-    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "device_mesh")
+class Parts:
+    """An argument that is made of tensors, such as ``Segments``."""
+
+    _slots: Tensor  # which is a DTensor if any is
+
+    def _parts(self, labels: Labels) -> dict[str, tuple[Tensor, Labels]]:
+        """Each tensor, with its labels if the whole has these."""
+        raise NotImplementedError
+
+    def _with_parts(self, parts: dict[str, Tensor]) -> "Parts":
+        raise NotImplementedError
 
 
-class Split:
-    """For each axis of a mesh, the label that it splits, or None. The first argument leads."""
+def _mapped(function: Callable[[Tensor, Labels], Any], value: Any, labels: Labels) -> Any:
+    if isinstance(value, Parts):
+        parts = value._parts(labels)
+        return value._with_parts({name: function(*part) for name, part in parts.items()})
+    if isinstance(value, (list, tuple)) and any([isinstance(each, Tensor) for each in value]):
+        return [_mapped(function, each, labels) for each in value]
+    return function(value, labels) if isinstance(value, Tensor) else value
 
-    def __init__(self, mesh: Any, labelled: Sequence[tuple[Any, Labels]]) -> None:
-        from torch.distributed.tensor import Shard
 
-        self.mesh, self.sizes = mesh, dict[Hashable, int]()
-        for tensor, labels in labelled:
-            for label, size in zip(labels, tensor.shape, strict=True):
-                self.sizes[label] = size if self.sizes.get(label, 1) == 1 else self.sizes[label]
-        self.labels: list[Hashable] = [None] * mesh.ndim
-        for tensor, labels in labelled:
-            for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
-                if self.labels[axis] is None and type(placement) is Shard:
-                    self.labels[axis] = self._own(tensor, labels)[placement.dim]
+def _leaves(value: Any, labels: Labels) -> list[tuple[Tensor, Labels]]:
+    if isinstance(value, Parts):
+        return list(value._parts(labels).values())
+    listed = value if isinstance(value, (list, tuple)) else [value]
+    return [(each, labels) for each in listed if isinstance(each, Tensor)]
 
-    def _own(self, tensor: Tensor, labels: Labels) -> Labels:
-        """Without the dims that broadcast."""
-        pairs = zip(labels, tensor.shape, strict=True)
-        return [label if size == self.sizes[label] else None for label, size in pairs]
 
-    def _placements(self, labels: Labels, otherwise: object) -> list[Any]:
-        from torch.distributed.tensor import Replicate, Shard
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Parts):
+        value = [tensor for tensor, _ in _leaves(value, ())]
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_described, value))
+    return (value.shape, value.dtype) if isinstance(value, (Tensor, np.ndarray)) else repr(value)
 
-        return [
-            Replicate()
-            if each is None
-            else Shard(labels.index(each))
-            if each in labels
-            else otherwise
-            for each in self.labels
-        ]
 
-    def local(self, tensor: Tensor, labels: Labels) -> Tensor:
-        """This rank's part of ``tensor``. A plain tensor counts as replicated."""
-        from torch.distributed.tensor import DTensor, Partial, Replicate
+def _rehearse(function: Function, given: Arguments, device: str) -> None:
+    """On meta tensors of the whole shapes, a bad call fails alike on every rank, with no wait."""
+    key = function, _described(list(given.values()))
+    if key in _REHEARSED:
+        return
 
-        labels = self._own(tensor, labels) if labels else ()
-        if not isinstance(tensor, DTensor):
-            everywhere = [Replicate()] * self.mesh.ndim
-            tensor = DTensor.from_local(tensor, self.mesh, everywhere, run_check=False)
-        placements = self._placements(labels, Replicate())
-        if list(tensor.placements) != placements:
-            tensor = tensor.redistribute(self.mesh, placements)
-        # Every rank reads a broadcast argument, and holds only its own share of the gradient.
-        return tensor.to_local(grad_placements=self._placements(labels, Partial()))
+    def blank(tensor: Tensor, _: Labels) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    def whole(self, local: Tensor, labels: Labels) -> Tensor:
-        """The DTensor whose part on this rank is ``local``."""
-        from torch.distributed.tensor import DTensor, Replicate
+    with runtime.unwatched(), torch.no_grad():
+        try:
+            function(**{name: _mapped(blank, value, ()) for name, value in given.items()})
+        except RuntimeError:  # its shapes have passed, and it has come to need a value
+            pass
+        except TypeError:  # meta tensors have no autocast, under which a head's dtypes may differ
+            if not (torch.is_autocast_enabled(device) and "weight" in given):
+                raise
+    if len(_REHEARSED) >= _MOST_REHEARSED:
+        _REHEARSED.clear()
+    _REHEARSED.add(key)
 
-        shape, placements = list(local.shape), self._placements(labels, Replicate())
-        for dim, label in enumerate(labels):
-            shape[dim] = self.sizes[label] if self.splits(label) else shape[dim]
-        strides = tuple(layout.contiguous_strides(shape))
-        return DTensor.from_local(
-            local.contiguous(), self.mesh, placements, shape=torch.Size(shape), stride=strides
+
+def call(function: Function, rule: Rule, given: Arguments, mesh: Any) -> Any:
+    op, compiling = function.__name__, runtime.is_compiling()
+    if given.get("group") is not None:
+        raise TypeError(
+            f"{op}: a DTensor has a mesh of its own. Pass group only with plain tensors."
         )
+    if not compiling:
+        _rehearse(function, given, mesh.device_type)
+    labels, results, run, written = rule(op, given)
+    names = [*labels, *[name for name in given if name not in labels]]
+    every = [leaf for name in names for leaf in _leaves(given[name], labels.get(name, ()))]
+    in_place = op.endswith("_")
+    split = Split(op, mesh, every, 1 if in_place else len(every))
+    own = {name: _mapped(split.local, given[name], labels.get(name, ())) for name in names}
 
-    def splits(self, label: Hashable) -> bool:
-        return label is not None and label in self.labels
-
-    def ranks(self, *labels: Hashable) -> Ranks:
-        """Those that hold the other parts along ``labels``."""
-        axes = [
-            axis for axis, each in enumerate(self.labels) if each is not None and each in labels
-        ]
-        return Ranks([self.mesh.get_group(axis) for axis in axes])
-
-    def start(self, label: Hashable) -> int:
-        """Where this rank's part starts. DTensor cuts a dim as ``torch.chunk`` does."""
-        start, size = 0, self.sizes[label]
-        for axis in [axis for axis, each in enumerate(self.labels) if each == label]:
-            chunk = (size + self.mesh.size(axis) - 1) // self.mesh.size(axis)
-            before = min(chunk * self.mesh.get_local_rank(axis), size)
-            start, size = start + before, min(chunk, size - before)
-        return start
-
-
-def call(function: Callable[..., Any], rule: Rule | None, given: Arguments, mesh: Any) -> Any:
-    op = function.__name__
-    if rule is None:
-        raise TypeError(f"{op}: DTensors are not supported. Pass full_tensor().")
-    arguments, results, run = rule(op, given)
-    split = Split(mesh, [(given[name], labels) for name, labels in arguments.items()])
-    own = {
-        name: split.local(value, arguments.get(name, ()))
-        if name in arguments or is_sharded(value)
-        else value
-        for name, value in given.items()
-    }
+    tracked = in_place and any([runtime.records_grad(tensor) for tensor, _ in every])
+    copied = [
+        n for n in written if compiling or tracked or not split.is_in_place(given[n], labels[n])
+    ]
+    own.update({name: own[name].clone() for name in copied})
     found = function(**own) if run is None else run(function, own, split)
-    if isinstance(found, Tensor):
-        return split.whole(found, results[0])
-    return found._make([split.whole(each, results[0]) for each in found])
+    for name in written:
+        if name in copied:
+            split.assign(given[name], split.whole(own[name], labels[name]))
+        elif is_sharded(given[name]):
+            torch.autograd.graph.increment_version(given[name])
+    if in_place or given.get("out") is not None:
+        return given[written[0]]
+    if not isinstance(found, tuple):
+        return _mapped(split.whole, found, results[0])
+    wholes = [
+        _mapped(split.whole, each, results[min(number, len(results) - 1)])
+        for number, each in enumerate(found)
+    ]
+    return tuple(wholes) if type(found) is tuple else type(found)(*wholes)

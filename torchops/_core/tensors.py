@@ -52,7 +52,8 @@ def to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
     """``torch.where`` for any dtype. ``other`` is a tensor, or a number that the dtype holds."""
     dtype = input.dtype
-    if not isinstance(other, Tensor) and (dtype not in dtypes.ARITHMETIC or runtime.is_traced()):
+    takes_number = dtype in dtypes.ARITHMETIC or dtype == torch.int64
+    if not isinstance(other, Tensor) and (not takes_number or runtime.is_traced()):
         other = input.new_full((), other)
     if dtype in dtypes.STORAGE_ONLY:
         return torch.where(keep, indexable(input), indexable(other)).view(dtype)

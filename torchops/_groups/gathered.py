@@ -146,7 +146,11 @@ def reads_of(
     groups: Groups, index: Tensor, count: int, grad: Tensor, weights: Tensor | None
 ) -> tuple[Reads, Tensor | None]:
     """Those, and each position's weights, for an index with ``count`` dims of its own."""
-    slopes, mask = grad.flatten(0, count - 1), groups.mask()
+    # Batched gradients cannot be flattened.
+    slopes, mask = (
+        grad.reshape(shapes.product(grad.shape[:count]), *grad.shape[count:]),
+        groups.mask(),
+    )
     numbers = torch.arange(slopes.shape[0], device=grad.device)
     numbers = numbers.view(*grad.shape[:count], *index.shape[count:])
     owners = groups.broadcast(numbers).expand_as(index).flatten()

@@ -133,13 +133,13 @@ class Padded(Local):
             return super().shift(values, by, before)
         sources, found = order.last_kept(mask, self.plan.dims[0], by < 0, step=1)
         moved = tensors.take(values, (sources,), self.plan.dims[0])
-        return order.selected(self, found & mask, moved, before)
+        return order.selected(self, found.logical_and(mask), moved, before)
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         (dim,), mask = self.plan.dims, self.mask()
         assert mask is not None
         sources, found = order.last_kept(self._along_groups(mask), dim, reverse, step=0)
-        return order.selected(self, found, order.read_often(values, sources, dim), before)
+        return order.selected(self, found > 0, order.read_often(values, sources, dim), before)
 
 
 def _has_holes(mask: Tensor, dim: int) -> bool:

@@ -125,5 +125,5 @@ class Segmented(Local):
         if moves.sequence is not None:
             places = scatter.read(moves.sequence, places, dim)
         sources = moves.restored(places)
-        found = moves.restored(found) & (scatter.read(own, sources, dim) == own)
+        found = moves.restored(found > 0) & (scatter.read(own, sources, dim) == own)
         return order.selected(whole, found, order.read_often(values, sources, dim), before)

@@ -11,8 +11,10 @@ from torch import Tensor
 from torchops._core import arguments, bounds, layout, masks, runtime, shapes, tensors
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.public import public, refuse_jit_trace
+from torchops._core.sharded import Parts
+from torchops._core.split import Labels, is_sharded
 from torchops._gather import call as gathers
-from torchops._groups import stored
+from torchops._groups import segment_rules, stored
 from torchops._groups.plan import segment_dim
 
 Derived = TypeVar("Derived")
@@ -22,7 +24,7 @@ _MAX_LENGTH = 2**36
 _BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
 
 
-class Segments:
+class Segments(Parts):
     """Which positions of one dim belong together: packed sequences, graphs, words or spans.
 
     Make one with :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets`,
@@ -57,7 +59,7 @@ class Segments:
         )
 
     @staticmethod
-    @public()
+    @public(segment_rules.maker)
     def from_ids(ids: TensorLike, count: Integer | None = None) -> "Segments":
         """From each position's segment: PyG's ``batch``, or a tokenizer's word ids.
 
@@ -69,7 +71,7 @@ class Segments:
         return from_ids("Segments.from_ids", ids, count)
 
     @staticmethod
-    @public()
+    @public(segment_rules.maker)
     def from_lengths(lengths: TensorLike, size: Integer | None = None) -> "Segments":
         """From the lengths of consecutive runs.
 
@@ -90,7 +92,7 @@ class Segments:
         return _runs(op, given.clone(), given.cumsum(-1), size)
 
     @staticmethod
-    @public()
+    @public(segment_rules.maker)
     def from_offsets(offsets: TensorLike, size: Integer | None = None) -> "Segments":
         """From the bounds of consecutive runs: ``cu_seqlens``, or PyG's ``ptr``.
 
@@ -110,7 +112,7 @@ class Segments:
         return _runs(op, ends - starts, ends, size)
 
     @staticmethod
-    @public()
+    @public(segment_rules.maker)
     def from_spans(starts: TensorLike, ends: TensorLike, size: Integer) -> "Segments":
         """From half-open spans, which may overlap. It synchronises an accelerator.
 
@@ -139,7 +141,7 @@ class Segments:
         return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
 
     @staticmethod
-    @public()
+    @public(segment_rules.maker)
     def from_position_ids(
         position_ids: TensorLike, count: Integer | None = None, *, mask: TensorLike | None = None
     ) -> "Segments":
@@ -199,22 +201,26 @@ class Segments:
         return self._lengths.clone()
 
     @property
+    @public(segment_rules.view)
     def max_length(self) -> int:
         """The longest segment's length, or 0 if there is none. It synchronises once."""
         return _kept(self, "max_length", lambda: largest(self._lengths))
 
     @property
+    @public(segment_rules.view)
     def offsets(self) -> Tensor:
         """The running total of ``lengths``, from 0: int64 ``(*batch, S + 1)``."""
         return torch.nn.functional.pad(self._lengths.cumsum(-1), (1, 0))
 
     @property
+    @public(segment_rules.view)
     def ids(self) -> Tensor:
         """Each position's segment, or -1: int64 ``(*batch, N)``. Spans have none."""
         refuse_spans("Segments.ids", self)
         return torch.where(self._slots < self.count, self._slots, -1)
 
     @property
+    @public(segment_rules.view)
     def positions(self) -> Tensor:
         """Each position's rank in its segment, or -1: int64 ``(*batch, N)``. Spans have none."""
         refuse_spans("Segments.positions", self)
@@ -224,7 +230,7 @@ class Segments:
         rank = places - self.offsets.gather(-1, self._slots)
         return torch.where(self._slots < self.count, rank, -1)
 
-    @public()
+    @public(segment_rules.broadcast)
     def broadcast(
         self, values: Tensor, dim: Integer | None = None, fill_value: Number = 0
     ) -> Tensor:
@@ -260,6 +266,14 @@ class Segments:
         moved = {name: move(leaf) for name, leaf in _leaves(_verified(self)).items()}
         return self if moved["_slots"] is self._slots else new(moved, self._ordered)
 
+    def _parts(self, labels: Labels) -> dict[str, tuple[Tensor, Labels]]:
+        along = labels if self._members is None else labels[:-1]
+        return {n: (t, along if n == "_slots" else labels[:-1]) for n, t in _leaves(self).items()}
+
+    def _with_parts(self, parts: dict[str, Tensor]) -> "Segments":
+        same = not runtime.is_compiling() and all([t is getattr(self, n) for n, t in parts.items()])
+        return self if same else new(parts, self._ordered)
+
     def _metadata(self) -> Hashable:
         """Their part in the key of a cached call."""
         if self._unchecked or type(self._slots) is not Tensor:
@@ -289,7 +303,7 @@ def _leaves(segments: Segments) -> dict[str, Tensor]:
 
 
 def _verified(segments: Segments) -> Segments:
-    if segments._unchecked and not runtime.is_traced():
+    if segments._unchecked and not (runtime.is_traced() or is_sharded(segments._slots)):
         stored.check_values(_leaves(segments), segments._ordered)
         segments._unchecked = runtime.is_watched()  # as in _kept
     return segments
@@ -422,7 +436,11 @@ def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
 def checked(op: str, given: "Segments | TensorLike") -> Segments:
     """An op's ``segments`` argument."""
     refuse_jit_trace(op, "the segments")
-    return _verified(given) if isinstance(given, Segments) else from_ids(op, given)
+    return _verified(given) if isinstance(given, Segments) else given_ids(op, given)
+
+
+def given_ids(op: str, ids: TensorLike, count: int | None = None) -> Segments:
+    return Segments.from_ids(ids, count) if is_sharded(ids) else from_ids(op, ids, count)
 
 
 def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
@@ -441,6 +459,12 @@ def with_spare(segments: Segments) -> Segments:
     if segments._members is not None:
         leaves["_members"] = tensors.with_spare(segments._members, (-1,))
     return new(leaves, segments._ordered)
+
+
+def with_count(segments: Segments, count: int) -> Segments:
+    """Segments other than spans, counted afresh, and with empty ones added up to ``count``."""
+    slots = segments._slots
+    return of_slots(torch.where(slots < segments.count, slots, count), count, segments._ordered)
 
 
 def refuse_spans(op: str, segments: Segments) -> None:

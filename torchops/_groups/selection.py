@@ -110,7 +110,7 @@ def grouped(plan: Plan, operands: Sequence[Any]) -> Grouped:
     if isinstance(mask, Across):
         local = grouped(plan, Operands(*operands)._replace(mask=mask.mask))
         return local._replace(groups=Sharded(local.groups, mask))
-    groups = _groups(plan, mask, lengths, given)
+    groups = local_groups(plan, mask, lengths, given)
     if weights is not None and plan.weights is not None:
         if runtime.may_need_grad(weights):  # whose parts cancel, so they are added before rounding
             weights = tensors.to(weights, dtypes.real(plan.acc_dtype))
@@ -124,7 +124,7 @@ def grouped(plan: Plan, operands: Sequence[Any]) -> Grouped:
     apart = not input.is_cpu and runtime.is_readable(index)
     if apart and all([t is None or t.is_cpu for t in positions]):  # on the host a check is free
         host = replace(plan, route="cpu", device=index.device, chosen={}, jobs={})
-        gathered.lined_up_index(_groups(host, mask, lengths, given), index, input)
+        gathered.lined_up_index(local_groups(host, mask, lengths, given), index, input)
     index = arguments.on_device(plan.op, "indices", index, plan.device)
     index = gathered.lined_up_index(groups, index, input)
     if plan.sparse and runtime.records_grad(input) and len(input):
@@ -133,7 +133,7 @@ def grouped(plan: Plan, operands: Sequence[Any]) -> Grouped:
     return gathered.of_table(groups, table, index, weights)
 
 
-def _groups(
+def local_groups(
     plan: Plan, mask: Tensor | None, lengths: Tensor | None, given: Segments | None
 ) -> Local:
     if lengths is not None:

@@ -65,7 +65,10 @@ def kept_first(mask: Tensor, dim: int) -> Tensor:
 
 
 def last_kept(mask: Tensor, dim: int, reverse: bool, step: int) -> tuple[Tensor, Tensor]:
-    """The nearest kept position at least ``step`` before each, or after it, and if there is one."""
+    """The nearest kept position at least ``step`` before each, or after it.
+
+    The second result is 0 where there is none.
+    """
     size = mask.shape[dim]
     mask = mask.flip(dim) if reverse else mask
     if runtime.is_exporting():  # ONNX has no running maximum
@@ -80,7 +83,7 @@ def last_kept(mask: Tensor, dim: int, reverse: bool, step: int) -> tuple[Tensor,
     found = tensors.shifted(found, step, dim, 0) if step else found  # which counts from 1
     found = found.flip(dim) if reverse else found
     counted = found.clamp_min(1).long()
-    return size - counted if reverse else counted - 1, found > 0
+    return size - counted if reverse else counted - 1, found
 
 
 def selected(groups: Groups, found: Tensor, values: Tensor, before: Tensor | Scalar) -> Tensor:

@@ -40,10 +40,10 @@ def _distances(groups: Groups) -> list[int]:
 
 def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
     (dim,), (factors, reverse, initial, cuts) = groups.plan.dims, recurrence
+    if initial is not None:
+        values = values + carried_in(groups, recurrence, initial)
     if isinstance(factors, Tensor):
         factors = groups.fill(groups.spanning(factors))
-    if initial is not None:
-        values = values + _carried_in(groups, recurrence._replace(factors=factors), initial)
     if not (isinstance(factors, Tensor) or factors != 1 or groups.plan.segmented):
         return _cumsum(values, dim, reverse, groups.plan.route)  # padding adds 0
     order, sign = Order.of(groups), -1 if reverse else 1
@@ -58,14 +58,33 @@ def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
     return order.restored(_by_tensor(values, order.arranged(factors), linked, steps))
 
 
-def _carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tensor:
+def carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tensor:
     """``factors * initial`` at each group's first position."""
     (dim,), shape, factors = groups.plan.dims, groups.plan.shape, recurrence.factors
     positions = tensors.steps(len(shape), dim, shape[dim], initial.device)
     first = groups.fill(positions == groups.broadcast(groups.end(recurrence.reverse)[0]))
     before = groups.broadcast(initial)
+    factors = tensors.where(first, factors, 0) if isinstance(factors, Tensor) else factors
     passes = first & (before.isfinite() | (factors != 0)) if recurrence.cuts else first
     return tensors.where(first, tensors.where(passes, before, 0) * factors, 0)
+
+
+def factor_so_far(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
+    """By what an ``initial`` would be multiplied at each group's end. It is 0 or not finite only
+    if one of the factors is."""
+    factors, one = recurrence.factors, values.new_ones([1] * values.ndim)
+    limits = torch.finfo(values.dtype) if dtypes.is_fractional(values.dtype) else None
+    if not isinstance(factors, Tensor):
+        if factors in (0, 1) or limits is None:
+            return one * int(factors)
+        powers = factors ** groups.count().to(accuracy.exact(torch.float32, one.device))
+        return one * groups.broadcast(powers.to(dtypes.real(one.dtype)).clamp_min(limits.tiny))
+    factors = groups.spanning(factors)
+    products = groups.scan(torch.zeros_like(factors), recurrence._replace(initial=one))
+    if limits is None:
+        return products
+    exact = groups.broadcast(groups.reduce((factors == 0) | ~factors.isfinite(), "sum") > 0)
+    return torch.where(exact, products, products.nan_to_num() + (products == 0) * limits.tiny)
 
 
 def _cumsum(values: Tensor, dim: int, reverse: bool, route: str) -> Tensor:

@@ -48,6 +48,8 @@ MAX_BMM_RUNS = 32
 MIN_BMM_MATRIX_NUMEL = 400
 # From this many elements on, integer arithmetic beats `where`. A gradient needs a large input.
 MIN_BITWISE_NUMEL = 2**13
+# On an accelerator, bags take some 16 launches more than a scatter, which a smaller input feels.
+MIN_DEVICE_BAG_NUMEL = 2**22
 # Under torch.compile, a smaller input is summed faster than an operator of ours is called.
 MIN_OPERATOR_NUMEL = 2**18
 
@@ -156,15 +158,10 @@ def _device_bags_can(job: Job) -> bool:
 
 def _device_bags_pay(job: Job) -> bool:
     """For segments it spares the float64 in which a scatter must add, and which MPS lacks."""
-    wide = (
-        job.device.type == "mps" or math.prod(job.shape[job.dims[0] + 1 :]) >= MIN_LISTED_CHANNELS
-    )
-    return (
-        _on_accelerator(job)
-        and job.dtype == torch.float32
-        and wide
-        and job.length > MAX_SEQUENTIAL_TERMS
-    )
+    width = math.prod(job.shape[job.dims[0] + 1 :])
+    large = width >= MIN_LISTED_CHANNELS and job.numel >= MIN_DEVICE_BAG_NUMEL
+    long = job.dtype == torch.float32 and job.length > MAX_SEQUENTIAL_TERMS
+    return long and (large or job.device.type == "mps")
 
 
 def _operator_can(job: Job) -> bool:

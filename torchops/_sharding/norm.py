@@ -1,10 +1,18 @@
-"""The shape rule of masked batch norm, which its sharding needs too."""
+"""The shape rules of masked batch norm, plain and sharded."""
+
+from functools import partial
 
 from torch import Tensor
 
 from torchops._core import arguments, masks
 from torchops._core.arguments import TensorLike
-from torchops._core.sharded import Arguments, Layout
+from torchops._core.shapes import Dims
+from torchops._core.sharded import Arguments, Function, Layout
+from torchops._core.split import Labels, Split
+from torchops._sharding import parts
+
+OP = "MaskedBatchNorm"
+_STATE = "running_mean", "running_var", "batches"
 
 
 def checked_channel(op: str, input: Tensor, channels: int, channel_dim: int) -> int:
@@ -42,7 +50,27 @@ def checked_mask(
 
 
 def rule(op: str, given: Arguments) -> Layout:
-    op, input = "MaskedBatchNorm", given["input"]
-    channel = checked_channel(op, input, given["channels"], given["channel_dim"])
-    labels = [None if dim == channel else dim for dim in range(input.ndim)]
-    return Layout({"input": labels}, [labels])
+    labels = range(given["input"].ndim)
+    channel = checked_channel(OP, given["input"], given["channels"], given["channel_dim"])
+    dims = tuple([dim for dim in labels if dim != channel])
+    for name in [name for name in ("mask", "lengths") if given[name] is not None]:
+        given[name] = arguments.tensor(OP, name, given[name])
+    named: dict[str, Labels] = {"input": labels, "mask": dims, "lengths": [0], "batches": ()}
+    named |= {name: [channel] for name in ("weight", "bias", *_STATE[:2])}
+    written = [name for name in _STATE if given["training"] and given[name] is not None]
+    return Layout(named, [labels], partial(_run, dims, channel), tuple(written))
+
+
+def _run(dims: Dims, channel: int, function: Function, own: Arguments, split: Split) -> Tensor:
+    input, mask, lengths, ranks = own["input"], own["mask"], own["lengths"], split.ranks(*dims)
+    own["channels"] = input.shape[channel]
+    if not split.splits(*dims):
+        return function(**own)
+    if mask is not None:
+        mask = parts.lined_up(OP, input, mask, dims, ranks)
+    elif lengths is not None:
+        ends = arguments.positions(OP, "lengths", lengths)
+        mask = ranks.together(
+            OP, input, partial(parts.mask_of_lengths, OP, input, ends, 0, dims[1:], split)
+        )
+    return parts.call(function, own, dims, parts.across(mask, dims, split), elementwise=True)

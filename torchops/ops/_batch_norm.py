@@ -11,21 +11,20 @@ from torchops._groups.moments import SQUARE_UNITS, measure
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._groups.sharded import Across
 from torchops._sharding import norm
-
-_OP = "MaskedBatchNorm"
+from torchops._sharding.norm import OP
 
 
 @public(norm.rule)
 def batch_norm(
     input: Tensor,
     mask: TensorLike | None,
-    lengths: TensorLike | None,
     weight: Tensor | None,
     bias: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     batches: Tensor | None,
     *,
+    lengths: TensorLike | None = None,
     channels: int,
     channel_dim: int,
     training: bool,
@@ -33,16 +32,16 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """The running statistics change last, and only if two or more positions are kept."""
-    types = dtypes.of_scores(_OP, input, None)
-    channel = norm.checked_channel(_OP, input, channels, channel_dim)
+    types = dtypes.of_scores(OP, input, None)
+    channel = norm.checked_channel(OP, input, channels, channel_dim)
     keep = (
-        mask if isinstance(mask, Across) else norm.checked_mask(_OP, input, mask, lengths, channel)
+        mask if isinstance(mask, Across) else norm.checked_mask(OP, input, mask, lengths, channel)
     )
     for each in (weight, running_mean):
         if each is not None:
-            arguments.check_same_device(_OP, "the module", each, "input", input.device)
+            arguments.check_same_device(OP, "the module", each, "input", input.device)
     dims = tuple([dim for dim in range(input.ndim) if dim != channel])
-    groups, x, _ = make_elementwise_groups(_OP, input, Selection(keep, dims, None, None), types)
+    groups, x, _ = make_elementwise_groups(OP, input, Selection(keep, dims, None, None), types)
     # Converted once, so that the parts of its gradient are added before they are rounded.
     x, shape = tensors.to(groups.fill(x), types.acc), groups.plan.reduced
     if not training and running_mean is not None and running_var is not None:
@@ -50,7 +49,7 @@ def batch_norm(
     elif 0 in x.shape:
         mean = variance = x.new_ones(shape)
     else:
-        groups = make_elementwise_groups(_OP, x, Selection(keep, dims, None, None), types).groups
+        groups = make_elementwise_groups(OP, x, Selection(keep, dims, None, None), types).groups
         found = measure(groups, x, None, groups.divisor(), SQUARE_UNITS)
         mean, variance = groups.reduce(x, "mean"), found.squares / groups.divisor()
         variance = variance if found.unit is None else variance / found.unit**2

@@ -4,10 +4,11 @@ from torch import Tensor
 
 from torchops._core.arguments import Integer
 from torchops._core.public import public
+from torchops._sharding import indexing as sharding
 from torchops._slices import copies
 
 
-@public()
+@public(sharding.read_element)
 def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None = None) -> Tensor:
     """Return a copy of ``batch[index]``.
 
@@ -23,7 +24,7 @@ def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None =
     return copies.read_element("copy_slice_to_element", batch, index, out)
 
 
-@public()
+@public(sharding.write_element)
 def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Return a copy of ``batch`` with ``result[index] = element``.
 
@@ -38,13 +39,13 @@ def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Ten
     return copies.write_element("copy_element_to_slice", batch, element, index, False, False)
 
 
-@public()
+@public(sharding.write_element)
 def copy_element_to_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """:func:`copy_element_to_slice` in place. Returns ``batch``."""
     return copies.write_element("copy_element_to_slice_", batch, element, index, False, True)
 
 
-@public()
+@public(sharding.write_element)
 def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Return a copy of ``batch`` with ``element`` in the leading corner of ``batch[index]``.
 
@@ -59,13 +60,13 @@ def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer)
     return copies.write_element("copy_element_to_larger_slice", batch, element, index, True, False)
 
 
-@public()
+@public(sharding.write_element)
 def copy_element_to_larger_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """:func:`copy_element_to_larger_slice` in place. Returns ``batch``."""
     return copies.write_element("copy_element_to_larger_slice_", batch, element, index, True, True)
 
 
-@public()
+@public(sharding.copy_rows)
 def copy_contiguous_slices(
     dst: Tensor,
     src: Tensor,
@@ -89,7 +90,7 @@ def copy_contiguous_slices(
     )
 
 
-@public()
+@public(sharding.copy_rows)
 def copy_contiguous_slices_(
     dst: Tensor,
     src: Tensor,

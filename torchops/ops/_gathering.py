@@ -17,7 +17,7 @@ from torchops._gather.plan import Plan, count_batch_dims, make_plan
 from torchops._sharding import indexing as sharding
 
 
-@public(sharding.by_rows)
+@public(sharding.gather)
 def batch_gathering(
     input: Tensor,
     indices: TensorLike,
@@ -62,7 +62,7 @@ def batch_gathering(
     return _gather(given, op, dim, batch_dims, out_of_range, fill_value, ignore_index)
 
 
-@public()
+@public(sharding.gather)
 def gathering(
     input: Tensor,
     indices: TensorLike,
@@ -85,7 +85,7 @@ def gathering(
     return _gather((input, indices), "gathering", dim, 0, out_of_range, fill_value, ignore_index)
 
 
-@public(sharding.by_rows)
+@public(sharding.gather)
 def batch_gathering_nd(
     input: Tensor,
     indices: TensorLike,
@@ -115,7 +115,7 @@ def batch_gathering_nd(
     return _gather_nd((input, indices), "batch_gathering_nd", batch_dims, out_of_range, fill_value)
 
 
-@public()
+@public(sharding.where)
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
     """Keep the entries where ``mask`` is true.
 

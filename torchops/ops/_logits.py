@@ -19,7 +19,7 @@ from torchops._sharding import vocabulary
 
 
 @results.with_entropy
-@public()
+@public(vocabulary.rule)
 def gathering_log_softmax(
     logits: Tensor,
     labels: TensorLike,
@@ -68,7 +68,7 @@ def gathering_log_softmax(
 
 
 @results.with_entropy
-@public()
+@public(vocabulary.rule)
 def linear_gathering_log_softmax(
     hidden: Tensor,
     weight: Tensor,

@@ -12,6 +12,7 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
 from torchops._reduce import order
 from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 
 def _grouped(
@@ -26,7 +27,7 @@ def _grouped(
     return groups, input, fill
 
 
-@public()
+@public(sharding.REORDERING)
 def masked_flip(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -62,7 +63,7 @@ def masked_flip(
     return groups.fill(tensors.take(input, (sources,), moves.dim), fill)
 
 
-@public()
+@public(sharding.REORDERING)
 def masked_sort(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -102,7 +103,7 @@ def masked_sort(
     )
 
 
-@public()
+@public(sharding.RUNNING)
 def forward_fill(
     input: Tensor,
     mask: TensorLike,

@@ -12,9 +12,10 @@ from torchops._groups import jagged
 from torchops._groups import segments as segmenting
 from torchops._groups.segments import Segments
 from torchops._padding import packing
+from torchops._sharding import padding as sharding
 
 
-@public()
+@public(sharding.pack)
 def pack_padded(
     batch: Tensor,
     mask: TensorLike | None = None,
@@ -83,7 +84,7 @@ def _unpad(
     return values, segmenting.on_device(op, given, batch.device)
 
 
-@public()
+@public(sharding.pad)
 def pad_packed(
     values: Tensor,
     segments: Segments | TensorLike | None = None,
@@ -151,7 +152,7 @@ def pad_packed(
     return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
 
 
-@public()
+@public(sharding.repad)
 def repad(
     batch: Tensor,
     mask: TensorLike,

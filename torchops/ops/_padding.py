@@ -13,9 +13,10 @@ from torchops._core.public import public, refuse_jit_trace
 from torchops._groups import segments
 from torchops._padding import kernels, packing, portable
 from torchops._padding.plan import make_plan
+from torchops._sharding import padding as sharding
 
 
-@public()
+@public(sharding.sequence_mask)
 def sequence_mask(
     lengths: TensorLike, size: Integer | None = None, *, side: Literal["right", "left"] = "right"
 ) -> Tensor:
@@ -47,7 +48,7 @@ def sequence_mask(
     return steps < ends if side == "right" else steps >= width - ends
 
 
-@public()
+@public(sharding.stack)
 def stack_padded(
     elements: Iterable[TensorLike],
     dim: Integers = 0,
@@ -86,6 +87,11 @@ def stack_padded(
                 [ True, False]])
     """
     op = "stack_padded"
+    if isinstance(elements, Iterable) and not isinstance(
+        elements, (list, tuple, Tensor, np.ndarray)
+    ):
+        options: Any = {"size": size, "multiple_of": multiple_of, "side": side}
+        return stack_padded(list(elements), dim, fill_value=fill_value, **options)  # shows DTensors
     checked = _checked_elements(op, elements)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, checked[0].dtype)
@@ -94,7 +100,7 @@ def stack_padded(
     return kernels.STACK.run(plan, checked, mask, plan), mask
 
 
-@public()
+@public(sharding.unstack)
 def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[Tensor]:
     """Take a padded batch apart: the inverse of :func:`stack_padded`.
 

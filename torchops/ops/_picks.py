@@ -16,7 +16,7 @@ from torchops._sharding import groups as sharding
 
 
 @results.with_indices
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_max_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -47,7 +47,7 @@ def global_max_pool(
 
 
 @results.with_indices
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_min_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -78,7 +78,7 @@ def global_min_pool(
 
 
 @results.with_indices
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_first_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -107,7 +107,7 @@ def global_first_pool(
 
 
 @results.with_indices
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_last_pool(
     input: Tensor,
     mask: TensorLike | None = None,

@@ -17,13 +17,14 @@ from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._reduce import order
 from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 _INTERPOLATIONS = get_args(Interpolation)
 _RULE = "must be within 0..1. Divide a percentile by 100."
 
 
-@public()
+@public(sharding.QUANTILE)
 def global_quantile_pool(
     input: Tensor,
     mask: TensorLike | None = None,

@@ -13,9 +13,10 @@ from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
 from torchops._gather.plan import check_updates, make_plan
+from torchops._sharding import indexing as sharding
 
 
-@public()
+@public(sharding.scatter)
 def batch_scattering(
     input: Tensor,
     indices: TensorLike,
@@ -58,7 +59,7 @@ def batch_scattering(
     return _scatter((input, indices, updates), "batch_scattering", *options)
 
 
-@public()
+@public(sharding.scatter)
 def batch_scattering_(
     input: Tensor,
     indices: TensorLike,

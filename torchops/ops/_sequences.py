@@ -12,9 +12,10 @@ from torchops._groups import dtypes
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, factors, make_elementwise_groups
 from torchops._reduce.groups import Groups, Plan, Recurrence
+from torchops._sharding import groups as sharding
 
 
-@public()
+@public(sharding.RUNNING)
 def masked_cumsum(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -151,7 +152,7 @@ def _checked_initial(
     return given.view(shape)
 
 
-@public()
+@public(sharding.RUNNING)
 def masked_cumprod(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -191,7 +192,7 @@ def masked_cumprod(
     )
 
 
-@public()
+@public(sharding.RUNNING)
 def masked_shift(
     input: Tensor,
     mask: TensorLike | None = None,

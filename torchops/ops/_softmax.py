@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, tensors
+from torchops._core import arguments, runtime, shapes, tensors
 from torchops._core.arguments import Integers, Number, Scalar, TensorLike
 from torchops._core.dtypes import EXP_UNDERFLOW
 from torchops._core.kernels import Kernel, Table
@@ -18,10 +18,13 @@ from torchops._reduce.job import Terms
 from torchops._reduce.labels import Wanted
 from torchops._sharding import groups as sharding
 
+# On an accelerator, a smaller entropy gains less from blocks than their launches cost.
+_MIN_BLOCKS_NUMEL = 2**21
+
 EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
-@public()
+@public(sharding.SOFTMAX)
 def masked_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -57,7 +60,7 @@ def masked_softmax(
     )
 
 
-@public()
+@public(sharding.SOFTMAX)
 def masked_log_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -123,7 +126,7 @@ _SOFTMAX: Table[Plan] = Table(
 )
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_logsumexp_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -174,7 +177,7 @@ def _log_sum_exp_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype
     return Request(_log_sum_exp, dtypes.of_scores(op, input, dtype))
 
 
-@public(sharding.pool)
+@public(sharding.ENTROPY)
 def masked_entropy(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -245,6 +248,7 @@ _ENTROPY: Table[Plan] = Table(
         can=lambda plan: (
             plan.dims == (len(plan.shape) - 1,) and not (plan.segmented or plan.across)
         ),
+        pays=lambda plan: shapes.product(plan.shape) >= _MIN_BLOCKS_NUMEL,
     ),
     portable=_entropy_by_sums,
 )

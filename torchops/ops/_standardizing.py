@@ -15,9 +15,10 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups
+from torchops._sharding import groups as sharding
 
 
-@public()
+@public(sharding.STANDARDIZE)
 def masked_standardize(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -29,6 +30,7 @@ def masked_standardize(
     eps: float = 1e-5,
     std_eps: float = 0.0,
     dtype: torch.dtype | None = None,
+    group: Any = None,
 ) -> Tensor:
     """Give each row's or segment's kept values a mean of 0 and a variance of 1.
 
@@ -46,6 +48,8 @@ def masked_standardize(
         eps: Added to the variance, as normalisation layers do.
         std_eps: Added to the standard deviation, as GRPO does.
         dtype: The result's dtype: by default the input's, or under autocast at least float32.
+        group: A process group of data-parallel ranks, over which the statistics span. Their sizes
+            may differ in ``dim`` alone. Gradients flow as in ``SyncBatchNorm``.
 
     Example:
         >>> rewards = torch.tensor([1.0, 3.0, 0.9, 0.9])
@@ -57,6 +61,13 @@ def masked_standardize(
     types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
     lost = arguments.real(op, "correction", correction)
     eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
+    if group is not None:
+        given: dict[str, Any] = {
+            "input": input,
+            **Selection(mask, dim, lengths, segments)._asdict(),
+        }
+        given |= {"correction": lost, "eps": eps, "std_eps": std_eps, "dtype": dtype}
+        return sharding.over_group(masked_standardize, given, group)
     groups, input, _ = make_elementwise_groups(
         op, input, Selection(mask, dim, lengths, segments), types
     )

@@ -15,7 +15,7 @@ from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_avg_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -87,7 +87,7 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     return groups.only(valid).reduce(input, "sum", weights) / or_one(mass, valid), valid, None
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_sum_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -128,7 +128,7 @@ def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     return groups.reduce(input, "sum", weights, groups.plan.result_dtype == input.dtype), None, None
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_prod_pool(
     input: Tensor,
     mask: TensorLike | None = None,

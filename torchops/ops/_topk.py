@@ -15,6 +15,7 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_groups
 from torchops._reduce import topk
 from torchops._reduce.groups import Plan
+from torchops._sharding import groups as sharding
 
 # Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
 _MIN_TOPK_NUMEL = 2**12
@@ -44,7 +45,7 @@ _TOPK: Table[Plan] = Table(
 )
 
 
-@public()
+@public(sharding.TOPK)
 def masked_topk(
     input: Tensor,
     mask: TensorLike | None = None,

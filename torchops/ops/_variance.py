@@ -16,7 +16,7 @@ from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_var_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -47,7 +47,7 @@ def global_var_pool(
     return _variance_pool(given, dim, keepdim, empty, dtype, correction, False)
 
 
-@public(sharding.pool)
+@public(sharding.POOL)
 def global_std_pool(
     input: Tensor,
     mask: TensorLike | None = None,

@@ -15,7 +15,7 @@ from torchops._slices import call
 from torchops._slices.plan import make_plan
 
 
-@public(sharding.by_rows)
+@public(sharding.window)
 def batch_slice(
     input: Tensor,
     starts: TensorLike,
@@ -56,7 +56,7 @@ def batch_slice(
     return _read((input, starts, lengths, None), "batch_slice", size, dim, out_of_range, fill_value)
 
 
-@public()
+@public(sharding.window)
 def batch_slice_update(
     input: Tensor,
     starts: TensorLike,
@@ -90,7 +90,7 @@ def batch_slice_update(
     return _write((input, starts, lengths, updates), "batch_slice_update", dim, out_of_range)
 
 
-@public()
+@public(sharding.window)
 def batch_slice_update_(
     input: Tensor,
     starts: TensorLike,

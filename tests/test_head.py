@@ -1,0 +1,133 @@
+"""Log-probabilities from hidden states, against whole logits."""
+
+import pytest
+import torch
+from torch.nn.functional import linear
+from torch.testing import assert_close
+
+from tests.helpers import leaves, on_route, peak, with_gradients
+from tests.table import Inputs
+from torchops import gathering_log_softmax, linear_gathering_log_softmax
+
+routes = pytest.mark.parametrize("route", ["default", "portable", "accelerator"])
+
+
+def head(rows=700, width=16, classes=300, dtype=torch.float64):
+    inputs = Inputs(dtype=dtype)
+    data = inputs.data(rows, width), inputs.data(classes, width) / 4, inputs.data(classes)
+    return data, inputs.index(0, classes, rows), inputs.index(0, 3, rows) > 0
+
+
+def whole(hidden, weight, bias, labels, scale=1.0, softcap=None):
+    logits = linear(hidden, weight, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
+    log_p = (logits / scale).log_softmax(1)
+    return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)
+
+
+@routes
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_several_blocks_with_nan_in_rows_that_do_not_count(route, softcap):
+    (hidden, *others), labels, mask = head()
+    mask[256:512], scale = False, Inputs().weights(700)
+
+    def ours(hidden, weight, bias, scale):
+        options = {"bias": bias, "temperature": scale, "softcap": softcap, "return_entropy": True}
+        return linear_gathering_log_softmax(hidden, weight, labels, mask, **options)
+
+    def theirs(hidden, weight, bias, scale):
+        return tuple(t * mask for t in whole(hidden, weight, bias, labels, scale[:, None], softcap))
+
+    with on_route(route):
+        spoiled = hidden.where(mask[:, None], torch.nan), *others, scale.where(mask, torch.nan)
+        assert_close(
+            with_gradients(ours, spoiled), with_gradients(theirs, [hidden, *others, scale])
+        )
+
+
+@routes
+def test_under_autocast_the_product_is_that_of_a_linear_layer(route):
+    data, labels, _ = head(dtype=torch.float32)
+
+    def ours(hidden, weight, bias):
+        return linear_gathering_log_softmax(hidden, weight, labels, bias=bias)
+
+    for hidden in (data[0], data[0].bfloat16()):
+        with on_route(route), torch.autocast("cpu"):
+            found = with_gradients(ours, [hidden, *data[1:]])
+            expected = with_gradients(lambda *t: whole(*t, labels)[0], [hidden, *data[1:]])
+        assert_close(found[0], expected[0])
+        for mine, other in zip(found[1], expected[1], strict=True):
+            assert_close(mine, other, rtol=0, atol=2**-6 * other.abs().max().item())
+
+
+@pytest.mark.parametrize("route", ["default", "accelerator"])
+def test_the_weight_s_gradient_is_added_up_in_float32(route):
+    """In bfloat16, the sum over 300 equal blocks would stop growing at 256."""
+    rows = 300 * 512
+    hidden, weight = leaves([torch.ones(rows, 1).bfloat16(), torch.zeros(2, 1).bfloat16()])
+    with on_route(route):
+        linear_gathering_log_softmax(hidden, weight, torch.zeros(rows).long()).sum().backward()
+    assert weight.grad.flatten().tolist() == [rows / 2, -rows / 2]
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_peak_is_a_block_of_logits_however_many_rows_there_are(compiled):
+    function = linear_gathering_log_softmax
+    function = torch.compile(function, fullgraph=True, dynamic=True) if compiled else function
+    beyond = []
+    for rows in (4096, 4 * 4096):
+        (hidden, weight, _), labels, _ = head(rows, 8, 4000, torch.float32)
+        hidden, weight = leaves([hidden, weight])
+
+        def step(hidden=hidden, weight=weight, labels=labels):
+            return torch.autograd.grad(function(hidden, weight, labels).sum(), (hidden, weight))
+
+        step()
+        beyond.append(peak(step) - hidden.nbytes - weight.nbytes)
+    assert beyond[0] < 4096 * 4000 * 4 / 8 and beyond[1] < 1.15 * beyond[0]
+
+
+def test_a_frozen_weight_costs_no_gradient():
+    (hidden, weight, _), labels, _ = head(4, 512, 4000)
+    hidden.requires_grad_()
+    used = peak(lambda: linear_gathering_log_softmax(hidden, weight, labels).sum().backward())
+    assert used < weight.nbytes / 8
+
+
+H, W, LABELS = torch.ones(2, 2, 3), torch.ones(5, 3), torch.zeros(2, 2, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    ("error", "says", "changed"),
+    [
+        (ValueError, r"weight has shape \(5, 4\).*needs \(V, H\)", {"weight": torch.ones(5, 4)}),
+        (ValueError, r"transposed: pass weight\.T", {"weight": W.T}),
+        (TypeError, "weight is torch.float64, but hidden", {"weight": W.double()}),
+        (TypeError, "weight must be a tensor, but is Linear", {"weight": torch.nn.Linear(3, 5)}),
+        (ValueError, r"bias has shape \(3,\).*\(5,\)", {"bias": torch.ones(3)}),
+        (IndexError, r"labels\[0, 0\] is -100.*ignore_index=-100", {"labels": LABELS - 100}),
+        (ValueError, "softcap is 0, but must be positive", {"softcap": 0}),
+        (ValueError, "temperature is -1.0, but must be positive", {"temperature": -1}),
+        (ValueError, r"temperature is 0.0 for row \[1, 0\]", {"temperature": [[1.0], [0.0]]}),
+        (ValueError, r"temperature\[:, None\]", {"temperature": torch.ones(2)}),
+    ],
+)
+def test_bad_input(error, says, changed):
+    with pytest.raises(error, match=f"^linear_gathering_log_softmax: .*{says}"):
+        linear_gathering_log_softmax(**{"hidden": H, "weight": W, "labels": LABELS, **changed})
+
+
+@routes
+def test_a_learned_temperature_beside_logits_of_minus_infinity(route):
+    logits = torch.tensor([[1.0, 2.0, -torch.inf]], dtype=torch.float64)
+
+    def score(x):
+        return lambda t: gathering_log_softmax(x, [0], temperature=t, return_entropy=True)
+
+    scale = [torch.tensor(0.7, dtype=torch.float64)]
+    with on_route(route):
+        assert_close(
+            with_gradients(score(logits), scale), with_gradients(score(logits[:, :2]), scale)
+        )
