@@ -13,6 +13,7 @@ import torchops
 from tests.helpers import leaves, listed, loss, run_python, with_gradients
 from tests.ranks import Traffic, mesh_of, on_ranks, spread, whole
 from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
+from tests.test_compile import function_of
 from torchops import Segments
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -374,39 +375,42 @@ def test_collectives_special_values_segments_norms_errors_and_groups(tmp_path):
     on_ranks(2, tmp_path, corners)
 
 
-COMPILED = {
-    "global_avg_pool": (0, 1),
-    "global_max_pool-segments": (1,),
-    "global_sum_pool-gathered": (0,),
-    "masked_standardize": (1,),
-    "masked_cumsum": (1,),
-    "masked_shift": (1,),
-    "batch_gathering": (1,),
-    "batch_slice_update_": (0,),
-    "gathering_log_softmax-a mask and the entropy": (2,),
-    "linear_gathering_log_softmax": (0,),
-}
+# For each case, how its tensors are sharded. The others are replicated.
+COMPILED = [
+    ("global_avg_pool", 0, 0),
+    ("global_std_pool-channels first with lengths", 2),
+    ("global_max_pool-segments", 1, 1),
+    ("global_sum_pool-gathered", 0),
+    ("global_quantile_pool", 1),
+    ("masked_softmax", 2, 1),
+    ("masked_cumsum-a discount for each step, and initial", 1, 1),
+    ("masked_shift", 1),
+    ("masked_topk", 0),
+    ("batch_gathering", 1),
+    ("batch_scattering", 0, 0, 0),
+    ("batch_slice_update_", 0, 0),
+    ("copy_element_to_slice_", 0),
+    ("pad_packed-segments", 1),
+    ("stack_padded", 1, 1, 1),
+    ("gathering_log_softmax-a mask and the entropy", 2),
+    ("linear_gathering_log_softmax", None, 0),
+]
 
 
 def compiled(rank):
-    mesh = mesh_of(2)
-    for name, dims in COMPILED.items():
-        case, op = BY_NAME[name], getattr(torchops, BY_NAME[name].op)
-        call, tensors = case.call, case.make(Inputs(B=4))
-        for dim in dims:
-            torch.compiler.reset()
-            function = torch.compile(
-                lambda x, *others, call=call, op=op: call(op, x.clone(), *others),
-                backend="aot_eager",
-                fullgraph=True,
-            )
-            given = [
-                spread(t, mesh, dim if n == ("linear" in name) else None)
-                for n, t in enumerate(tensors)
-            ]
+    mesh, failed = mesh_of(2), []
+    for name, *dims in COMPILED:
+        case, tensors = BY_NAME[name], BY_NAME[name].make(Inputs(B=5))
+        given = [spread(t, mesh, dim) for t, dim in itertools.zip_longest(tensors, dims)]
+        torch.compiler.reset()
+        function = torch.compile(function_of(case), backend="aot_eager", fullgraph=True)
+        result, gradients = with_gradients(case, tensors)
+        try:
             found = with_gradients(lambda *ts, f=function: whole(listed(f(*ts))), given)
-            result, gradients = with_gradients(case, tensors)
-            assert_close(whole(found), [listed(result), list(gradients)], msg=name)
+            assert_close(whole(found), [listed(result), list(gradients)])
+        except Exception as error:
+            failed.append(f"{name}: {str(error)[:400]} ... {str(error)[-700:]}")
+    assert not failed, "\n".join(failed)
 
 
 @pytest.mark.thorough

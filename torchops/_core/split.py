@@ -31,7 +31,8 @@ class Split:
     ) -> None:
         from torch.distributed.tensor import Shard
 
-        self.mesh, self.sizes = mesh, dict[Hashable, int]()
+        self.mesh = mesh
+        self.sizes: dict[Hashable, int] = {}
         for tensor, labels in labelled:
             if is_sharded(tensor) and tensor.device_mesh != mesh:
                 raise ValueError(f"{op}: the DTensors lie on different meshes. Put them on one.")

@@ -58,7 +58,8 @@ def _gather(indexed: range, function: Function, own: Arguments, split: Split) ->
 
 def _from_owners(input: Tensor, coordinates: Sequence[Tensor], plan: Plan, split: Split) -> Tensor:
     """Each read is made by the rank that holds its place."""
-    owned, places = torch.ones_like(coordinates[0], dtype=torch.bool), list[Tensor]()
+    places: list[Tensor] = []
+    owned = torch.ones_like(coordinates[0], dtype=torch.bool)
     for dim, each in zip(_indexed(plan), coordinates, strict=True):
         start, size = split.extent(dim)
         place, inside = bounds.resolve(each - start, size, "fill")
