@@ -32,7 +32,10 @@ OFFLINE_EXAMPLES = [
     "graph_convolution",
     "mixture_of_experts",
     "policy_optimization",
+    "speech_encoder",
+    "sharded_training",
 ]
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node", "2")
 
 
 def run(*command: str | Path) -> None:
@@ -124,7 +127,7 @@ def examples(arguments: list[str]) -> None:
     extras += ["models"] * (not set(names) <= set(OFFLINE_EXAMPLES))
     python = environment(*extras)
     for name in names:
-        run(python, f"examples/{name}.py")
+        run(python, *TORCHRUN * (name == "sharded_training"), f"examples/{name}.py")
 
 
 def bench(arguments: list[str]) -> None:

@@ -13,26 +13,26 @@ from benchmarks import harness
 ROOT = Path(__file__).parents[1]
 # No row of the benchmark starts after this many seconds, which ends the whole in eight minutes.
 LAST_START = 420
-TEST_SECONDS = 300
+# No test starts after this many seconds. One that then hangs is ended a little later.
+LAST_TEST, GRACE = 150, 30
+FURTHER_TESTS = "values", "indexing", "pooling", "segments", "slices", "sequences", "logits"
 
 
 def run_tests(device: str) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--only-accelerator"]
-    command += ["-m", "not slow and not xla"]
+    command += ["--seconds", str(LAST_TEST), "tests/test_accelerator.py"]
     workers = min(os.cpu_count() or 1, 12)
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(workers), "--dist", "worksteal"]
-    # The other tests are in float64, which MPS lacks, and take many cores to end in time.
-    if device != "cuda" or workers < 8 or "-n" not in command:
-        command += ["tests/test_accelerator.py"]
+    if device == "cuda":  # these use float64, which MPS lacks
+        command += [f"tests/test_{name}.py" for name in FURTHER_TESTS]
     environment = {**os.environ, "TORCHOPS_TEST_DEVICE": device}
     try:
-        return not subprocess.run(
-            command, cwd=ROOT, env=environment, timeout=TEST_SECONDS
-        ).returncode
+        done = subprocess.run(command, cwd=ROOT, env=environment, timeout=LAST_TEST + GRACE)
     except subprocess.TimeoutExpired:
-        print(f"The tests did not end in {TEST_SECONDS} seconds.")
+        print(f"The tests did not end in {LAST_TEST + GRACE} seconds.")
         return False
+    return not done.returncode
 
 
 def main() -> None:

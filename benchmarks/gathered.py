@@ -31,7 +31,6 @@ def message_passing(shape: Shape, like: Tensor) -> Problem:
         lambda x: torchops.global_sum_pool(x, indices=sources, segments=incoming),
         {"scatter_add": by_scatter},
         {"embedding_bag, presorted": lambda x: embedding_bag(in_order, x, offsets, mode="sum")},
-        compiles=True,
     )
     if importlib.util.find_spec("torch_geometric"):
         from torch_geometric.nn import SimpleConv
@@ -62,7 +61,17 @@ def bags(shape: Shape, like: Tensor) -> Problem:
             "embedding_bag": by_lengths,
             "padding_idx": lambda table: embedding_bag(ids, table, padding_idx=49_999),
         },
-        compiles=True,
+    )
+
+
+def huge_table(shape: Shape, like: Tensor) -> Problem:
+    """Bags of ids into a table of 5,000,000 rows, whose gradient is sparse."""
+    ids = torch.randint(5_000_000, shape[:2], device=like.device)
+    return Problem(
+        [values((5_000_000, shape[2]), like)],
+        [],
+        lambda table: torchops.global_avg_pool(table, indices=ids, sparse_grad=True),
+        {"embedding_bag": lambda table: embedding_bag(ids, table, sparse=True)},
     )
 
 
@@ -77,4 +86,5 @@ def spans(shape: Shape, like: Tensor) -> Problem:
         [],
         lambda x: torchops.global_avg_pool(x, segments=given),
         {"loop": lambda x: torch.stack([x[s : s + 512].mean(0) for s in starts])},
+        loops=True,
     )

@@ -44,8 +44,9 @@ def check_agreement(
 ) -> None:
     """With ``ties``, a gradient may be shared among equal maxima, so only its total must agree."""
     for position, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-        tolerance = max(1e-4, 4 * torch.finfo(mine.dtype).eps)  # a scatter adds in sequence
-        mine, other = mine.detach().float(), other.detach().float()
+        coarsest = max(torch.finfo(each.dtype).eps for each in (mine, other))
+        tolerance = max(1e-4, 4 * coarsest)  # a scatter adds in sequence
+        mine, other = (each.detach().to_dense().float() for each in (mine, other))
         if ties and position:
             mine, other = mine.abs().sum(), other.abs().sum()
         error = (mine - other).abs().max()

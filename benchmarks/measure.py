@@ -17,6 +17,7 @@ class Setting(NamedTuple):
     scale: str = "1x"  # or "10x" the batch, or "quick"
     allocator: str = "default"  # or "keep", for glibc told to keep freed memory
     rivals: bool = False
+    compiled: bool = False  # ours and the usual idiom, beside our own eager call
 
 
 def _problems(setting: Setting, device: str) -> list[Problem]:
@@ -40,13 +41,15 @@ def _problems(setting: Setting, device: str) -> list[Problem]:
 
 def _functions(setting: Setting, problem: Problem, device: str) -> dict[str, Function]:
     functions = {"torchops": problem.ours}
+    if setting.compiled:
+        functions = {"torchops": torch.compile(problem.ours), "eager": problem.ours}
+        usual = {} if problem.loops else dict(list(problem.idioms.items())[:1])
+        return functions | {f"idiom: {name}": torch.compile(each) for name, each in usual.items()}
     if setting.scale == "10x":  # those rows are about our own growth
         return functions
     functions |= {f"idiom: {name}": idiom for name, idiom in problem.idioms.items()}
     if setting.rivals:
         functions |= problem.rivals
-        if problem.foreign or problem.compiles:
-            functions["torch.compile"] = torch.compile(next(iter(problem.idioms.values())))
     if device != "cpu" or setting.scale == "quick":
         functions |= {f"candidate: {name}": each for name, each in problem.candidates.items()}
     return functions
@@ -90,10 +93,11 @@ def measure(setting: Setting, device: str, rounds: int) -> dict[str, Any]:
 def speedup(row: dict[str, Any], over: str = "idiom") -> float | None:
     """The time of the fastest contender whose name starts with ``over``, divided by ours.
 
-    "usual" is the first idiom.
+    "usual" is the first idiom, and "" any other contender.
     """
     prefix = "idiom" if over == "usual" else over
-    times = [each["ms"] for name, each in row["contenders"].items() if name.startswith(prefix)]
+    others = list(row["contenders"].items())[1:]
+    times = [each["ms"] for name, each in others if name.startswith(prefix)]
     if not times:
         return None
     return (times[0] if over == "usual" else min(times)) / row["contenders"]["torchops"]["ms"]

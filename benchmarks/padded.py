@@ -83,20 +83,6 @@ def pool(kind: str, channels_first: bool = False) -> Callable[[Shape, Tensor], P
     return build
 
 
-def compiled(kind: str) -> Callable[[Shape, Tensor], Problem]:
-    """Our op and the idioms, each under ``torch.compile``."""
-
-    def build(shape: Shape, like: Tensor) -> Problem:
-        eager = pool(kind)(shape, like)
-        # The other idioms compile to the usual one's loop.
-        kept = [name for i, name in enumerate(eager.idioms) if i == 0 or name == "bmm"]
-        idioms = {name: torch.compile(eager.idioms[name], dynamic=False) for name in kept}
-        ours = torch.compile(eager.ours, dynamic=False)
-        return Problem(eager.data, eager.positions, ours, idioms, ties=eager.ties)
-
-    return build
-
-
 def weighted(shape: Shape, like: Tensor) -> Problem:
     def multiply(x: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
         w = (weights * mask).unsqueeze(2)
@@ -173,7 +159,6 @@ def product(shape: Shape, like: Tensor) -> Problem:
         [right_padding(shape, (1,), like)],
         torchops.global_prod_pool,
         {"prod": lambda x, mask: x.masked_fill(~mask[..., None], 1).prod(1)},
-        compiles=True,
     )
 
 

@@ -21,7 +21,7 @@ class Problem:
     rivals: dict[str, Function] = field(default_factory=dict)
     candidates: dict[str, Function] = field(default_factory=dict)  # raced on accelerators
     foreign: tuple[str, Any] | None = None  # the job and its option, for JAX and TensorFlow
-    compiles: bool = False  # whether the compiled idiom is a rival, as it is with `foreign`
+    loops: bool = False  # whether the usual idiom is a Python loop, too long to compile
     in_place: bool = False
     ties: bool = False  # whether others share a gradient among equal maxima
 

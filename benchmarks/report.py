@@ -11,25 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import speedup
-from benchmarks.workloads import BY_NAME
+from benchmarks.workloads import BY_NAME, JOBS
 
 ROOT = Path(__file__).parents[1]
 USUAL = ("float32", "1x", "default")
 HEADLINES = {
-    "label log-probabilities": "label log-probabilities",
-    "label log-probabilities + backward": "the same with backward",
-    "message passing": "message passing",
-    "message passing + backward": "the same with backward",
-    "returns": "discounted returns",
+    "token gather": "batched gather",
     "average, large": "masked average",
     "max, large": "masked max",
-    "token gather": "token gather",
+    "windows": "batch slice",
+    "message passing": "message passing",
+    "label log-probabilities": "log-probabilities from logits",
+    "fused head + backward": "from hidden states, with backward",
+    "returns": "discounted returns",
     "top-k": "masked top 16",
-    "segment max, sequences": "segment max, ordered",
     "average, tiny": "masked average, tiny",
 }
-
-RIVALS = ("TRL", "PyG", "torch.compile")
+RIVALS = ("TRL", "PyG", "PyTorch")
 
 Row = dict[str, Any]
 
@@ -63,7 +61,7 @@ def memory(row: Row) -> list[str]:
 
 
 def select(rows: list[Row], **wanted: Any) -> list[Row]:
-    wanted = {"dtype": "float32", "scale": "1x", "allocator": "default", **wanted}
+    wanted = {"dtype": "float32", "scale": "1x", "allocator": "default", "compiled": False} | wanted
     return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
 
 
@@ -80,23 +78,33 @@ def line(row: Row) -> str:
         f"{n.removeprefix('idiom: ')} {times(each['ms'] / own)}" for n, each in others
     )
     setting = " ".join(row[key] for key in ("dtype", "scale", "allocator") if row[key] not in USUAL)
-    return f"{label(row)} {setting}".ljust(48) + f"{own:8.3g} ms  {ratios}"
+    setting += " compiled" * row["compiled"]
+    return f"{label(row)} {setting}".ljust(56) + f"{own:8.3g} ms  {ratios}"
 
 
-def main_table(rows: list[Row]) -> str:
+def main_tables(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         both = twin(rows, row, allocator="keep", backward=True)
         half = twin(rows, row, allocator="keep", dtype="bfloat16")
+        compiled = [twin(rows, row, allocator="keep", compiled=True, backward=b) for b in (0, 1)]
         return [
             row["workload"],
+            f"`{BY_NAME[row['workload']].shape}`",
             f"{ours(row):.3g}",
             times(speedup(row, "usual")),
             *[times(each and speedup(each)) for each in (row, both, half, twin(rows, row))],
+            " / ".join(times(speedup(each, "")) for each in compiled if each),
             " / ".join(memory(row)),
         ]
 
-    header = ["Workload", "ms", "Usual", "Fastest", "With backward", "bfloat16", "Default malloc"]
-    return table([*header, "MiB"], map(cells, select(rows, allocator="keep", backward=False)))
+    header = ["Workload", "Shape", "ms", "Usual", "Fastest", "With backward", "bfloat16"]
+    header += ["Default malloc", "Compiled", "MiB"]
+    by_job: dict[str, list[list[str]]] = {job: [] for job in JOBS}
+    for row in select(rows, allocator="keep", backward=False):
+        job = next(j for j, words in JOBS.items() if any(w in row["workload"] for w in words))
+        by_job[job].append(cells(row))
+    jobs = [*list(JOBS)[1:], next(iter(JOBS))]
+    return "\n\n".join(f"### {job}\n\n{table(header, by_job[job])}" for job in jobs)
 
 
 def headline_table(rows: list[Row]) -> str:
@@ -105,7 +113,9 @@ def headline_table(rows: list[Row]) -> str:
         (row,) = [row for row in select(rows, allocator="keep") if label(row) == name]
         ratios = [times(speedup(row, over)) for over in ("usual", "idiom")]
         lines.append([title, f"`{BY_NAME[row['workload']].shape}`", *ratios, *memory(row)])
-    return table(["Call", "Shape", "Usual", "Fastest", "Our MiB", "Usual MiB"], lines)
+    return table(
+        ["Call", "Shape", "Speed-up over usual", "Over fastest", "Our MiB", "Usual MiB"], lines
+    )
 
 
 def rival_table(rows: list[Row]) -> str:
@@ -113,7 +123,7 @@ def rival_table(rows: list[Row]) -> str:
     lines = []
     for row in select(rows, rivals=True):
         found = {name: each for name, each in row["contenders"].items() if name in RIVALS}
-        if found.keys() - {"torch.compile"}:
+        if found:
             cells = [
                 f"{times(found[name]['ms'] / ours(row))}, {found[name]['mib']:.0f} MiB"
                 if name in found
@@ -149,7 +159,7 @@ def machine_line(machine: Row) -> str:
 def draw(rows: list[Row], machine: Row, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    chosen = select(rows, allocator="keep", backward=False)
+    chosen = sorted(select(rows, allocator="keep", backward=False), key=speedup, reverse=True)
     ratios, usual = ([speedup(row, over) or 1 for row in chosen] for over in ("idiom", "usual"))
     figure = Figure(figsize=(8, 0.22 * len(chosen) + 1.3), layout="constrained")
     axes, places = figure.subplots(), range(len(chosen))
@@ -178,7 +188,7 @@ def rewritten(text: str, results: Row, sweep: Row) -> str:
     parts = {
         "machine": machine_line(results["machine"]),
         "headlines": headline_table(rows),
-        "main": main_table(rows),
+        "main": main_tables(rows),
         "rivals": rival_table(rows),
         "sweep": f"{machine_line(sweep['machine'])}\n{sweep_summary(sweep['rows'])}",
     }

@@ -30,7 +30,7 @@ def log_probabilities(masked: bool = False) -> Callable[[Shape, Tensor], Problem
 
         def idiom(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
             picked = x.log_softmax(2, dtype=dtype).gather(2, labels[..., None])[..., 0]
-            return (picked if mask is None else picked * mask).to(x.dtype)
+            return picked if mask is None else picked * mask
 
         problem = Problem(
             [values(shape, like)],
@@ -38,7 +38,6 @@ def log_probabilities(masked: bool = False) -> Callable[[Shape, Tensor], Problem
             lambda x: torchops.gathering_log_softmax(x, labels, mask),
             {"log_softmax": idiom},
             _trl(TRL=lambda trl, x: trl.selective_log_softmax(x, labels, row_mask=mask)),
-            compiles=True,
         )
         if like.dtype != torch.float32:
             problem.idioms["in float32"] = lambda x: idiom(x, torch.float32)
@@ -62,8 +61,37 @@ def with_entropy(shape: Shape, like: Tensor) -> Problem:
         lambda x: torch.cat(torchops.gathering_log_softmax(x, labels, return_entropy=True)),
         {"log_softmax": idiom},
         _trl(TRL=lambda trl, x: torch.cat(trl.selective_log_softmax_and_entropy(x, labels))),
-        compiles=True,
     )
+
+
+def head(shape: Shape, like: Tensor) -> Problem:
+    """``shape`` holds the rows, their width and the vocabulary."""
+    rows, width, classes = shape
+    labels = torch.randint(classes, (rows,), device=like.device)
+
+    def whole(hidden: Tensor, weight: Tensor) -> Tensor:
+        log_p = torch.nn.functional.linear(hidden, weight).log_softmax(1, dtype=torch.float32)
+        return log_p.gather(1, labels[:, None])[:, 0]
+
+    def by_trl(_: object, hidden: Tensor, weight: Tensor) -> Tensor:
+        from trl.kernels import ChunkedLogProbFunction as Head
+
+        return Head.apply(hidden, weight, None, labels, 1.0, 32_768, None, 1.0, ())[0]
+
+    def by_pytorch(hidden: Tensor, weight: Tensor) -> Tensor:
+        options = {"reduction": "none", "options": torch.nn.LinearCrossEntropyOptions()}
+        return -torch.nn.functional.linear_cross_entropy(hidden, weight, labels, **options)
+
+    problem = Problem(
+        [values((rows, width), like), values((classes, width), like) / width**0.5],
+        [],
+        lambda hidden, weight: torchops.linear_gathering_log_softmax(hidden, weight, labels),
+        {"whole logits": whole},
+        _trl(TRL=by_trl),
+    )
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        problem.rivals["PyTorch"] = by_pytorch
+    return problem
 
 
 def entropy(shape: Shape, like: Tensor) -> Problem:
@@ -72,7 +100,7 @@ def entropy(shape: Shape, like: Tensor) -> Problem:
         return -(log_p.exp() * log_p).sum(1)
 
     given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(*given, torchops.masked_entropy, {"log_softmax": idiom}, compiles=True)
+    return Problem(*given, torchops.masked_entropy, {"log_softmax": idiom})
 
 
 def returns(holes: bool) -> Callable[[Shape, Tensor], Problem]:
@@ -93,9 +121,29 @@ def returns(holes: bool) -> Callable[[Shape, Tensor], Problem]:
             [],
             lambda x: torchops.masked_cumsum(x, mask, discount=DISCOUNT, reverse=True),
             {"loop": loop},
+            loops=True,
         )
 
     return build
+
+
+def gated(shape: Shape, like: Tensor) -> Problem:
+    """Returns with a discount for each step, of which one in fifty ends an episode."""
+
+    def loop(rewards: Tensor, discount: Tensor) -> Tensor:
+        running, steps = rewards.new_zeros(len(rewards)), []
+        for reward, factor in zip(rewards.unbind(1)[::-1], discount.unbind(1)[::-1], strict=True):
+            running = torch.addcmul(reward, factor, running)
+            steps.append(running)
+        return torch.stack(steps[::-1], 1)
+
+    return Problem(
+        [values(shape, like), DISCOUNT * (torch.rand(shape) > 0.02).to(like)],
+        [],
+        lambda x, discount: torchops.masked_cumsum(x, discount=discount, reverse=True),
+        {"loop": loop},
+        loops=True,
+    )
 
 
 def standardize(shape: Shape, like: Tensor) -> Problem:
@@ -106,7 +154,7 @@ def standardize(shape: Shape, like: Tensor) -> Problem:
         return deviations * (deviations.square().sum(1, True) / count + 1e-5).rsqrt()
 
     given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(*given, torchops.masked_standardize, {"two passes": two_passes}, compiles=True)
+    return Problem(*given, torchops.masked_standardize, {"two passes": two_passes})
 
 
 def shift(shape: Shape, like: Tensor) -> Problem:
@@ -118,9 +166,7 @@ def shift(shape: Shape, like: Tensor) -> Problem:
         return torch.where(keep, x.roll(-1, 1), 0)
 
     given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(
-        *given, lambda x, m: torchops.masked_shift(x, m, by=-1), {"roll": roll}, compiles=True
-    )
+    return Problem(*given, lambda x, m: torchops.masked_shift(x, m, by=-1), {"roll": roll})
 
 
 def repad(shape: Shape, like: Tensor) -> Problem:
@@ -136,7 +182,6 @@ def repad(shape: Shape, like: Tensor) -> Problem:
         lambda x, mask: torchops.repad(x, mask)[0],
         {"argsort": by_sorting},
         _trl(TRL=lambda trl, x, mask: trl.flush_left(mask.long(), x)[1]),
-        compiles=True,
     )
 
 
@@ -146,5 +191,4 @@ def top_k(shape: Shape, like: Tensor) -> Problem:
         [right_padding(shape, (1,), like)],
         lambda x, mask: torchops.masked_topk(x, mask, k=16)[0],
         {"topk": lambda x, mask: x.masked_fill(~mask, -torch.inf).topk(16)[0]},
-        compiles=True,
     )

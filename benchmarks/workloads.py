@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from benchmarks import gathered, indexed, packed, padded, training
+from benchmarks import gathered, indexed, ordering, packed, padded, training
 from benchmarks.problem import Problem
 
 
@@ -16,6 +16,7 @@ class Workload(NamedTuple):
     backward: bool = True  # whether it is also run with its backward pass
     halves: bool = False  # and in half precision
     scales: bool = False  # and at ten times the batch
+    compiles: int = 1  # 2 if it is compiled with its backward pass too, and 0 if never
 
 
 LARGE, MEDIUM, TINY = (64, 512, 768), (32, 128, 384), (8, 32, 64)
@@ -25,11 +26,16 @@ SEQUENCES, GRAPHS, EDGES = (64, 512, 768), (2048, 60, 128), (20_000, 16, 64)
 LOGITS, TOKENS = (8, 128, 50_257), (64, 2048)
 
 WORKLOADS = [
-    Workload("label log-probabilities", training.log_probabilities(), LOGITS, halves=True),
-    Workload("message passing", gathered.message_passing, (20_000, 20, 64), scales=True),
-    Workload("average, large", padded.pool("avg"), LARGE, halves=True, scales=True),
-    Workload("max, large", padded.pool("max"), LARGE, halves=True, scales=True),
-    Workload("std, large", padded.pool("std"), LARGE, halves=True),
+    Workload(
+        "label log-probabilities", training.log_probabilities(), LOGITS, halves=True, compiles=2
+    ),
+    Workload("fused head", training.head, (2048, 256, 32_000), compiles=2, scales=True),
+    Workload(
+        "message passing", gathered.message_passing, (20_000, 20, 64), scales=True, compiles=2
+    ),
+    Workload("average, large", padded.pool("avg"), LARGE, halves=True, scales=True, compiles=2),
+    Workload("max, large", padded.pool("max"), LARGE, halves=True, scales=True, compiles=2),
+    Workload("std, large", padded.pool("std"), LARGE, halves=True, compiles=2),
     Workload("token gather", indexed.tokens, (64, 196, 768), halves=True),
     Workload("segment average, sequences", packed.pool("avg", "ordered"), SEQUENCES),
     Workload("segment max, sequences", packed.pool("max", "ordered"), SEQUENCES),
@@ -46,12 +52,20 @@ WORKLOADS = [
     Workload("entropy", training.entropy, (256, 4096)),
     Workload("returns", training.returns(holes=False), TOKENS, False, scales=True),
     Workload("returns, with holes", training.returns(holes=True), TOKENS, False),
-    Workload("standardize", training.standardize, MEDIUM, scales=True),
-    Workload("shift", training.shift, TOKENS, False, scales=True),
+    Workload("returns, with done flags", training.gated, TOKENS, scales=True),
+    Workload("standardize", training.standardize, MEDIUM, scales=True, compiles=2),
+    Workload("shift", training.shift, TOKENS, scales=True, compiles=2),
     Workload("repad", training.repad, TOKENS, False),
-    Workload("top-k", training.top_k, (256, 4096), False, scales=True),
-    Workload("product", padded.product, MEDIUM),
+    Workload("top-k", training.top_k, (256, 4096), scales=True, compiles=2),
+    Workload("flip", ordering.flip, MEDIUM, scales=True),
+    Workload("sort", ordering.sort, TOKENS, False, scales=True),
+    Workload("running product", ordering.running_product, (4096, 128), scales=True),
+    Workload("forward fill", ordering.fill, TOKENS, False, scales=True),
+    Workload("median", ordering.median, TOKENS, scales=True),
+    Workload("batch norm", ordering.batch_norm, (16, 256, 500)),
+    Workload("product, medium", padded.product, MEDIUM),
     Workload("embedding bags", gathered.bags, (1024, 100, 128)),
+    Workload("huge table", gathered.huge_table, (1024, 50, 16), compiles=0),
     Workload("overlapping spans", gathered.spans, (8192, 768), False),
     Workload("crops", indexed.crops, (16, 3, 224, 224), False),
     Workload("paged cache write", indexed.paged_write, (16_384, 8, 128), False),
@@ -61,7 +75,9 @@ WORKLOADS = [
     Workload("max, medium", padded.pool("max"), MEDIUM, halves=True),
     Workload("std, medium", padded.pool("std"), MEDIUM),
     Workload("weighted average, medium", padded.weighted, MEDIUM),
-    Workload("segment average, graphs", packed.pool("avg", "ordered"), GRAPHS, scales=True),
+    Workload(
+        "segment average, graphs", packed.pool("avg", "ordered"), GRAPHS, scales=True, compiles=2
+    ),
     Workload("segment max, graphs", packed.pool("max", "ordered"), GRAPHS, scales=True),
     Workload("segment average, edges", packed.pool("avg", "unordered"), EDGES),
     Workload("segment max, edges", packed.pool("max", "unordered"), EDGES),
@@ -83,8 +99,23 @@ WORKLOADS = [
     Workload("windows, tiny", indexed.windows, TINY),
     Workload("segment average, tiny", packed.pool("avg", "ordered"), TINY),
     Workload("average, one sentence", padded.pool("avg"), (1, 24, 384), False),
-    Workload("average, new shapes", padded.new_shapes, TINY, False),
-    Workload("compiled average, large", padded.compiled("avg"), LARGE),
-    Workload("compiled max, large", padded.compiled("max"), LARGE, False),
+    Workload("average, new shapes", padded.new_shapes, TINY, False, compiles=0),
 ]
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
+# The manual's tables: each job, and what its workloads' names hold. The first match counts.
+JOBS = {
+    "Tiny calls": ("tiny", "one sentence", "new shapes"),
+    "Segments and tables": ("segment", "bare ids", "message", "bags", "spans", "table"),
+    "Scores": ("log-", "head", "entropy", "softmax"),
+    "Gathers, windows and stacks": (
+        "gather",
+        "scatter",
+        "write",
+        "windows",
+        "crops",
+        "index",
+        "stack",
+    ),
+    "Pools": ("average", "max", "std", "last token", "statistics", "median", "product, "),
+    "Along a row": ("",),
+}

@@ -1,4 +1,4 @@
-"""GRPO and PPO steps on a small causal model, padded and packed, beside TRL's helpers.
+"""GRPO and PPO steps on a small causal model, padded and packed, beside TRL's fused head.
 
 Needs the trainers extra. The model is built from a config, so nothing is downloaded.
 """
@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 from transformers import LlamaConfig, LlamaModel
-from trl.trainer.utils import entropy_from_logits, flush_left, nanstd, selective_log_softmax
+from trl.kernels import ChunkedLogProbFunction
+from trl.trainer.utils import flush_left, nanstd
 
 import torchops
 from torchops import Segments
@@ -29,7 +30,7 @@ class Policy(torch.nn.Module):
 
     def forward(self, tokens, **layout):
         hidden = self.body(tokens, use_cache=False, **layout).last_hidden_state
-        return self.head(hidden), self.critic(hidden)[..., 0]
+        return hidden, self.critic(hidden)[..., 0].float()
 
 
 class Rollouts(NamedTuple):
@@ -64,19 +65,19 @@ def with_torchops(model, rollouts, method, packed):
         pairs = [torchops.pack_padded(each, rollouts.mask) for each in columns]
         tokens, labels, old = (values[None] for values, _ in pairs)
         position_ids = pairs[0][1].positions[None]
-        logits, values = model(tokens, position_ids=position_ids)
+        hidden, values = model(tokens, position_ids=position_ids)
         rows = Segments.from_position_ids(position_ids, len(rollouts.rewards))
     else:
         pairs = [torchops.repad(each, rollouts.mask) for each in columns]
         (tokens, mask), (labels, _), (old, _) = pairs
-        logits, values = model(tokens, attention_mask=mask)
+        hidden, values = model(tokens, attention_mask=mask)
         rows = Segments.from_lengths(mask.sum(1, True), LENGTH)
 
-    # Shifting the labels, and not the logits, saves the gradient of a slice.
     labels = torchops.masked_shift(labels, by=-1, segments=rows, fill_value=IGNORED)
     old, acts = torchops.masked_shift(old, by=-1, segments=rows), labels != IGNORED
-    log_probs, entropy = torchops.gathering_log_softmax(
-        logits, labels, ignore_index=IGNORED, temperature=TEMPERATURE, return_entropy=True
+    options = {"ignore_index": IGNORED, "temperature": TEMPERATURE, "return_entropy": True}
+    log_probs, entropy = torchops.linear_gathering_log_softmax(
+        hidden, model.head.weight, labels, bias=model.head.bias, **options
     )
     losses = -BONUS * entropy
     if method == "GRPO":
@@ -100,10 +101,16 @@ def with_trl(model, rollouts, method):
     mask, tokens, answer, old = flush_left(
         rollouts.mask.long(), rollouts.tokens, rollouts.answer, rollouts.old_log_probs
     )
-    logits, values = model(tokens, attention_mask=mask)
-    logits, values, acts = logits[:, :-1] / TEMPERATURE, values[:, :-1], answer[:, 1:]
-    log_probs = selective_log_softmax(logits, tokens[:, 1:])
-    losses = -BONUS * entropy_from_logits(logits)
+    hidden, values = model(tokens, attention_mask=mask)
+    values, acts = values[:, :-1], answer[:, 1:]
+    given = (
+        hidden[:, :-1].flatten(0, 1),
+        model.head.weight,
+        model.head.bias,
+        tokens[:, 1:].flatten(),
+    )
+    scores = ChunkedLogProbFunction.apply(*given, TEMPERATURE, 32_768, None, 1.0, ("entropy",))
+    log_probs, losses = scores[0].view_as(acts), -BONUS * scores[1].view_as(acts)
     if method == "GRPO":
         groups = rollouts.rewards.view(PROMPTS, GROUP)
         scores = (groups - groups.mean(1, True)) / (nanstd(groups, 1, keepdim=True) + 1e-4)
@@ -120,19 +127,20 @@ def with_trl(model, rollouts, method):
     return (losses + clipped(log_probs, old[:, 1:], advantages))[acts].mean()
 
 
-def measured(name, model, loss):
+def measured(name, model, loss, half):
     """The loss and the gradients of a whole step, whose time and peak memory it prints."""
 
     def step():
-        value = loss()
-        return value, torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+        with torch.autocast("cpu", enabled=half):
+            value = loss()
+        return value, *torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
 
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = step()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
     seconds = min(timeit.repeat(step, number=1, repeat=3))
-    print(f"{name:24} loss {result[0].item():9.5f} {seconds * 1e3:6.0f} ms {peak / 2**20:6.0f} MiB")
+    print(f"{name:34} loss {result[0].item():9.5f} {seconds * 1e3:6.0f} ms {peak / 2**20:6.0f} MiB")
     return result
 
 
@@ -140,12 +148,15 @@ def main():
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     torch.manual_seed(0)
     model, rollouts = Policy(), make_rollouts()
-    for method in ("GRPO", "PPO"):
-        theirs = measured(f"{method}, TRL", model, partial(with_trl, model, rollouts, method))
+    for method, half in itertools.product(("GRPO", "PPO"), (False, True)):
+        name = f"{method} in {'bfloat16' if half else 'float32'}"
+        theirs = measured(f"{name}, TRL", model, partial(with_trl, model, rollouts, method), half)
         for layout in ("padded", "packed"):
             loss = partial(with_torchops, model, rollouts, method, layout == "packed")
-            ours = measured(f"{method}, torchops {layout}", model, loss)
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+            ours = measured(f"{name}, torchops {layout}", model, loss, half)
+            for mine, other in zip(ours, theirs, strict=True):
+                error = (mine - other).norm() / other.norm().clamp_min(1e-6)
+                assert error < (2**-5 if half else 1e-4), error
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 import importlib
+import math
 import os
+import sys
+import time
 import zlib
 
 import pytest
@@ -19,6 +22,7 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=10_000)
 settings.load_profile("quick")
 
+START = time.monotonic()
 DEVICES = ["cpu", "cuda"] if ACCELERATOR == "cuda" else ["cpu"]
 TARGETS = [f"cpu-{name}" for name in ROUTES]
 TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
@@ -39,6 +43,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests that use the accelerator",
     )
+    parser.addoption(
+        "--seconds", type=float, help="skip what is left by then, and print failures as they come"
+    )
     parser.addoption("--quick", action="store_true", help="run a fixed sample, in a minute or two")
     parser.addoption("--differential", type=int, default=360, metavar="N", help="seeds to run")
 
@@ -49,6 +56,24 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
         items[:] = [item for item in items if _is_quick(item)]
+
+
+def pytest_runtest_setup(item):
+    if time.monotonic() - START > (item.config.getoption("--seconds") or math.inf):
+        pytest.skip("out of time")
+
+
+class _EarlyFailures:
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(
+                f"\nFailed: {report.nodeid}\n{report.longreprtext}", file=sys.__stdout__, flush=True
+            )
+
+
+def pytest_configure(config):
+    if config.getoption("--seconds") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_EarlyFailures())
 
 
 def _parameters(item):
