@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, loss, run_python, some, spoiled, with_gradients
+from tests.helpers import for_each, loss, peak, run_python, some, spoiled, with_gradients
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
 # All different, since PyTorch takes sizes that are equal at first to be equal for good. The last
@@ -29,6 +29,10 @@ INDUCTOR = [
     "gathering_log_softmax-a mask and the entropy",
     "masked_cumsum-segments",
     "masked_topk",
+    "masked_standardize",
+    "linear_gathering_log_softmax-every option",
+    "global_quantile_pool",
+    "forward_fill",
 ]
 
 
@@ -136,6 +140,24 @@ def test_inductor_adds_up_repeated_half_reads_in_float32(device):
     zeros = torch.zeros(1, 1000, dtype=torch.int64, device=device)
     torch.compile(torchops.batch_gathering, fullgraph=True)(x, zeros).sum().backward()
     assert x.grad[0, 0].tolist() == [1000] * 4
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("weighted", [False, True])
+def test_compiled_gathered_pools_build_no_gathered_tensor(weighted):
+    inputs = Inputs(dtype=torch.float32)
+    sources, targets = inputs.index(0, 500, 2, 40_000)
+    segments = torchops.Segments.from_ids(targets, 500)
+
+    def messages(x, weights=None):
+        return torchops.global_avg_pool(x, indices=sources, segments=segments, weights=weights)
+
+    compiled = torch.compile(messages, fullgraph=True, dynamic=True)
+    tensors = [inputs.data(500, 256), inputs.weights(40_000)][: 1 + weighted]
+    assert_close(
+        with_gradients(compiled, tensors), with_gradients(messages, tensors), rtol=1e-4, atol=1e-4
+    )
+    assert peak(lambda: with_gradients(compiled, tensors)) < 40_000 * 256 * 4 / 4
 
 
 # Each writes a part of x over another part of it. The second argument is the tensor 1.

@@ -13,7 +13,7 @@ from torchops._core.kernels import Table
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._gather.eager import add_at
-from torchops._groups import segments
+from torchops._groups import segments, sparse
 from torchops._groups.local import Grouped, Local
 from torchops._groups.plan import Dtypes, Shapes, make_plan
 from torchops._groups.segmented import Segmented
@@ -228,9 +228,12 @@ def _is_worth_copying(plan: Plan, table: Tensor, index: Tensor, rows: int) -> bo
 def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None) -> Grouped:
     count, plan = index.ndim - table.ndim + 1, groups.plan
     gathered = Gathered(groups, index, count)
-    if _may_stay_lazy(groups, count) and _is_worth_copying(plan, table, index, table.shape[0]):
+    if plan.sparse and runtime.records_grad(table):  # whose gradient has the gathered size anyway
+        input = sparse.read(plan.op, table, index, groups.mask())
+    elif _may_stay_lazy(groups, count) and _is_worth_copying(plan, table, index, table.shape[0]):
         return Grouped(gathered, table.contiguous(), weights)
-    input = gathered.read(table)
+    else:
+        input = gathered.read(table)
     if plan.dims[0] < count or groups.slots_shape is None:
         return Grouped(groups, input, weights)
     return Grouped(groups, groups.at_members(input.expand(*plan.shape), True), weights)

@@ -35,7 +35,8 @@ def _lined_up(given: Sequence[Tensor], *dims: int) -> partial[Grouped]:
     return partial(grouped, plan)
 
 
-def _rebuilt(given: Tensors, dims: Sequence[int]) -> Grouped:
+def rebuilt(given: Tensors, dims: Sequence[int]) -> Grouped:
+    """From the tensors that ``_Given`` names."""
     input, weights, mask, slots, lengths, index = given
     parts = None if slots is None else segments.of_members(slots, lengths)
     rows = None if index is None else index.view(index.shape[: index.ndim - input.ndim + 1])
@@ -54,7 +55,7 @@ def _blank(given: Tensors, how: int, rounded: int, *dims: int) -> list[Tensor]:
 
 
 def _run(given: Tensors, how: int, rounded: int, *dims: int) -> list[Tensor]:
-    groups, input, weights = _rebuilt(given, dims)
+    groups, input, weights = rebuilt(given, dims)
     result = groups.reduce(input, get_args(How)[how], weights, bool(rounded))
     return [tensors.to(result, input.dtype) if rounded and result.is_floating_point() else result]
 
@@ -65,7 +66,7 @@ def _backward(given: Tensors, _: Tensors, grads: Tensors, needs: Tensors, *optio
     input, weights = own.input, own.weights
     if own.rows is not None:
         input = input[own.rows.view(own.rows.shape[: own.rows.ndim - input.ndim + 1])]
-    groups = _rebuilt((input, *given[1:-1], None), dims).groups
+    groups = rebuilt((input, *given[1:-1], None), dims).groups
     grad = tensors.to(grads[0], groups.plan.acc_dtype)
     grad = grad / groups.divisor() if get_args(How)[how] == "mean" else grad
     slope, grad_input, grad_weights = groups.broadcast(grad), None, None

@@ -122,6 +122,9 @@ class Padded(Local):
 
     def ranked(self, values: Tensor, descending: bool) -> Tensor:
         dims, mask = self.plan.dims, self.mask()
+        readable = self.plan.route == "cpu" and values.is_floating_point()
+        if mask is not None and readable and self.reduce(values, "sum").isfinite().all():
+            values, mask = self.fill(values, -torch.inf if descending else torch.inf), None
         best = tensors.stable_argsort(tensors.merged(values, dims), dims[0], descending)
         if mask is not None:
             kept = tensors.merged(self._along_groups(mask), dims).expand_as(best)

@@ -74,7 +74,8 @@ def _prepare(op: str, ask: Callable[..., Request], given: Operands, *options: An
         raise ValueError(
             f"{op}: sparse_grad is for eager mode, and not for graphs or torch.func. Leave it out."
         )
-    plan.lazy, plan.keepdim, plan.sparse = bool(request.simple), keepdim, request.sparse
+    plan.lazy, plan.keepdim = bool(request.simple), keepdim
+    plan.sparse = request.sparse and given.input.shape[0] > 0
     plain = given.lengths is given.segments is given.weights is given.indices is None
     plain = plain and not plan.across
     if plain and not request.return_indices and getattr(given.mask, "ndim", 2) == 2:

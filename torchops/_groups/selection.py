@@ -19,7 +19,7 @@ from torchops._core import (
     tensors,
 )
 from torchops._core.arguments import TensorLike
-from torchops._groups import gathered, segments, sparse
+from torchops._groups import gathered, segments
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded
 from torchops._groups.plan import Dim, Dtypes, Shapes, counted_dims, make_plan
@@ -127,8 +127,6 @@ def grouped(plan: Plan, operands: Sequence[Any]) -> Grouped:
         gathered.lined_up_index(local_groups(host, mask, lengths, given), index, input)
     index = arguments.on_device(plan.op, "indices", index, plan.device)
     index = gathered.lined_up_index(groups, index, input)
-    if plan.sparse and runtime.records_grad(input) and len(input):
-        input, index = sparse.compacted(plan.op, input, index, groups.mask())
     table = input if input.shape[0] else tensors.with_spare(input, (0,))
     return gathered.of_table(groups, table, index, weights)
 

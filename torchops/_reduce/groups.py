@@ -38,7 +38,8 @@ class Recurrence(NamedTuple):
     factors: Tensor | float
     reverse: bool
     initial: Tensor | None = None  # each group's y before its first
-    cuts: bool = True  # whether a factor of 0 stops even NaN
+    # Whether a factor of 0 stops even NaN. If not, an initial value comes with values of 0.
+    cuts: bool = True
 
 
 class Groups:

@@ -40,6 +40,15 @@ def _distances(groups: Groups) -> list[int]:
 
 def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
     (dim,), (factors, reverse, initial, cuts) = groups.plan.dims, recurrence
+    if (
+        initial is not None
+        and not cuts
+        and groups.plan.route == "cpu"
+        and not groups.plan.segmented
+    ):
+        products = _cumprod(groups, recurrence)
+        if products is not None:
+            return products * initial
     if initial is not None:
         values = values + carried_in(groups, recurrence, initial)
     if isinstance(factors, Tensor):
@@ -94,6 +103,16 @@ def _cumsum(values: Tensor, dim: int, reverse: bool, route: str) -> Tensor:
     else:  # along any other dim, CUDA adds in sequence
         sums = values.movedim(dim, -1).cumsum(-1).movedim(-1, dim).contiguous()
     return sums.flip(dim) if reverse else sums
+
+
+def _cumprod(groups: Groups, recurrence: Recurrence) -> Tensor | None:
+    """PyTorch's own, unless its gradient would divide a product that has left the dtype."""
+    (dim,), (factors, reverse, _, _) = groups.plan.dims, recurrence
+    assert isinstance(factors, Tensor)
+    factors = groups.fill(factors, 1)
+    products = factors.flip(dim).cumprod(dim).flip(dim) if reverse else factors.cumprod(dim)
+    ordinary = not runtime.records_grad(products) or bounds.is_known_ordinary(products.detach())
+    return products if ordinary else None
 
 
 def _by_number(

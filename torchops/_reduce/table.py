@@ -172,8 +172,8 @@ def _operator_can(job: Job) -> bool:
 
 
 def _operator_pays(job: Job) -> bool:
-    """Inductor needs float64 to add accurately, and builds what a scatter takes."""
-    masked = job.mask is not None and job.how in SUMS and job.dtype == torch.float32
+    """Inductor reads padding, needs float64 to add accurately, and builds what a scatter takes."""
+    masked = job.mask is not None and (job.how not in SUMS or job.dtype == torch.float32)
     if not (runtime.is_compiled() and (masked or job.is_listed)):
         return False
     least = MIN_LISTED_SEGMENTS_NUMEL if job.is_listed else MIN_OPERATOR_NUMEL
