@@ -51,7 +51,7 @@ WORKLOADS = [
     Workload("label log-probabilities, entropy", training.with_entropy, LOGITS),
     Workload("entropy", training.entropy, (256, 4096)),
     Workload("returns", training.returns(holes=False), TOKENS, False, scales=True),
-    Workload("returns, with holes", training.returns(holes=True), TOKENS, False),
+    Workload("returns, with gaps", training.returns(holes=True), TOKENS, False),
     Workload("returns, with done flags", training.gated, TOKENS, scales=True),
     Workload("standardize", training.standardize, MEDIUM, scales=True, compiles=2),
     Workload("shift", training.shift, TOKENS, scales=True, compiles=2),

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import leaves, listed, loss, run_python, with_gradients
+from tests.helpers import ROOT, leaves, listed, loss, run_python, with_gradients
 from tests.ranks import Traffic, mesh_of, on_ranks, spread, whole
 from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
 from tests.test_compile import function_of
+from tests.test_docs import run_page
 from torchops import Segments
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -361,6 +362,21 @@ def check_group(rank):
         torchops.masked_standardize(torch.ones(2 + rank, 4), dim=1, group=group)
 
 
+def check_the_manual_s_recipes(mesh, rank):
+    recipes, inputs = run_page(ROOT / "docs" / "sharding.md"), Inputs()
+    given, labels = [inputs.data(5, 3), inputs.data(8, 3)], inputs.index(0, 8, 5)
+    found = with_gradients(lambda x, w: recipes["log_probs"](x, w, labels, mesh), [given[0], given[1].chunk(2)[rank]])
+    result, (hidden, weight) = with_gradients(lambda *ts: torchops.linear_gathering_log_softmax(*ts, labels), given)
+    assert_close(found, (result, (hidden, weight.chunk(2)[rank])))
+
+    x, mask, model = inputs.data(4, 6, 1), inputs.mask(4, 6), torch.nn.Linear(1, 1).double()
+    parallel, own = torch.nn.parallel.DistributedDataParallel(model), slice(2 * rank, 2 * rank + 2)
+    recipes["token_mean"](parallel(x[own])[..., 0], mask[own]).backward()
+    assert_close(model.weight.grad.sum(), x[mask].mean())
+    expected = torchops.masked_standardize(x, mask, dim=(0, 1))
+    assert_close(recipes["standardized"](x[own], mask[own]), expected[own])
+
+
 def corners(rank):
     mesh = mesh_of(2)
     check_rows_and_vocabulary(mesh)
@@ -369,6 +385,7 @@ def corners(rank):
     check_batch_norm(mesh)
     check_errors(mesh, rank)
     check_group(rank)
+    check_the_manual_s_recipes(mesh, rank)
 
 
 def test_collectives_special_values_segments_norms_errors_and_groups(tmp_path):

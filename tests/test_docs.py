@@ -25,11 +25,16 @@ def run_examples(text, name):
     return test.globs
 
 
+def run_page(page):
+    snippets = re.findall(r"```pycon\n(.*?)```", page.read_text(), re.DOTALL)
+    return run_examples("\n".join(snippets), page.name)
+
+
 @every_page
 def test_snippets(page):
     text = page.read_text()
     assert "```python" not in text, "write snippets as pycon, so that they run"
-    names = run_examples("\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL)), page.name)
+    names = run_page(page)
     if page.name == "porting.md":
         replacements = re.findall(r"\| `(torch[^`]*)` \|$", text, re.MULTILINE)
         assert len(replacements) == len(re.findall(r"^\| (?!Theirs|---)", text, re.MULTILINE))

@@ -163,7 +163,7 @@ def repad(
 ) -> tuple[Tensor, Tensor]:
     """Move all of each row's padding to one side, as between generation and training.
 
-    The kept positions stay in order, and holes close. It does not synchronise an accelerator.
+    The kept positions stay in order, and gaps close. It does not synchronise an accelerator.
 
     Args:
         batch: A tensor ``(B, T, ...)`` of any dtype.

@@ -1,4 +1,4 @@
-"""Whitening: each row's or segment's kept values, less their mean, over their deviation."""
+"""Standardizing: each row's or segment's kept values, less their mean, over their deviation."""
 
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ def masked_standardize(
     Args:
         input: A floating tensor.
         mask: Marks the data, and lines up as for :func:`global_avg_pool`.
-        dim: As for a pool. To whiten a whole ``(B, T)`` batch, pass ``(0, 1)``.
+        dim: As for a pool. For a whole ``(B, T)`` batch, pass ``(0, 1)``.
         lengths: In place of ``mask``, for right padding.
         segments: :class:`Segments` other than spans, or ids.
         correction: As for :func:`global_var_pool`.
