@@ -106,7 +106,9 @@ def race():
         lambda: x.masked_fill(~m, -torch.inf).amax(1),
     )
     compare("gather", lambda: torchops.batch_gathering(x, picks), lambda: x[rows, picks])
-    print("The manual's ratios are lower: it spares the idioms the page faults of their temporaries.")
+    print(
+        "The manual's ratios are lower: it spares the idioms the page faults of their temporaries."
+    )
 
 
 def returns_by_loop(rewards, discount):

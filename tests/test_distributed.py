@@ -365,8 +365,12 @@ def check_group(rank):
 def check_the_manual_s_recipes(mesh, rank):
     recipes, inputs = run_page(ROOT / "docs" / "sharding.md"), Inputs()
     given, labels = [inputs.data(5, 3), inputs.data(8, 3)], inputs.index(0, 8, 5)
-    found = with_gradients(lambda x, w: recipes["log_probs"](x, w, labels, mesh), [given[0], given[1].chunk(2)[rank]])
-    result, (hidden, weight) = with_gradients(lambda *ts: torchops.linear_gathering_log_softmax(*ts, labels), given)
+    found = with_gradients(
+        lambda x, w: recipes["log_probs"](x, w, labels, mesh), [given[0], given[1].chunk(2)[rank]]
+    )
+    result, (hidden, weight) = with_gradients(
+        lambda *ts: torchops.linear_gathering_log_softmax(*ts, labels), given
+    )
     assert_close(found, (result, (hidden, weight.chunk(2)[rank])))
 
     x, mask, model = inputs.data(4, 6, 1), inputs.mask(4, 6), torch.nn.Linear(1, 1).double()

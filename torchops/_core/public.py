@@ -24,10 +24,8 @@ def public(
     DTensors by ``rule``."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        in_place, parameters = (
-            function.__name__.endswith("_"),
-            inspect.signature(function).parameters,
-        )
+        in_place = function.__name__.endswith("_")
+        parameters = inspect.signature(function).parameters
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         names = tuple(parameters)
 

@@ -147,10 +147,8 @@ def reads_of(
 ) -> tuple[Reads, Tensor | None]:
     """Those, and each position's weights, for an index with ``count`` dims of its own."""
     # Batched gradients cannot be flattened.
-    slopes, mask = (
-        grad.reshape(shapes.product(grad.shape[:count]), *grad.shape[count:]),
-        groups.mask(),
-    )
+    slopes = grad.reshape(shapes.product(grad.shape[:count]), *grad.shape[count:])
+    mask = groups.mask()
     numbers = torch.arange(slopes.shape[0], device=grad.device)
     numbers = numbers.view(*grad.shape[:count], *index.shape[count:])
     owners = groups.broadcast(numbers).expand_as(index).flatten()

@@ -55,10 +55,8 @@ def pool_jagged(
         raise ValueError(f"{op}: a jagged input has its own lengths. Pass no lengths or segments.")
     if indices is not None:
         raise TypeError(f"{op}: with indices, input must be a plain dense tensor.")
-    mask, weights = (
-        _values_like(op, "mask", mask, input),
-        _values_like(op, "weights", weights, input),
-    )
+    mask = _values_like(op, "mask", mask, input)
+    weights = _values_like(op, "weights", weights, input)
     values, rows, along = unpacked(input)
     found = pool(Operands(values, mask, None, rows, weights), along)
     results = [

@@ -23,10 +23,7 @@ def _bags(job: Job, groups: Groups) -> tuple[Tensor | None, Tensor]:
     ends = counts.reshape(-1, job.reduced[dim]).cumsum(1)
     starts = torch.nn.functional.pad(ends, (1, 0))
     if len(starts) > 1:
-        starts = (
-            starts
-            + torch.arange(0, len(starts) * job.length, job.length, device=job.device)[:, None]
-        )
+        starts = starts + job.length * torch.arange(len(starts), device=job.device)[:, None]
     return order, starts.flatten()
 
 
@@ -48,11 +45,9 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: No
     if rows is None:
         rows = torch.arange(count, device=job.device).view(*leading, *[1] * (input.ndim - dim - 1))
     factors = None if weights is None else listed(tensors.to(weights.detach(), job.acc_dtype))
-    table, rows, longest = (
-        table if half else tensors.to(table, job.acc_dtype),
-        listed(rows),
-        job.length,
-    )
+    table = table if half else tensors.to(table, job.acc_dtype)
+    rows = listed(rows)
+    longest = job.length
     while longest > MAX_SEQUENTIAL_TERMS and not half:
         grid = torch.arange(0, len(rows), MAX_SEQUENTIAL_TERMS, device=job.device)
         cuts = torch.cat([starts, grid]).sort().values

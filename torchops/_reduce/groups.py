@@ -199,10 +199,8 @@ class Groups:
         plan, dtype, shape = self.plan, input.dtype, input.shape
         grad = input.requires_grad or (weights is not None and weights.requires_grad)
         grad, traced = grad and torch.is_grad_enabled(), plan.route == "traced"
-        strides, scale = (
-            () if traced else input.stride(),
-            None if weights is None else weights.shape,
-        )
+        strides = () if traced else input.stride()
+        scale = None if weights is None else weights.shape
         key = how, terms, rounded, index_dims, dtype, grad, shape, strides, self.mask_shape, scale
         job = None if traced else plan.jobs.get(key)
         if job is None:

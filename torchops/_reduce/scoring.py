@@ -128,10 +128,8 @@ def _by_operator(given: Given, wanted: Wanted) -> Scores:
 
 
 def _with_absent(found: Tensors, wanted: Wanted) -> Scores:
-    entropy, log_total = (
-        found[1] if wanted.entropy else None,
-        found[-2] if wanted.log_total else None,
-    )
+    entropy = found[1] if wanted.entropy else None
+    log_total = found[-2] if wanted.log_total else None
     return Scores(found[0], entropy, log_total, found[-1])
 
 

@@ -26,10 +26,8 @@ def make_plan(
 ) -> Plan:
     """The plan for reading windows of ``size``, or for writing the updates among ``tensors``."""
     input, starts, lengths, updates = tensors
-    call, ragged = (
-        kernels.describe(input, updates, starts),
-        not (lengths is None or updates is None),
-    )
+    call = kernels.describe(input, updates, starts)
+    ragged = not (lengths is None or updates is None)
     shape, starts = call.shape, starts.shape
     given = arguments.dims(op, dim, shape)
     if 0 in given:

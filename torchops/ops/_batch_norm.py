@@ -10,6 +10,7 @@ from torchops._groups import dtypes
 from torchops._groups.moments import SQUARE_UNITS, measure
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._groups.sharded import Across
+from torchops._reduce.groups import Groups
 from torchops._sharding import norm
 from torchops._sharding.norm import OP
 
@@ -32,40 +33,37 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """The running statistics change last, and only if two or more positions are kept."""
+    arguments.check_dense(OP, "input", input)
     types = dtypes.of_scores(OP, input, None)
     channel = norm.checked_channel(OP, input, channels, channel_dim)
-    keep = (
-        mask if isinstance(mask, Across) else norm.checked_mask(OP, input, mask, lengths, channel)
-    )
+    if not isinstance(mask, Across):
+        mask = norm.checked_mask(OP, input, mask, lengths, channel)
     for each in (weight, running_mean):
         if each is not None:
             arguments.check_same_device(OP, "the module", each, "input", input.device)
     dims = tuple([dim for dim in range(input.ndim) if dim != channel])
-    groups, x, _ = make_elementwise_groups(OP, input, Selection(keep, dims, None, None), types)
     # Converted once, so that the parts of its gradient are added before they are rounded.
-    x, shape = tensors.to(groups.fill(x), types.acc), groups.plan.reduced
+    wide, selection = tensors.to(input, types.acc), Selection(mask, dims, None, None)
+    groups, x, _ = make_elementwise_groups(OP, wide, selection, types)
+    x, shape = groups.fill(x), groups.plan.reduced
     if not training and running_mean is not None and running_var is not None:
-        mean, variance = running_mean.view(shape), running_var.view(shape)
-    elif 0 in x.shape:
-        mean = variance = x.new_ones(shape)
+        mean, scale = running_mean.view(shape), (running_var.view(shape).to(x.dtype) + eps).rsqrt()
     else:
-        groups = make_elementwise_groups(OP, x, Selection(keep, dims, None, None), types).groups
-        found = measure(groups, x, None, groups.divisor(), SQUARE_UNITS)
-        mean, variance = groups.reduce(x, "mean"), found.squares / groups.divisor()
-        variance = variance if found.unit is None else variance / found.unit**2
-        if (
-            training
-            and running_mean is not None
-            and running_var is not None
-            and batches is not None
-        ):
+        mean, variance = (x.new_ones(shape),) * 2 if 0 in x.shape else _moments(groups, x)
+        if not (running_mean is None or running_var is None or batches is None or 0 in x.shape):
             _update(running_mean, running_var, batches, mean, variance, groups.count(), momentum)
-    scale = (tensors.to(variance, types.acc) + eps).rsqrt()
-    if training or running_mean is None:
-        mean, scale = groups.broadcast(mean), groups.broadcast(scale)
-    result = (x - mean) * (scale if weight is None else scale * weight.view(shape))
-    result = result if bias is None else result + bias.view(shape)
+        mean, scale = groups.broadcast(mean), groups.broadcast((variance + eps).rsqrt())
+    scale = scale if weight is None else scale * weight.view(shape)
+    result = (
+        (x - mean) * scale if bias is None else torch.addcmul(bias.view(shape), x - mean, scale)
+    )
     return groups.fill(tensors.to(result, input.dtype))
+
+
+def _moments(groups: Groups, x: Tensor) -> tuple[Tensor, Tensor]:
+    found = measure(groups, x, None, groups.divisor(), SQUARE_UNITS)
+    variance = found.squares / groups.divisor()
+    return groups.reduce(x, "mean"), variance if found.unit is None else variance / found.unit**2
 
 
 def _update(

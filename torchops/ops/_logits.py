@@ -32,7 +32,7 @@ def gathering_log_softmax(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The log-probability of each label, without building the log-softmax.
 
-    ``result[b, t] = log_softmax(logits[b, t] / temperature)[labels[b, t]]``. In eager mode the
+    ``result[b, t] = log_softmax(logits[b, t] / temperature)[labels[b, t]]``. The
     forward pass needs a small part of the logits' memory, whatever their strides, and the backward
     pass allocates the one gradient. Half precision is computed in float32.
 
@@ -105,18 +105,14 @@ def linear_gathering_log_softmax(
     product = _checked_head(op, hidden, weight, bias)
     types = dtypes.of_scores(op, hidden, dtypes.or_float32(hidden, dtype), "hidden")
     wanted = Wanted(types.acc, arguments.flag(op, "return_entropy", return_entropy), False, product)
-    cap = (
-        None
-        if softcap is None
-        else _positive(op, "softcap", softcap, hidden, types.acc, "For none, pass None.")
-    )
+    cap = None
+    if softcap is not None:
+        cap = _positive(op, "softcap", softcap, hidden, types.acc, "For none, pass None.")
     shape = (*hidden.shape[:-1], weight.shape[0])
     call = _checked(op, hidden, shape, _Labelled(labels, mask, ignore_index, temperature), wanted)
     if weight.shape[0] == 0:  # no label is live, and one more class makes this case ordinary
-        weight, bias = (
-            tensors.with_spare(weight, (0,)),
-            None if bias is None else tensors.with_spare(bias, (0,)),
-        )
+        weight = tensors.with_spare(weight, (0,))
+        bias = None if bias is None else tensors.with_spare(bias, (0,))
     given = call.given._replace(weight=weight, bias=bias, softcap=cap)
     return _score(call._replace(given=given), wanted, types.result)
 
@@ -133,14 +129,10 @@ def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
             arguments.check_like(op, name, each, "hidden", hidden)
     if hidden.ndim == 0 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
         turned = weight.ndim == 2 and weight.shape[:1] == hidden.shape[-1:]
+        fix = "It looks transposed: pass weight.T." if turned else "Pass the output head's weight."
         raise ValueError(
             f"{op}: weight has shape {tuple(weight.shape)}, but hidden {tuple(hidden.shape)} needs "
-            f"(V, H), where H is its last size. "
-            + (
-                "It looks transposed: pass weight.T."
-                if turned
-                else "Pass the output head's weight."
-            )
+            f"(V, H), where H is its last size. {fix}"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(
@@ -178,11 +170,10 @@ def _checked(op: str, input: Tensor, logits: Shape, labelled: _Labelled, wanted:
 
 def _score(call: _Call, wanted: Wanted, dtype: torch.dtype) -> Tensor | tuple[Tensor, Tensor]:
     given, live, rows = call.given, call.live, call.given.live
-    found = (
-        scoring.score(given, wanted)
-        if call.across is None
-        else vocabulary.score(given, wanted, call.across)
-    )
+    if call.across is None:
+        found = scoring.score(given, wanted)
+    else:
+        found = vocabulary.score(given, wanted, call.across)
     log_probs = found.log_probs if live is None else torch.where(live, found.log_probs, 0)
     log_probs = tensors.to(log_probs, dtype).reshape(call.shape)
     if found.entropy is None:

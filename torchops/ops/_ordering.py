@@ -19,10 +19,8 @@ def _grouped(
     op: str, input: Tensor, selection: Selection, fill_value: Number
 ) -> tuple[Groups, Tensor, Scalar]:
     arguments.check_dense(op, "input", input)
-    fill, types = (
-        arguments.number(op, "fill_value", fill_value, input.dtype),
-        dtypes.of_pick(op, input),
-    )
+    fill = arguments.number(op, "fill_value", fill_value, input.dtype)
+    types = dtypes.of_pick(op, input)
     groups, input, _ = make_elementwise_groups(op, input, along_one_dim(op, selection), types)
     return groups, input, fill
 
@@ -48,16 +46,14 @@ def masked_flip(
         tensor([[3, 2, 1],
                 [5, 4, 0]])
     """
-    groups, input, fill = _grouped(
-        "masked_flip", input, Selection(mask, dim, lengths, segments), fill_value
-    )
+    selection = Selection(mask, dim, lengths, segments)
+    groups, input, fill = _grouped("masked_flip", input, selection, fill_value)
     if 0 in input.shape:
         return input.clone()
     moves = order.Order.of(groups)
     (places, ranks), last = moves.ranks(), input.shape[moves.dim] - 1
-    sources = torch.add(places + groups.broadcast(groups.count() - 1), ranks, alpha=-2).clamp(
-        0, last
-    )
+    mirrored = torch.add(places + groups.broadcast(groups.count() - 1), ranks, alpha=-2)
+    sources = mirrored.clamp(0, last)
     if moves.sequence is not None:
         sources = tensors.take(moves.sequence, (sources,), moves.dim)
     return groups.fill(tensors.take(input, (sources,), moves.dim), fill)
@@ -98,9 +94,8 @@ def masked_sort(
         places = groups.broadcast(order.starts(groups)) + order.Order.of(groups).ranks()[1]
         sources = tensors.take(sources, (places.clamp(0, input.shape[along] - 1),), along)
     values = groups.fill(tensors.take(input, (sources,), along), fill)
-    return ValuesIndices(
-        values, sources.clone() if groups.mask() is None else groups.fill(sources, -1)
-    )
+    indices = sources.clone() if groups.mask() is None else groups.fill(sources, -1)
+    return ValuesIndices(values, indices)
 
 
 @public(sharding.RUNNING)

@@ -88,11 +88,7 @@ def _on_device(groups: Groups, shares: Tensor | list[float]) -> Tensor:
     op, dtype, device = groups.plan.op, groups.plan.acc_dtype, groups.plan.device
     if not isinstance(shares, Tensor):  # fills, which a CUDA graph can capture
         each = [torch.full((1,), share, dtype=dtype, device=device) for share in shares]
-        return (
-            each[0]
-            if len(each) == 1
-            else torch.cat([torch.empty(0, dtype=dtype, device=device), *each])
-        )
+        return torch.cat(each) if each else torch.empty(0, dtype=dtype, device=device)
     vector = tensors.to(shares.flatten(), dtype)
     bounds.require(
         (vector >= 0) & (vector <= 1),
@@ -136,8 +132,7 @@ def _quantiles(
         share = torch.where(below.isfinite() & above.isfinite(), weight.detach(), 0.5)
         values = torch.where(plain, between, below * (1 - share) + above * share)
     else:
-        values = at(
-            {"lower": low, "higher": high, "nearest": ranks.round().long().minimum(last)}[how]
-        )
+        nearest = ranks.round().long().minimum(last)
+        values = at({"lower": low, "higher": high, "nearest": nearest}[how])
     values = values.movedim(dim + 1, 0).contiguous() if leading else values.squeeze(dim + 1)
     return values, groups.nonempty(), None

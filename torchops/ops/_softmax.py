@@ -150,10 +150,8 @@ def global_logsumexp_pool(
         >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
         tensor([500.6931])
     """
-    given, dtype = (
-        (input, mask, lengths, segments, None, indices),
-        dtypes.under_autocast(input, dtype),
-    )
+    given = input, mask, lengths, segments, None, indices
+    dtype = dtypes.under_autocast(input, dtype)
     return _log_sum_exp_pool(given, dim, keepdim, empty, dtype)
 
 
