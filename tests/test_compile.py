@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import torchops
@@ -47,13 +46,18 @@ def function_of(case):
 
 
 def check_compiled(case, backend, device):
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(function_of(case), backend=counter, fullgraph=True, dynamic=True)
-    counts = []
+    graphs, counts = [], []
+
+    def counting(graph, inputs):
+        # Only once it has compiled: Dynamo starts over when it finds that a float is a constant.
+        graphs.append(torch._dynamo.lookup_backend(backend)(graph, inputs))
+        return graphs[-1]
+
+    compiled = torch.compile(function_of(case), backend=counting, fullgraph=True, dynamic=True)
     for sizes in SIZES:
         tensors = case.make(Inputs(device=device, **sizes))
         assert_close(with_gradients(compiled, tensors), with_gradients(case, tensors))
-        counts.append(counter.frame_count)
+        counts.append(len(graphs))
     # A cumsum has a graph for each power of two: one for the lengths 14 and 10, and one for 8.
     assert counts[-1] == (counts[1] if case.op in ("masked_cumsum", "masked_cumprod") else 1)
 

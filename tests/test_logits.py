@@ -48,6 +48,16 @@ def test_values_and_gradients_across_blocks(layout, dtype, offset, scale, plain,
     assert not gradients[0][~mask].any()
 
 
+@pytest.mark.parametrize("temperature", [1, 0.7])
+def test_the_entropy_of_a_large_vocabulary_is_accurate(temperature, target):
+    logits = (Inputs(device=target).data(8, 150_000) * 4).bfloat16()
+    entropy = torchops.gathering_log_softmax(
+        logits, [0] * 8, temperature=temperature, return_entropy=True
+    )[1]
+    exact = torch.distributions.Categorical(logits=logits.double() / temperature).entropy()
+    assert_close(entropy.double(), exact, rtol=1e-6, atol=2e-6)
+
+
 def test_skipped_labels_and_minus_infinity(target):
     inf = math.inf
     rows = [[1, 0, -inf], [1, 0, -inf], [math.nan] * 3, [-inf] * 3]

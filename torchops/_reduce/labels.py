@@ -175,8 +175,11 @@ def forward(rows: Rows) -> None:
         if block.log_total is not None:
             torch.amax(log_p, -1, True, out=block.log_total).neg_()
         if block.entropy is not None:
-            p = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
-            torch.sum(p.mul_(log_p.clamp_min_(dtypes.EXP_UNDERFLOW)), -1, True, out=block.entropy)
+            p = torch.softmax(scores, -1, out=buffers.like(scores, 0))
+            # The CPU's softmax adds in sequence. Its total tells how far off that left both.
+            total = p.sum(-1, True)
+            weighted = p.mul_(log_p.clamp_min_(dtypes.EXP_UNDERFLOW)).sum(-1, True)
+            torch.addcdiv(total.log(), weighted, total, value=-1, out=block.entropy)
     if not peaks and rows.softcap is None:
         # To spare that pass, a NaN is taken for a row of -inf if all its labels' logits are -inf.
         never = rows.input.gather(-1, rows.labels) == -torch.inf
@@ -184,7 +187,7 @@ def forward(rows: Rows) -> None:
     dead = rows.peak == -torch.inf
     rows.log_probs.masked_fill_(dead, -torch.inf)
     if rows.entropy is not None:
-        rows.entropy.neg_().masked_fill_(dead, 0)
+        rows.entropy.masked_fill_(dead, 0)
     if rows.log_total is not None:
         rows.log_total.masked_fill_(dead, 0)
 

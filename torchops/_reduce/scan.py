@@ -73,7 +73,9 @@ def carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tenso
     positions = tensors.steps(len(shape), dim, shape[dim], initial.device)
     first = groups.fill(positions == groups.broadcast(groups.end(recurrence.reverse)[0]))
     before = groups.broadcast(initial)
-    factors = tensors.where(first, factors, 0) if isinstance(factors, Tensor) else factors
+    if not isinstance(factors, Tensor):
+        factors = before.new_full((), factors)
+    factors = tensors.where(first, factors, 0)
     passes = first & (before.isfinite() | (factors != 0)) if recurrence.cuts else first
     return tensors.where(first, tensors.where(passes, before, 0) * factors, 0)
 

@@ -138,6 +138,11 @@ def _at_own_rows(op: str, own: Arguments, split: Split) -> Arguments:
 def over_group(function: Function, given: Arguments, group: Any) -> Tensor:
     """An op with a result at each position, for ranks that hold plain tensors of any widths."""
     op, input, ranks = function.__name__, given["input"], Ranks([group])
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(
+            f"{op}: group must be a process group, such as torch.distributed.group.WORLD or "
+            f"mesh.get_group(), but is a {type(group).__name__}."
+        )
     bare = not isinstance(given["segments"], segments.Segments)
 
     def checked() -> tuple[Plan, Tensor | None]:
