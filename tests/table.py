@@ -197,6 +197,12 @@ def _pools():
                 "fc",
             )
     yield Case(
+        "global_prod_pool-a zero",
+        lambda i: (i.data().index_fill(1, i.index(0, i.T, 1), 0), i.mask()),
+        passing(),
+        "fc",
+    )
+    yield Case(
         "global_avg_pool-dtype", lambda i: (i.data(), i.mask()), passing(dtype=torch.float64), "fib"
     )
     yield Case(

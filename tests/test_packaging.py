@@ -1,11 +1,10 @@
-"""Clean installs outside the checkout. They need a package index, so they are opt-in."""
+"""Clean installs outside the checkout, with the torch that pip picks. They need a package index."""
 
 import subprocess
 import sys
 import zipfile
 
 import pytest
-import torch
 
 from tests.helpers import ROOT
 
@@ -26,7 +25,7 @@ def test_a_wheel_and_a_git_url_install_and_work(tmp_path):
         return done
 
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    python("-m", "pip", "install", f"torch=={torch.__version__.split('+')[0]}", "mypy")
+    python("-m", "pip", "install", "mypy")
     python("-m", "pip", "wheel", "--no-deps", ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
