@@ -107,8 +107,9 @@ def fresh(arguments: list[str]) -> None:
         run(python, "-I", "-c", "import torch; print('torch', torch.__version__)")
         run(python, "-I", "-c", README_EXAMPLES)
         run(python, "-I", "examples/quickstart.py")
-        run(python, "-m", "pip", "install", "--quiet", ".[test]")
+        run(python, "-m", "pip", "install", "--quiet", ".[test,lint]")
         run(python, "-m", *PYTEST, "--quick", *arguments)
+        run(python, "-m", *PYTEST, "-m", "slow", "tests/test_packaging.py")
 
 
 def lint(arguments: list[str]) -> None:

@@ -31,11 +31,15 @@ def make(case, sizes, **options):
     )
 
 
-def export(case, **options):
-    """Export with every size free that differs between the two sets of sizes."""
+def export(case, longest=32, **options):
+    """Export with every size free that differs between the two sets of sizes.
+
+    A scan's are bounded by ``longest``, since it has a step for each power of two that they allow.
+    """
     tensors, others = make(case, TRACED, **options), make(case, OTHER, **options)
+    size = torch.export.Dim.DYNAMIC(max=longest if case.op.startswith("masked_cum") else None)
     free = tuple(
-        {d: torch.export.Dim.DYNAMIC for d in range(t.ndim) if t.shape[d] != other.shape[d]}
+        {d: size for d in range(t.ndim) if t.shape[d] != other.shape[d]}
         for t, other in zip(tensors, others, strict=True)
     )
     return torch.export.export(
@@ -56,6 +60,14 @@ def test_export(case, device):
     if case.checks and device == "cpu":
         with pytest.raises(RuntimeError, match=f"{case.op}: "):
             module(spoiled(tensors, -1))
+
+
+@pytest.mark.thorough
+@for_each([BY_NAME[n] for n in ("masked_cumsum", "masked_cumprod")])
+def test_a_scan_exported_with_no_bound_serves_a_long_row(case):
+    module = export(case, longest=None)[0].module()
+    x, mask = make(case, {"B": 2, "T": 5000, "C": 3})
+    assert_close(module((1 + x / 100, mask)), case(1 + x / 100, mask))
 
 
 @pytest.fixture(scope="module")
