@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.export import Dim
 from torch.testing import assert_close
 
 import torchops
@@ -37,9 +38,10 @@ def export(case, longest=32, **options):
     A scan's are bounded by ``longest``, since it has a step for each power of two that they allow.
     """
     tensors, others = make(case, TRACED, **options), make(case, OTHER, **options)
-    size = torch.export.Dim.DYNAMIC(max=longest if case.op.startswith("masked_cum") else None)
+    bounded = longest and case.op.startswith("masked_cum")
+    dims = {size: Dim(name, max=longest) for name, size in TRACED.items()} if bounded else {}
     free = tuple(
-        {d: size for d in range(t.ndim) if t.shape[d] != other.shape[d]}
+        {d: dims.get(size, Dim.DYNAMIC) for d, size in enumerate(t.shape) if size != other.shape[d]}
         for t, other in zip(tensors, others, strict=True)
     )
     return torch.export.export(

@@ -341,6 +341,14 @@ def test_the_product_of_segments_has_two_derivatives_at_zeros(values, target):
         torch.testing.assert_close(derivative(ours, x), expected)
 
 
+def test_the_product_of_spans_and_of_an_empty_input(target):
+    x, spans = torch.tensor([2.0, 3, 5, 7]), torchops.Segments.from_spans([0, 1, 2], [3, 4, 2], 4)
+    assert torchops.global_prod_pool(x, segments=spans).tolist() == [30, 105, 1]
+    assert torchops.global_prod_pool(x, [1, 0, 1, 1], segments=spans).tolist() == [10, 35, 1]
+    nothing = torchops.Segments.from_ids([], 2)
+    assert torchops.global_prod_pool(x[:0], segments=nothing).tolist() == [1, 1]
+
+
 def test_entropy_with_minus_infinity(target):
     x = torch.tensor([[1, 0, -INF, NAN], [-INF, -INF, -INF, 1], [0, 0, 0, 0]], requires_grad=True)
     ids = [[0, 0, 0, -1]] * 2 + [[-1] * 4]

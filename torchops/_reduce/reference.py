@@ -73,8 +73,7 @@ def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.segments is not None:
         (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
-        on_cpu = job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu")
-        if on_cpu or 0 in factors.shape:
+        if job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu"):
             return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
         # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
         ones = factors.new_ones([1] * factors.ndim)

@@ -24,9 +24,15 @@ class _Steps(NamedTuple):
         return _Steps(self.dim, [-each for each in self.distances], -self.sign, self.cuts)
 
 
+def _length(groups: Groups) -> int:
+    """Spans have their own positions, and an empty input's segments a spare one."""
+    plan = groups.plan
+    return (groups.slots().shape if plan.segmented else plan.shape)[plan.dims[0]]
+
+
 def _distances(groups: Groups) -> list[int]:
     """The powers of two by which two positions of one group may be apart."""
-    size, distance, found = groups.plan.shape[groups.plan.dims[0]], 1, []
+    size, distance, found = _length(groups), 1, []
     if groups.plan.route == "cpu" and groups.plan.segmented:
         size = int(groups.count().max()) if groups.count().numel() else 0
     frozen = runtime.is_jit_tracing() or runtime.is_exporting()
@@ -70,7 +76,7 @@ def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
 def carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tensor:
     """``factors * initial`` at each group's first position."""
     (dim,), shape, factors = groups.plan.dims, groups.plan.shape, recurrence.factors
-    positions = tensors.steps(len(shape), dim, shape[dim], initial.device)
+    positions = tensors.steps(len(shape), dim, _length(groups), initial.device)
     first = groups.fill(positions == groups.broadcast(groups.end(recurrence.reverse)[0]))
     before = groups.broadcast(initial)
     if not isinstance(factors, Tensor):
