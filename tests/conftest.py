@@ -47,6 +47,9 @@ def pytest_addoption(parser):
         "--seconds", type=float, help="skip what is left by then, and print failures as they come"
     )
     parser.addoption("--quick", action="store_true", help="run a fixed sample, in a minute or two")
+    parser.addoption(
+        "--thin", action="store_true", help="compile and export every op, and a third of its cases"
+    )
     parser.addoption("--differential", type=int, default=360, metavar="N", help="seeds to run")
 
 
@@ -56,6 +59,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
         items[:] = [item for item in items if _is_quick(item)]
+    if config.getoption("--thin"):
+        items[:] = [item for item in items if _survives_thinning(item)]
 
 
 def pytest_runtest_setup(item):
@@ -99,6 +104,13 @@ def _is_quick(item):
         "test_transforms",
     )
     return item.path.stem not in sampled or zlib.crc32(item.nodeid.encode()) % 4 == 0
+
+
+def _survives_thinning(item):
+    if item.originalname not in ("test_one_graph_serves_all_sizes", "test_export", "test_onnx"):
+        return True
+    case = _parameters(item)["case"]
+    return case.name == case.op or zlib.crc32(item.nodeid.encode()) % 3 == 0
 
 
 @pytest.fixture(scope="session")
