@@ -27,6 +27,8 @@ INDUCTOR = [
     "masked_softmax-segments",
     "gathering_log_softmax-a mask and the entropy",
     "masked_cumsum-segments",
+    "masked_cumsum-a discount for each step, and initial",
+    "masked_cumprod",
     "masked_topk",
     "masked_standardize",
     "linear_gathering_log_softmax-every option",

@@ -1,12 +1,14 @@
 """``y[t] = x[t] + a[t] * y[t - 1]``, which running sums and products share. It doubles: after the
 step of each distance, every place holds the terms of twice that many."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, bounds, dtypes, runtime, tensors
+from torchops._core import accuracy, bounds, dtypes, opaque, runtime, tensors
+from torchops._core.opaque import Tensors
 from torchops._reduce.groups import Groups, Recurrence
 from torchops._reduce.order import Order
 
@@ -30,47 +32,58 @@ def _length(groups: Groups) -> int:
     return (groups.slots().shape if plan.segmented else plan.shape)[plan.dims[0]]
 
 
-def _distances(groups: Groups) -> list[int]:
-    """The powers of two by which two positions of one group may be apart."""
-    size, distance, found = _length(groups), 1, []
+def _longest(groups: Groups) -> int:
     if groups.plan.route == "cpu" and groups.plan.segmented:
-        size = int(groups.count().max()) if groups.count().numel() else 0
+        return int(groups.count().max()) if groups.count().numel() else 0
+    return _length(groups)
+
+
+def _steps(dim: int, size: int, sign: int, cuts: bool) -> _Steps:
+    """For the powers of two by which two of ``size`` positions may be apart."""
+    distance, found = 1, []
     frozen = runtime.is_jit_tracing() or runtime.is_exporting()
     while distance < _LONGEST_EXPORTED:
         if runtime.is_surely(distance >= size) if frozen else distance >= size:
             break
-        found.append(distance)
+        found.append(sign * distance)
         distance *= 2
-    return found
+    return _Steps(dim, found, sign, cuts)
 
 
 def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
-    (dim,), (factors, reverse, initial, cuts) = groups.plan.dims, recurrence
-    if (
-        initial is not None
-        and not cuts
-        and groups.plan.route == "cpu"
-        and not groups.plan.segmented
-    ):
-        products = _cumprod(groups, recurrence)
-        if products is not None:
-            return products * initial
+    plan, (dim,), (factors, reverse, initial, cuts) = groups.plan, groups.plan.dims, recurrence
+    # Inductor takes long to compile a tensor's steps, and its CPU loops run them slowly.
+    calls_eager = plan.route == "traced" and values.is_cpu and runtime.may_call_operator()
+    sign = -1 if reverse else 1
+    if isinstance(factors, Tensor) and initial is not None and not (cuts or plan.segmented):
+        if calls_eager:
+            return opaque.call("cumprod", [groups.fill(factors, 1)], (dim, sign))[0] * initial
+        if plan.route == "cpu":
+            products = _cumprod(groups.fill(factors, 1), dim, sign)
+            # PyTorch's gradient divides, which goes wrong once a product has left the dtype.
+            if not runtime.records_grad(products) or bounds.is_known_ordinary(products.detach()):
+                return products * initial
     if initial is not None:
         values = values + carried_in(groups, recurrence, initial)
     if isinstance(factors, Tensor):
         factors = groups.fill(groups.spanning(factors))
-    if not (isinstance(factors, Tensor) or factors != 1 or groups.plan.segmented):
-        return _cumsum(values, dim, reverse, groups.plan.route)  # padding adds 0
-    order, sign = Order.of(groups), -1 if reverse else 1
-    steps = _Steps(dim, [sign * each for each in _distances(groups)], sign, cuts)
+    if not (isinstance(factors, Tensor) or factors != 1 or plan.segmented):
+        return _cumsum(values, dim, reverse, plan.route)  # padding adds 0
+    order = Order.of(groups)
     values, linked = order.arranged(values), order.linked(sign)
     if not isinstance(factors, Tensor):
-        bounded = linked if groups.plan.segmented else None
+        steps, bounded = (
+            _steps(dim, _longest(groups), sign, cuts),
+            linked if plan.segmented else None,
+        )
         return order.restored(_by_number(groups, values, factors, bounded, steps))
     if linked is None:
         every = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
         linked = tensors.shifted(every, sign, dim, 0)
-    return order.restored(_by_tensor(values, order.arranged(factors), linked, steps))
+    given = values, order.arranged(factors), linked
+    if calls_eager:
+        return order.restored(_by_operator(*given, _Steps(dim, [], sign, cuts)))
+    return order.restored(_by_tensor(*given, _steps(dim, _longest(groups), sign, cuts)))
 
 
 def carried_in(groups: Groups, recurrence: Recurrence, initial: Tensor) -> Tensor:
@@ -113,14 +126,8 @@ def _cumsum(values: Tensor, dim: int, reverse: bool, route: str) -> Tensor:
     return sums.flip(dim) if reverse else sums
 
 
-def _cumprod(groups: Groups, recurrence: Recurrence) -> Tensor | None:
-    """PyTorch's own, unless its gradient would divide a product that has left the dtype."""
-    (dim,), (factors, reverse, _, _) = groups.plan.dims, recurrence
-    assert isinstance(factors, Tensor)
-    factors = groups.fill(factors, 1)
-    products = factors.flip(dim).cumprod(dim).flip(dim) if reverse else factors.cumprod(dim)
-    ordinary = not runtime.records_grad(products) or bounds.is_known_ordinary(products.detach())
-    return products if ordinary else None
+def _cumprod(factors: Tensor, dim: int, sign: int) -> Tensor:
+    return factors.cumprod(dim) if sign > 0 else factors.flip(dim).cumprod(dim).flip(dim)
 
 
 def _by_number(
@@ -211,27 +218,73 @@ def _solved_if_finite(
     return values if bounds.is_known_true(values.sum().isfinite()) else None
 
 
-class _Solved(torch.autograd.Function):
-    """The values' gradient is the same recurrence, backwards."""
+def _solved_eagerly(values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
+    result = _solved_if_finite(values, factors, linked, steps)
+    return _solved(values, factors, linked, steps).detach() if result is None else result
 
+
+def _gradients(
+    solve: Callable[[Tensor, Tensor, Tensor, _Steps], Tensor],
+    grad: Tensor,
+    saved: Tensors,
+    steps: _Steps,
+) -> tuple[Tensor, Tensor | None]:
+    """The values' is the same recurrence, backwards. The factors' needs the result saved."""
+    factors, linked, result = saved
+    later = [tensors.shifted(t, -steps.sign, steps.dim, 0) for t in (factors.conj(), linked)]
+    total = solve(grad, later[0], later[1], steps.backwards())
+    if result is None:
+        return total, None
+    before = tensors.rolled(result, steps.sign, steps.dim).conj()
+    passes = linked & (before.isfinite() | (factors != 0)) if steps.cuts else linked
+    products = total * torch.where(passes, before, 0)
+    return total, (products if factors.is_complex() else products.real).sum_to_size(factors.shape)
+
+
+class _Solved(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
-        result = _solved_if_finite(values, factors, linked, steps)
-        result = _solved(values, factors, linked, steps).detach() if result is None else result
+        result, ctx.steps = _solved_eagerly(values, factors, linked, steps), steps
         ctx.save_for_backward(factors, linked, result if ctx.needs_input_grad[1] else None)
-        ctx.steps = steps
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (factors, linked, result), steps = ctx.saved_tensors, ctx.steps
-        later = [tensors.shifted(t, -steps.sign, steps.dim, 0) for t in (factors.conj(), linked)]
-        total, grad_factors = _by_tensor(grad, later[0], later[1], steps.backwards()), None
-        if result is not None:
-            before = tensors.rolled(result, steps.sign, steps.dim).conj()
-            passes = linked & (before.isfinite() | (factors != 0)) if steps.cuts else linked
-            products = total * torch.where(passes, before, 0)
-            grad_factors = (products if factors.is_complex() else products.real).sum_to_size(
-                factors.shape
-            )
-        return total, grad_factors, None, None
+        return *_gradients(_by_tensor, grad, ctx.saved_tensors, ctx.steps), None, None
+
+
+def _by_operator(values: Tensor, factors: Tensor, linked: Tensor, steps: _Steps) -> Tensor:
+    """The distances are found as the graph runs, so it serves every length."""
+    options = steps.dim, steps.sign, int(steps.cuts)
+    return opaque.call("scan", (values, factors, linked), options)[0]
+
+
+def _run_scan(given: Tensors, dim: int, sign: int, cuts: int) -> list[Tensor]:
+    values, factors, linked = given
+    steps = _steps(dim, values.shape[dim], sign, bool(cuts))
+    return [_solved_eagerly(values, factors, linked, steps) if steps.distances else values.clone()]
+
+
+def _scan_backward(
+    given: Tensors, results: Tensors, grads: Tensors, needs: Tensors, dim: int, sign: int, cuts: int
+) -> Tensors:
+    saved = *given[1:], results[0] if needs[1] else None
+    return _gradients(_by_operator, grads[0], saved, _Steps(dim, [], sign, bool(cuts)))
+
+
+def _cumprod_backward(
+    given: Tensors, results: Tensors, grads: Tensors, _: Tensors, dim: int, sign: int
+) -> Tensors:
+    saved = given[0], torch.ones_like(given[0], dtype=torch.bool), None
+    total = _gradients(_by_operator, grads[0], saved, _Steps(dim, [], sign, False))[0]
+    return [total * tensors.shifted(results[0], sign, dim, 1).conj()]
+
+
+def _blank(given: Tensors, *_: int) -> list[Tensor]:
+    return [given[0].new_empty(given[0].shape)]
+
+
+opaque.ROUTINES["scan"] = opaque.Routine(_run_scan, _blank, _scan_backward)
+opaque.ROUTINES["cumprod"] = opaque.Routine(
+    lambda given, dim, sign: [_cumprod(given[0], dim, sign)], _blank, _cumprod_backward
+)
