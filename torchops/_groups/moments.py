@@ -122,6 +122,8 @@ def _around_mean(
     if least < _TINY**2 and units.tiny != 1 and x.is_floating_point():
         doubtful = (found.squares < _TINY**2) & (groups.count() > 1)
         doubtful &= found.center.abs() * torch.finfo(x.dtype).eps < _TINY
+        if w is not None and doubtful.any():
+            doubtful &= groups.mass(w.abs()) > 0
         if doubtful.any() and (doubtful & (_spread(groups, x) > 0)).any():  # or they are constant
             return NotImplemented
     return found
@@ -169,16 +171,17 @@ def _few_passes_can(plan: Plan) -> bool:
     return padded and counted and plan.dtype.is_floating_point and 0 not in plan.shape
 
 
-def _by_operator(groups: Groups, input: Tensor, _: None, mass: Tensor, units: Units) -> Moments:
-    given = input, None, groups.given_mask(), *groups.leaves(), None, mass
+def _by_operator(
+    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: Units
+) -> Moments:
+    given = input, weights, groups.given_mask(), *groups.leaves(), None, mass
     options = [int(math.log2(each)) for each in units]
     center, shift, squares, unit = opaque.call("moments", given, (*options, *groups.plan.dims))
     return Moments(center.detach(), shift, squares, unit.detach())
 
 
 def _eagerly(given: Tensors, tiny: int, huge: int, *dims: int) -> list[Tensor]:
-    groups, input, _ = rebuilt(given[:-1], dims)
-    found = measure(groups, input, None, given[-1], Units(2.0**tiny, 2.0**huge))
+    found = measure(*rebuilt(given[:-1], dims), given[-1], Units(2.0**tiny, 2.0**huge))
     found = found._replace(unit=found.squares.new_ones(())) if found.unit is None else found
     return [out.copy_(each) for out, each in zip(_blank(given, 0, 0, *dims), found, strict=True)]  # type: ignore[arg-type]
 
@@ -191,20 +194,38 @@ def _blank(given: Tensors, tiny: int, huge: int, *dims: int) -> list[Tensor]:
 
 
 def _graph_backward(
-    given: Tensors, results: Tensors, grads: Tensors, _: Tensors, *options: int
+    given: Tensors, results: Tensors, grads: Tensors, needs: Tensors, *options: int
 ) -> Tensors:
-    (groups, input, _weights), found = rebuilt(given[:-1], options[2:]), Moments(*results)
-    slope = 2 * grads[2] * found.unit
-    level = grads[1] * found.unit / given[-1] - slope * found.shift
-    gradient = groups.broadcast(level) + groups.broadcast(slope) * found.deviations(groups, input)
-    return (groups.fill(gradient),)
+    """For deviations ``d``, the shift is ``sum(w * d) / mass``, and the squares are
+    ``sum(w * d**2) - mass * shift**2``."""
+    input, weights, *selection, mass = given
+    groups, found = rebuilt((input, None, *selection), options[2:]).groups, Moments(*results)
+    deviations, level = (
+        found.deviations(groups, input),
+        grads[1] / mass - 2 * grads[2] * found.shift,
+    )
+    slope = groups.broadcast(level * found.unit)
+    slope = slope + groups.broadcast(2 * grads[2] * found.unit) * deviations
+    grad_input, grad_weights, grad_mass = (
+        groups.fill(slope if weights is None else slope * weights),
+        None,
+        None,
+    )
+    if needs[1]:
+        terms = deviations * (groups.broadcast(level) + groups.broadcast(grads[2]) * deviations)
+        grad_weights = groups.fill(terms).sum_to_size(weights.shape)
+    if needs[-1]:
+        grad_mass = (found.shift * (grads[2] * found.shift - grads[1] / mass)).sum_to_size(
+            mass.shape
+        )
+    return grad_input, grad_weights, *[None] * len(selection), grad_mass
 
 
 opaque.ROUTINES["moments"] = opaque.Routine(_eagerly, _blank, _graph_backward)
 
 
 def _operator_can(plan: Plan) -> bool:
-    plain = plan.weights is None and not plan.across and 0 not in (*plan.shape, *plan.reduced)
+    plain = not plan.across and 0 not in (*plan.shape, *plan.reduced)
     usual = plan.dtype.is_floating_point and plan.acc_dtype == dtypes.accumulator(plan.dtype)
     return plain and usual and runtime.may_call_operator()
 

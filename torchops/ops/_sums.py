@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, tensors
+from torchops._core import bounds, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
@@ -84,7 +84,9 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
         return groups.reduce(input, "mean", None, rounded), None, None
     mass = groups.mass(weights)
     valid = mass != 0
-    return groups.only(valid).reduce(input, "sum", weights) / or_one(mass, valid), valid, None
+    if runtime.may_need_grad(input) or runtime.may_need_grad(weights):
+        groups = groups.only(valid)
+    return groups.reduce(input, "sum", weights) / or_one(mass, valid), valid, None
 
 
 @public(sharding.POOL)

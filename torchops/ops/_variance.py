@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments
+from torchops._core import arguments, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
@@ -90,7 +90,8 @@ def _spread(
     rooted: bool, correction: float, groups: Groups, input: Tensor, weights: Tensor | None
 ) -> Answer:
     valid, mass, divisor = divisors(groups, weights, correction)
-    groups = groups if valid is None else groups.only(valid)
+    differentiable = [runtime.may_need_grad(t) for t in (input, weights) if t is not None]
+    groups = groups.only(valid) if valid is not None and any(differentiable) else groups
     found = measure(groups, input, weights, mass, ROOT_UNITS if rooted else SQUARE_UNITS)
     values = root(found.squares / divisor) if rooted else found.squares / divisor
     if found.unit is not None:
