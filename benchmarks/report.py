@@ -53,6 +53,10 @@ def ours(row: Row, key: str = "ms") -> float:
     return row["contenders"]["torchops"][key]
 
 
+def milliseconds(row: Row) -> str:
+    return f"{float(f'{ours(row):.3g}'):g}"
+
+
 def memory(row: Row) -> list[str]:
     """Our peak, and the usual idiom's."""
     return [
@@ -90,7 +94,7 @@ def main_tables(rows: list[Row]) -> str:
         return [
             row["workload"],
             f"`{BY_NAME[row['workload']].shape}`",
-            f"{ours(row):.3g}",
+            milliseconds(row),
             times(speedup(row, "usual")),
             *[times(each and speedup(each)) for each in (row, both, half, twin(rows, row))],
             " / ".join(times(speedup(each, "")) for each in compiled if each),
@@ -130,7 +134,7 @@ def rival_table(rows: list[Row]) -> str:
                 else ""
                 for name in RIVALS
             ]
-            lines.append([label(row), f"{ours(row):.3g}", memory(row)[0], *cells])
+            lines.append([label(row), milliseconds(row), memory(row)[0], *cells])
     return table(["Workload", "ms", "MiB", *RIVALS], lines)
 
 

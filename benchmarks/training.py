@@ -158,7 +158,7 @@ def standardize(shape: Shape, like: Tensor) -> Problem:
 
 
 def shift(shape: Shape, like: Tensor) -> Problem:
-    """Unlike ours, the idiom is wrong for a mask with holes."""
+    """Unlike ours, the idiom is wrong for a mask with gaps."""
 
     def roll(x: Tensor, mask: Tensor) -> Tensor:
         keep = mask & mask.roll(-1, 1)
