@@ -133,7 +133,8 @@ def traffic_of(function, *tensors):
     with Traffic() as traffic:
         results = [each for each in listed(function(*tensors)) if each.requires_grad]
         forward = traffic.count
-        torch.autograd.backward(results, [each.detach() for each in results])
+        wanted = [t for t in tensors if t.requires_grad]
+        torch.autograd.grad(results, wanted, [each.detach() for each in results])
     return forward, traffic.bytes
 
 
@@ -313,6 +314,7 @@ def check_errors(mesh, rank):
             "sparse_grad",
             lambda: torchops.global_sum_pool(x, indices=[[0]], sparse_grad=True),
         ),
+        (TypeError, "positional", lambda: torchops.masked_softmax(x, None, 1)),
         (TypeError, "group", lambda: torchops.masked_standardize(x, dim=1, group=dist.group.WORLD)),
     ]:
         with Traffic() as traffic, pytest.raises(error, match=says):

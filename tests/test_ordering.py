@@ -44,7 +44,9 @@ def test_sort_with_ties_infinities_and_nan(descending):
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_quantiles_and_their_gradients(interpolation, dtype):
-    x, q = Inputs(dtype=dtype).data(6, 40), torch.tensor([0, 0.1, 0.25, 0.5, 0.77, 1], dtype=dtype)
+    # PyTorch's releases round a float32 rank in different ways, so there the ranks are exact.
+    shares = [0.1, 0.77] if dtype == torch.float64 else [3 / 32, 49 / 64]
+    x, q = Inputs(dtype=dtype).data(6, 40), torch.tensor([0, 0.25, 0.5, 1, *shares], dtype=dtype)
     for options, groups in groupings(Inputs()):
 
         def ours(x, options=options):

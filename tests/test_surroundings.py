@@ -162,6 +162,8 @@ def test_symbolic_trace_of_modules():
 
 
 def jit_trace(function, tensors):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     with warnings.catch_warnings():
         # The tracer warns about every comparison of sizes, such as those in our checks.
         warnings.simplefilter("ignore")

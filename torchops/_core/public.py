@@ -27,7 +27,7 @@ def public(
         in_place = function.__name__.endswith("_")
         parameters = inspect.signature(function).parameters
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        names = tuple(parameters)
+        names = tuple(name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given, compiling = (*args, *kwargs.values()), runtime.is_compiling()
@@ -36,8 +36,8 @@ def public(
                 special = _first_special(given)
             if isinstance(special, torch.fx.Proxy):
                 return special.tracer.create_proxy("call_function", wrapper, args, kwargs)
-            if special is not None:
-                named = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+            if special is not None and len(args) <= len(names):
+                named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
                 return sharded.call(function, rule, named, special.device_mesh)
             result = function(*args, **kwargs)
             if compiling or torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:

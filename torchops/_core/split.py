@@ -29,8 +29,6 @@ class Split:
     def __init__(
         self, op: str, mesh: Any, labelled: Sequence[tuple[Any, Labels]], leaders: int
     ) -> None:
-        from torch.distributed.tensor import Shard
-
         self.mesh = mesh
         self.sizes: dict[Hashable, int] = {}
         for tensor, labels in labelled:
@@ -44,7 +42,8 @@ class Split:
         self.labels: list[Hashable] = [None] * mesh.ndim
         for tensor, labels in labelled[:leaders]:
             for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
-                if self.labels[axis] is None and type(placement) is Shard:
+                # No subclass, and by name, since Dynamo cannot compare these classes in torch 2.12.
+                if self.labels[axis] is None and type(placement).__name__ == "Shard":
                     self.labels[axis] = self._own(tensor, labels)[placement.dim]
 
     def _own(self, tensor: Tensor, labels: Labels) -> Labels:
@@ -104,14 +103,17 @@ class Split:
             target.copy_(source.full_tensor())
             return
         placements = [Replicate() if each.is_partial() else each for each in target.placements]
-        source = source.redistribute(self.mesh, placements)
+        if list(source.placements) != placements:
+            source = source.redistribute(self.mesh, placements)
         if runtime.records_grad(source) or runtime.records_grad(target) or runtime.is_compiling():
             target.copy_(source)
-            return
-        # DTensor would divide a partial sum among the ranks, which rounds.
+            if runtime.is_compiling() or placements == list(target.placements):
+                return
+        # DTensor divides a partial sum among the ranks, which rounds. Torch 2.9 loses the write.
         sums = [getattr(each, "reduce_op", "") == "sum" for each in target.placements]
         spare = any([adds and self.mesh.get_local_rank(axis) for axis, adds in enumerate(sums)])
-        target.to_local().zero_() if spare else target.to_local().copy_(source.to_local())
+        with torch.no_grad():
+            target.to_local().zero_() if spare else target.to_local().copy_(source.to_local())
         torch.autograd.graph.increment_version(target)
 
     def splits(self, *labels: Hashable) -> bool:
