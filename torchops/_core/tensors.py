@@ -152,7 +152,7 @@ def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
 def stable_argsort(keys: Tensor, dim: int, descending: bool) -> Tensor:
     """NaN is the largest."""
     if keys.is_floating_point():  # CUDA sorts a NaN by its sign bit
-        keys = keys if keys.is_cpu else keys.nan_to_num(torch.nan, torch.inf, -torch.inf)
+        keys = keys if keys.is_cpu else keys.masked_fill(keys != keys, torch.nan)
     keys = keys.int() if keys.dtype == torch.bool else keys
     if not runtime.is_exporting():
         return keys.sort(dim=dim, descending=descending, stable=True).indices

@@ -234,7 +234,8 @@ def _gradient(block: Rows, scores: Tensor, buffers: _Buffers) -> None:
     else:
         log_p = torch.log_softmax(scores, -1, out=buffers.like(scores, 1))
         values = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
-        picked = log_p.gather(-1, block.labels).nan_to_num(torch.nan, 0, 0)
+        picked = log_p.gather(-1, block.labels)
+        picked = picked.masked_fill(picked == -torch.inf, 0)
         log_p.clamp_min_(dtypes.EXP_UNDERFLOW)
     if block.grad_entropy is not None and block.entropy is not None and log_p is not None:
         level = torch.addcmul(level, block.entropy, block.grad_entropy, value=-1)

@@ -44,7 +44,7 @@ def _around_cut(
     """
     size = scores.shape[dim]
     if cut.is_floating_point():  # then the NaNs beat it
-        cut = cut.nan_to_num(torch.inf, torch.inf, -torch.inf)
+        cut = torch.fmin(cut, cut.new_full((), torch.inf))
     ranks = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
     high, low = ranks.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
     ties = scores == cut if mask is None else (scores == cut) & mask

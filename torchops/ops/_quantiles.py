@@ -121,7 +121,7 @@ def _quantiles(
     last = (counts - 1).clamp_min(0)
     ranks = q.view(*[1] * (dim + 1), q.shape[0], *[1] * (input.ndim - dim - 1)) * last
     if input.is_floating_point():  # a NaN comes last
-        ranks = torch.where(at(last).detach().isnan(), last, ranks)
+        ranks = torch.where(at(last).detach().isnan(), last.to(acc_dtype), ranks)
     low, high = (each.detach().long().minimum(last) for each in (ranks.floor(), ranks.ceil()))
     if how in ("linear", "midpoint"):
         below, above = tensors.to(at(low), acc_dtype), tensors.to(at(high), acc_dtype)
