@@ -229,18 +229,21 @@ def _gradient(block: Rows, scores: Tensor, buffers: _Buffers) -> None:
     assert grad is not None and out is not None
     level = -grad.sum(-1, True)
     level = level if block.grad_log_total is None else level + block.grad_log_total
-    if block.grad_entropy is block.grad_temperature is None:
-        values = torch.softmax(scores, -1, out=buffers.like(scores, 1))
-    else:
+    if block.grad_temperature is not None:
         log_p = torch.log_softmax(scores, -1, out=buffers.like(scores, 1))
-        values = torch.softmax(log_p, -1, out=buffers.like(scores, 0))
         picked = log_p.gather(-1, block.labels)
         picked = picked.masked_fill(picked == -torch.inf, 0)
         log_p.clamp_min_(dtypes.EXP_UNDERFLOW)
-    if block.grad_entropy is not None and block.entropy is not None and log_p is not None:
-        level = torch.addcmul(level, block.entropy, block.grad_entropy, value=-1)
-        spare = log_p if block.grad_temperature is None else buffers.like(scores, 2)
-        level = torch.addcmul(level, log_p, block.grad_entropy, value=-1, out=spare)
+    unused = 1 if log_p is None else 0 if block.grad_entropy is None else 2
+    values = torch.softmax(scores, -1, out=buffers.like(scores, unused))
+    if block.grad_entropy is not None and block.entropy is not None and block.peak is not None:
+        # Without a second exponential: log_p is the distance from the peak, plus the peak's log_p.
+        below, top = scores, values.amax(-1, True).log()
+        if block.temperature is None:
+            below = torch.sub(scores, block.peak, out=buffers.like(scores, 0))
+        level = torch.addcmul(level, block.entropy + top, block.grad_entropy, value=-1)
+        below.clamp_min_(dtypes.EXP_UNDERFLOW)
+        level = torch.addcmul(level, below, block.grad_entropy, value=-1, out=below)
     values.mul_(level)
     if block.grad_temperature is not None and block.temperature is not None and log_p is not None:
         moment = log_p.mul_(values).sum(-1, True) + (grad * picked).sum(-1, True)
