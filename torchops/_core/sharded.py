@@ -109,11 +109,13 @@ def call(function: Function, rule: Rule, given: Arguments, mesh: Any) -> Any:
     split = Split(op, mesh, every, 1 if in_place else len(every))
     own = {name: _mapped(split.local, given[name], labels.get(name, ())) for name in names}
 
-    partial = [p.is_partial() for n in written if is_sharded(given[n]) for p in given[n].placements]
-    if compiling and runtime.LOSES_COPIES_INTO_PARTIAL and any(partial):
-        raise ValueError(
-            f"{op}: torch 2.9 loses a compiled write into a Partial DTensor. Redistribute it first."
-        )
+    if compiling and runtime.LOSES_COPIES_INTO_PARTIAL:
+        held = [p for n in written if is_sharded(given[n]) for p in given[n].placements]
+        if any([each.is_partial() for each in held]):
+            raise ValueError(
+                f"{op}: torch 2.9 loses a compiled write into a Partial DTensor. "
+                "Redistribute it first."
+            )
     tracked = in_place and any([runtime.records_grad(tensor) for tensor, _ in every])
     copied = [
         n for n in written if compiling or tracked or not split.is_in_place(given[n], labels[n])

@@ -200,17 +200,12 @@ def _graph_backward(
     ``sum(w * d**2) - mass * shift**2``."""
     input, weights, *selection, mass = given
     groups, found = rebuilt((input, None, *selection), options[2:]).groups, Moments(*results)
-    deviations, level = (
-        found.deviations(groups, input),
-        grads[1] / mass - 2 * grads[2] * found.shift,
-    )
+    deviations = found.deviations(groups, input)
+    level = grads[1] / mass - 2 * grads[2] * found.shift
     slope = groups.broadcast(level * found.unit)
     slope = slope + groups.broadcast(2 * grads[2] * found.unit) * deviations
-    grad_input, grad_weights, grad_mass = (
-        groups.fill(slope if weights is None else slope * weights),
-        None,
-        None,
-    )
+    grad_input = groups.fill(slope if weights is None else slope * weights)
+    grad_weights = grad_mass = None
     if needs[1]:
         terms = deviations * (groups.broadcast(level) + groups.broadcast(grads[2]) * deviations)
         grad_weights = groups.fill(terms).sum_to_size(weights.shape)

@@ -72,10 +72,8 @@ def scan(groups: Groups, values: Tensor, recurrence: Recurrence) -> Tensor:
     order = Order.of(groups)
     values, linked = order.arranged(values), order.linked(sign)
     if not isinstance(factors, Tensor):
-        steps, bounded = (
-            _steps(dim, _longest(groups), sign, cuts),
-            linked if plan.segmented else None,
-        )
+        steps = _steps(dim, _longest(groups), sign, cuts)
+        bounded = linked if plan.segmented else None
         return order.restored(_by_number(groups, values, factors, bounded, steps))
     if linked is None:
         every = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
