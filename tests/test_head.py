@@ -131,3 +131,22 @@ def test_a_learned_temperature_beside_logits_of_minus_infinity(route):
         assert_close(
             with_gradients(score(logits), scale), with_gradients(score(logits[:, :2]), scale)
         )
+
+
+@routes
+@pytest.mark.parametrize("mask", [None, [[1, 0], [1, 1]]], ids=["whole", "masked"])
+@pytest.mark.parametrize("labels", [LABELS, LABELS[..., None]], ids=["one", "several"])
+def test_no_result_is_a_view(route, mask, labels):
+    """FSDP2 warns of a module that returns a view, since editing one drops its backward hooks."""
+    hidden, weight = leaves([H, W])
+    options = {"return_entropy": True}
+    with on_route(route):
+        results = [
+            gathering_log_softmax(hidden, labels, mask),
+            *gathering_log_softmax(hidden, labels, mask, **options),
+            linear_gathering_log_softmax(hidden, weight, labels, mask),
+            *linear_gathering_log_softmax(hidden, weight, labels, mask, **options),
+        ]
+    assert not any(result._is_view() for result in results)
+    total = sum(result.mul_(2).sum() for result in results)
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(total, [hidden, weight]))

@@ -174,12 +174,18 @@ def _score(call: _Call, wanted: Wanted, dtype: torch.dtype) -> Tensor | tuple[Te
         found = scoring.score(given, wanted)
     else:
         found = vocabulary.score(given, wanted, call.across)
-    log_probs = found.log_probs if live is None else torch.where(live, found.log_probs, 0)
-    log_probs = tensors.to(log_probs, dtype).reshape(call.shape)
+    log_probs = _as_result(found.log_probs, live, dtype, len(call.shape) < given.labels.ndim)
     if found.entropy is None:
         return log_probs
-    entropy = found.entropy.clone() if rows is None else torch.where(rows, found.entropy, 0)
-    return log_probs, tensors.to(entropy, dtype).squeeze(-1)
+    return log_probs, _as_result(found.entropy, rows, dtype, True)
+
+
+def _as_result(values: Tensor, keep: Tensor | None, dtype: torch.dtype, squeeze: bool) -> Tensor:
+    """Return a new tensor and never a view, which would lose FSDP2's hooks when it is edited."""
+    values = values.squeeze(-1) if squeeze else values
+    if keep is None:
+        return values.to(dtype, copy=True)
+    return tensors.to(torch.where(keep.squeeze(-1) if squeeze else keep, values, 0), dtype)
 
 
 def _positive(
