@@ -150,3 +150,23 @@ def test_no_result_is_a_view(route, mask, labels):
     assert not any(result._is_view() for result in results)
     total = sum(result.mul_(2).sum() for result in results)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(total, [hidden, weight]))
+
+
+@pytest.mark.parametrize("option", ["temperature", "softcap"])
+def test_a_float_that_changes_on_each_compiled_call_is_no_constant(option):
+    (hidden, weight, bias), labels, _ = head(rows=5)
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+        return graphs[-1]
+
+    def score(value):
+        return linear_gathering_log_softmax(hidden, weight, labels, bias=bias, **{option: value})
+
+    torch.compiler.reset()
+    compiled = torch.compile(score, backend=counting, fullgraph=True)
+    for value in [step / 8 for step in range(1, 13)]:
+        options = {"scale" if option == "temperature" else option: value}
+        assert_close(compiled(value), whole(hidden, weight, bias, labels, **options)[0])
+    assert len(graphs) <= 3

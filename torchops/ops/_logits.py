@@ -194,9 +194,13 @@ def _positive(
     number, info = arguments.real(op, name, value), torch.finfo(dtype)
     if not 0 < number < torch.inf:
         raise ValueError(f"{op}: {name} is {number}, but must be positive and finite. {fix}")
-    return like.new_full(
-        [1] * like.ndim, min(max(number, info.tiny * info.eps), info.max), dtype=dtype
-    )
+    if number < info.tiny * info.eps:
+        number = info.tiny * info.eps
+    elif number > info.max:
+        number = info.max
+    if runtime.is_compiled():  # a float stays an input of the graph only in arithmetic
+        return like.new_ones([1] * like.ndim, dtype=dtype) * number
+    return like.new_full([1] * like.ndim, number, dtype=dtype)
 
 
 def _temperature(
