@@ -90,3 +90,15 @@ def test_the_entropy_alone_has_a_gradient(target):
     entropy = torchops.gathering_log_softmax(logits, [0, 1, 2], return_entropy=True)[1]
     expected = torch.distributions.Categorical(logits=logits).entropy()
     assert_close(*[torch.autograd.grad(each.sum(), logits) for each in (entropy, expected)])
+
+
+def test_a_compiled_row_has_the_same_bits_in_any_batch():
+    inputs = Inputs(dtype=torch.float32)
+    logits, labels = inputs.data(8, 50_257) * 4, inputs.index(0, 50_257, 8)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        torchops.gathering_log_softmax, backend="aot_eager", fullgraph=True, dynamic=False
+    )
+    alone = torch.cat([compiled(logits[row, None], labels[row, None]) for row in range(8)])
+    assert torch.equal(alone, compiled(logits, labels))
+    assert torch.equal(alone, logits.log_softmax(1)[torch.arange(8), labels])

@@ -6,16 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import kernels, opaque, runtime, shapes
+from torchops._core import kernels, opaque, runtime
 from torchops._core.derivatives import by_autograd
 from torchops._core.kernels import Kernel, Table
 from torchops._core.opaque import Tensors
 from torchops._reduce import head, labels
 from torchops._reduce.head import Head
 from torchops._reduce.labels import Rows, Wanted
-
-# Under torch.compile, fewer logits are scored faster than an operator of ours is called.
-_MIN_OPERATOR_NUMEL = 2**18
 
 
 class Given(NamedTuple):
@@ -172,9 +169,8 @@ opaque.ROUTINES["score backward"] = opaque.Routine(_gradients, _blank_gradients)
 
 
 def _operator_pays(plan: kernels.Plan) -> bool:
-    """Inductor builds all of a head's logits, and on the CPU needs float64 to add accurately."""
-    small = runtime.is_surely(shapes.product(plan.shape) < _MIN_OPERATOR_NUMEL)
-    return plan.kind == "head" or (plan.device.type == "cpu" and not small)
+    """Inductor builds all of a head's logits, and on the CPU its bits depend on the batch."""
+    return plan.kind == "head" or plan.device.type == "cpu"
 
 
 TABLE: Table[kernels.Plan] = Table(
