@@ -170,3 +170,11 @@ def test_a_float_that_changes_on_each_compiled_call_is_no_constant(option):
         options = {"scale" if option == "temperature" else option: value}
         assert_close(compiled(value), whole(hidden, weight, bias, labels, **options)[0])
     assert len(graphs) <= 3
+
+
+@routes
+def test_a_masked_row_has_no_gradient_beside_an_infinite_weight(route):
+    hidden, weight = leaves([torch.ones(2, 2), torch.tensor([[1.0, 0], [-torch.inf, 0]])])
+    with on_route(route):
+        linear_gathering_log_softmax(hidden, weight, [0, 0], [1, 0]).sum().backward()
+    assert hidden.grad[1].tolist() == [0, 0]

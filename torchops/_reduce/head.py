@@ -56,3 +56,5 @@ def backward(rows: Rows, head: Head, grad_weight: Tensor | None, grad_bias: Tens
             if grad_bias is not None:  # as a product, since a sum would first widen the block
                 grad_bias.add_(flat.T @ flat.new_ones(len(flat)))
         del logits, slopes, flat  # before the next block's are made
+    if rows.grad_input is not None and rows.live is not None and not labels.skips_rows(rows):
+        rows.grad_input.masked_fill_(~rows.live, 0)  # 0 times an infinite weight is NaN
