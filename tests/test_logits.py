@@ -102,3 +102,16 @@ def test_a_compiled_row_has_the_same_bits_in_any_batch():
     alone = torch.cat([compiled(logits[row, None], labels[row, None]) for row in range(8)])
     assert torch.equal(alone, compiled(logits, labels))
     assert torch.equal(alone, logits.log_softmax(1)[torch.arange(8), labels])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("labels", [[1] * 5, [[1, 1]] * 5], ids=["one", "several"])
+def test_a_label_of_minus_infinity_hides_no_nan(dtype, labels, target):
+    inf, nan, least = math.inf, math.nan, torch.finfo(dtype).min
+    rows = [[nan, -inf, 0], [inf, -inf, 0], [-inf] * 3, [0, -inf, 0], [least, -inf, least]]
+    logits = torch.tensor(rows, dtype=dtype, requires_grad=True)
+    log_probs = torchops.gathering_log_softmax(logits, labels).view(5, -1)[:, 0]
+    assert_close(log_probs, torch.tensor([nan, nan, -inf, -inf, -inf]), equal_nan=True)
+    (grad,) = torch.autograd.grad(log_probs, logits, torch.ones(5))
+    assert grad[:2].isnan().any(1).all()
+    assert grad[2:].tolist() == [[0, 0, 0], [-0.5, 1, -0.5], [-0.5, 1, -0.5]]

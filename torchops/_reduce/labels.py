@@ -168,8 +168,16 @@ def forward(rows: Rows) -> None:
     assert rows.log_probs is not None and rows.peak is not None
     buffers = _Buffers(rows.input, rows.peak.dtype)
     peaks = not (rows.temperature is rows.entropy is rows.log_total is None)
+    # log_softmax gives NaN for a row of nothing but -inf, as it does for a row that holds NaN.
+    unsure = not peaks and rows.softcap is None
+    lifts = unsure and rows.input.dtype != rows.peak.dtype and runtime.route(rows.input) != "cpu"
+    if lifts:  # in the wider copy, a label's -inf becomes finite and far below every logit
+        picked = rows.input.gather(-1, rows.labels)
+        rows.log_probs.copy_(picked).clamp_min_(torch.finfo(rows.peak.dtype).min)
     for block in in_blocks(rows, buffers.rows, RESULTS):
         scores = buffers.scores(block, peaks)
+        if lifts and block.log_probs is not None:
+            scores.scatter_(-1, block.labels, block.log_probs)
         log_p = torch.log_softmax(scores, -1, out=buffers.like(scores, 1))
         torch.gather(log_p, -1, block.labels, out=block.log_probs)
         if block.log_total is not None:
@@ -180,10 +188,13 @@ def forward(rows: Rows) -> None:
             total = p.sum(-1, True)
             weighted = p.mul_(log_p.clamp_min_(dtypes.EXP_UNDERFLOW)).sum(-1, True)
             torch.addcdiv(total.log(), weighted, total, value=-1, out=block.entropy)
-    if not peaks and rows.softcap is None:
-        # To spare that pass, a NaN is taken for a row of -inf if all its labels' logits are -inf.
-        never = rows.input.gather(-1, rows.labels) == -torch.inf
-        rows.peak.masked_fill_((never & rows.log_probs.isnan()).all(-1, True), -torch.inf)
+    if lifts:
+        lifted = picked == -torch.inf
+        likely = rows.log_probs > dtypes.EXP_UNDERFLOW
+        rows.peak.masked_fill_((lifted & likely).any(-1, True), -torch.inf)
+        rows.log_probs.masked_fill_(lifted & ~rows.log_probs.isnan(), -torch.inf)
+    elif unsure and (runtime.route(rows.input) != "cpu" or tensors.may_hold_nan(rows.log_probs)):
+        rows.peak.copy_(rows.input.amax(-1, True))
     dead = rows.peak == -torch.inf
     rows.log_probs.masked_fill_(dead, -torch.inf)
     if rows.entropy is not None:
