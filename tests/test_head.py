@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.helpers import leaves, on_route, peak, with_gradients
 from tests.table import Inputs
@@ -178,3 +179,29 @@ def test_a_masked_row_has_no_gradient_beside_an_infinite_weight(route):
     with on_route(route):
         linear_gathering_log_softmax(hidden, weight, [0, 0], [1, 0]).sum().backward()
     assert hidden.grad[1].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_selective_checkpointing_of_matrix_products_keeps_no_logits(biased):
+    (hidden, weight, bias), labels, _ = head(2048, 8, 1000, torch.float32)
+    bias = bias if biased else None
+
+    def contexts():
+        products = torch.ops.aten.mm, torch.ops.aten.addmm
+        return create_selective_checkpoint_contexts(
+            lambda context, op, *args, **kwargs: op.overloadpacket in products
+        )
+
+    def score(hidden, weight):
+        return linear_gathering_log_softmax(hidden, weight, labels, bias=bias)
+
+    def checkpointed(*tensors):
+        return checkpoint(score, *tensors, use_reentrant=False, context_fn=contexts)
+
+    assert peak(lambda: checkpointed(*leaves([hidden, weight]))) < 2048 * 1000 * 4 / 2
+    assert_close(
+        with_gradients(checkpointed, [hidden, weight]),
+        with_gradients(lambda *t: whole(*t, bias, labels)[0], [hidden, weight]),
+        rtol=1e-4,
+        atol=1e-3,
+    )

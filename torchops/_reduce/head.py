@@ -29,23 +29,35 @@ class Head(NamedTuple):
             return linear(hidden, self.weight, self.bias), hidden
 
 
+def _block_logits(block: Rows, head: Head) -> tuple[Tensor, Tensor]:
+    """``Head.logits`` by an in-place product, which selective checkpointing does not save."""
+    hidden = block.input if block.live is None else torch.where(block.live, block.input, 0)
+    hidden = tensors.to(hidden, head.weight.dtype).reshape(
+        hidden.shape[:-1].numel(), hidden.shape[-1]
+    )
+    logits = hidden.new_empty(len(hidden), len(head.weight))
+    if head.bias is not None:
+        logits.copy_(head.bias)
+    logits.addmm_(hidden, head.weight.T, beta=0 if head.bias is None else 1)
+    return logits.view(*block.input.shape[:-1], len(head.weight)), hidden
+
+
 def _most_rows(rows: Rows) -> int:
     return _CPU_ROWS if rows.input.is_cpu else _ACCELERATOR_ROWS
 
 
 def forward(rows: Rows, head: Head) -> None:
     for block in labels.in_blocks(rows, _most_rows(rows), labels.RESULTS):
-        labels.forward(block._replace(input=head.logits(block)[0]))
+        labels.forward(block._replace(input=_block_logits(block, head)[0]))
 
 
 def backward(rows: Rows, head: Head, grad_weight: Tensor | None, grad_bias: Tensor | None) -> None:
     """It adds to the head's gradients, which may be wider than the head."""
     for block in labels.in_blocks(rows, _most_rows(rows), labels.GRADIENTS):
-        logits, hidden = head.logits(block)
-        # Selective checkpointing may have saved an operator's result, so that must not change.
-        slopes = logits if runtime.may_overwrite(logits) else torch.empty_like(logits)
+        logits, hidden = _block_logits(block, head)
+        slopes = logits
         labels.backward(block._replace(input=logits, grad_input=slopes))
-        flat, hidden = slopes.view(-1, slopes.shape[-1]), hidden.reshape(-1, hidden.shape[-1])
+        flat = slopes.view(-1, slopes.shape[-1])
         with runtime.without_autocast(hidden):
             if block.grad_input is not None:
                 block.grad_input.copy_(slopes @ head.weight)
