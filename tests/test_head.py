@@ -106,7 +106,11 @@ H, W, LABELS = torch.ones(2, 2, 3), torch.ones(5, 3), torch.zeros(2, 2, dtype=to
         (ValueError, r"weight has shape \(5, 4\).*needs \(V, H\)", {"weight": torch.ones(5, 4)}),
         (ValueError, r"transposed: pass weight\.T", {"weight": W.T}),
         (TypeError, "weight is torch.float64, but hidden", {"weight": W.double()}),
-        (TypeError, "weight must be a tensor, but is Linear", {"weight": torch.nn.Linear(3, 5)}),
+        (
+            TypeError,
+            r"weight must be a tensor, but is Linear.*head\.weight",
+            {"weight": torch.nn.Linear(3, 5)},
+        ),
         (ValueError, r"bias has shape \(3,\).*\(5,\)", {"bias": torch.ones(3)}),
         (IndexError, r"labels\[0, 0\] is -100.*ignore_index=-100", {"labels": LABELS - 100}),
         (ValueError, "softcap is 0, but must be positive", {"softcap": 0}),

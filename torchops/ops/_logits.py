@@ -122,6 +122,11 @@ def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
     named = {"hidden": hidden, "weight": weight, **({} if bias is None else {"bias": bias})}
     lowered = runtime.is_autocasting(hidden) and hidden.dtype != torch.float64
     for name, each in named.items():
+        if isinstance(each, torch.nn.Module) and name != "hidden":
+            raise TypeError(
+                f"{op}: {name} must be a tensor, but is {type(each).__name__}. Pass the module's "
+                "parameters: head.weight, and bias=head.bias if it has one."
+            )
         arguments.check_dense(op, name, each)
         dtypes.of_scores(op, each, None, name)
         arguments.check_same_device(op, name, each, "hidden", hidden.device)
