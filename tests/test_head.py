@@ -209,3 +209,18 @@ def test_selective_checkpointing_of_matrix_products_keeps_no_logits(biased):
         rtol=1e-4,
         atol=1e-3,
     )
+
+
+@routes
+def test_a_learned_temperature_beside_an_unused_label_of_minus_infinity(route):
+    logits = torch.tensor([[1.0, 2.0, -torch.inf]], dtype=torch.float64)
+    scale = [torch.tensor(0.7, dtype=torch.float64)]
+
+    def ours(temperature):
+        return gathering_log_softmax(logits, [[0, 2]], temperature=temperature)[:, 0]
+
+    def theirs(temperature):
+        return (logits[:, :2] / temperature).log_softmax(1)[:, 0]
+
+    with on_route(route):
+        assert_close(with_gradients(ours, scale), with_gradients(theirs, scale))
