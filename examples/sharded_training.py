@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
 
 import torchops
@@ -50,7 +50,8 @@ def main():
         batch = torch.randint(VOCABULARY, (rows, LENGTH)), mask, torch.randn(PROMPTS, GROUP)
         rewards = torch.randn(rows, LENGTH)
 
-    found = grpo_step(hidden, distribute_tensor(weight, mesh, [Shard(0)]), *batch)
+    replicated = distribute_tensor(hidden, mesh, [Replicate()])
+    found = grpo_step(replicated, distribute_tensor(weight, mesh, [Shard(0)]), *batch)
     assert_close([whole(each) for each in found], list(grpo_step(hidden, weight, *batch)))
     returns = whitened_returns(*[distribute_tensor(t, mesh, [Shard(1)]) for t in (rewards, mask)])
     assert_close(whole(returns), whitened_returns(rewards, mask))

@@ -64,11 +64,41 @@ def test_an_empty_shard_neither_hangs_nor_drifts(tmp_path):
     on_ranks(2, tmp_path, train_with_an_empty_shard)
 
 
+def foreign_rows(case):
+    """The places of the tensors that may not be plain beside a DTensor: they bring rows."""
+    count = len(case.make(Inputs()))
+    if case.op == "stack_padded":
+        return set(range(count))
+    if case.op.startswith("copy_"):  # an index or an offset
+        return {0} | {count - 1 - ("count" in case.name)} if case.checks else {0}
+    shared_table = any(word in case.name for word in ("gathered", "paged", "one row for all"))
+    return {0, count - 1} if shared_table or case.op == "gathering" else {0}
+
+
+def beside_a_dtensor(case, mesh, first, *others):
+    """The case's arguments, plain wherever they may be."""
+    places = foreign_rows(case)
+    return first, *[spread(t, mesh, None) if n in places else t for n, t in enumerate(others, 1)]
+
+
 def check_case(case, tensors, mesh, placements, expected):
     def placed():
         pairs = zip(tensors, placements, strict=True)
         return [t.clone() if dims == PLAIN else spread(t, mesh, *dims) for t, dims in pairs]
 
+    places = foreign_rows(case)
+    if "position ids" in case.name and placements[1] != PLAIN:  # the constructor's first argument
+        places.add(2)
+    if "spans" in case.name and placements[2] != PLAIN:
+        places.add(1)
+    if any(placements[n] == PLAIN for n in places):
+        with pytest.raises(TypeError, match=r"Under FSDP, .*DTensor\.from_local"):
+            case(*placed())
+        replicated = (None,) * mesh.ndim
+        placements = [
+            replicated if n in places and dims == PLAIN else dims
+            for n, dims in enumerate(placements)
+        ]
     assert_close(whole(with_gradients(lambda *ts: whole(listed(case(*ts))), placed())), expected)
     given = placed()
     before = getattr(given[0], "placements", None)
@@ -178,7 +208,7 @@ def count_bytes(rank):
                 first, *others = case.make(Inputs(**each))
                 x = spread(first, mesh, dim).requires_grad_()
                 size = sum(t.nbytes for t in listed(case(first, *others)))
-                found.append((traffic_of(case, x, *others)[1], size))
+                found.append((traffic_of(case, *beside_a_dtensor(case, mesh, x, *others))[1], size))
             # A result that is itself added up across the ranks may grow, and so may the segments.
             allowed = (
                 found[-1][1] / found[0][1] if "gather" in case.name or "ids" in case.name else 1
@@ -205,9 +235,14 @@ def check_rows_and_vocabulary(mesh):
     logits = hidden @ weight.T
     logits[0, 0, :3000], logits[0, 1], logits[1] = -torch.inf, -torch.inf, torch.nan
     mask = torch.arange(4)[:, None].expand(4, 6) != 1
+
+    def head(weight):
+        states = spread(hidden, mesh, None) if hasattr(weight, "placements") else hidden
+        return torchops.linear_gathering_log_softmax(states, weight, labels, **options)
+
     calls = [
         (lambda x: torchops.gathering_log_softmax(x, labels, mask, **options), logits, 2),
-        (lambda w: torchops.linear_gathering_log_softmax(hidden, w, labels, **options), weight, 0),
+        (head, weight, 0),
     ]
     for function, x, dim in calls:
         shards = spread(x, mesh, dim).requires_grad_()
@@ -321,7 +356,8 @@ def check_errors(mesh, rank):
             call()
         assert traffic.count == 0
     with pytest.raises(IndexError, match="is 4, but input has 4 rows"):
-        torchops.global_sum_pool(spread(torch.ones(4, 6), mesh, 0), indices=torch.tensor([[0, 4]]))
+        ids = spread(torch.tensor([[0, 4]]), mesh, None)
+        torchops.global_sum_pool(spread(torch.ones(4, 6), mesh, 0), indices=ids)
     bad = torch.ones(4, 6, dtype=torch.int64)
     bad[0, 5] = -7  # on the second rank
     for call in (

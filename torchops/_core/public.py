@@ -28,6 +28,7 @@ def public(
         parameters = inspect.signature(function).parameters
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         names = tuple(name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
+        first = "values" if "values" in names else names[0]
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given, compiling = (*args, *kwargs.values()), runtime.is_compiling()
@@ -38,7 +39,7 @@ def public(
                 return special.tracer.create_proxy("call_function", wrapper, args, kwargs)
             if special is not None and len(args) <= len(names):
                 named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
-                return sharded.call(function, rule, named, special.device_mesh)
+                return sharded.call(function, rule, named, first, special.device_mesh)
             result = function(*args, **kwargs)
             if compiling or torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
                 return result

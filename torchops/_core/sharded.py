@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import runtime
+from torchops._core.plain_rows import refuse_plain_input
 from torchops._core.split import Labels, Split, is_sharded
 
 Arguments: TypeAlias = dict[str, Any]
@@ -94,8 +95,11 @@ def _rehearse(function: Function, given: Arguments, device: str) -> None:
     _REHEARSED.add(key)
 
 
-def call(function: Function, rule: Rule, given: Arguments, mesh: Any) -> Any:
+def call(function: Function, rule: Rule, given: Arguments, first: str, mesh: Any) -> Any:
+    """``first`` names the argument that holds the batch."""
     op, compiling = function.__name__, runtime.is_compiling()
+    for batch in [tensor for tensor, _ in _leaves(given[first], ())] or [given[first]]:
+        refuse_plain_input(op, first, batch)
     if given.get("group") is not None:
         raise TypeError(
             f"{op}: a DTensor has a mesh of its own. Pass group only with plain tensors."

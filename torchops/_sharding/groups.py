@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, dtypes, runtime, shapes
+from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.ranks import Ranks
 from torchops._core.shapes import Dims
 from torchops._core.sharded import Arguments, Function, Layout
@@ -55,6 +56,7 @@ def _rule(
     """An op that ``combines`` works on its part of the grouped dims."""
     if given.get("sparse_grad"):
         raise ValueError(f"{op}: a DTensor has no sparse gradient. Leave sparse_grad out.")
+    refuse_plain_positions(op, "indices", given.get("indices"))
     plan, index, ids = _planned(op, given, default), given.get("indices"), given["segments"]
     rank, dims = len(plan.shape), plan.dims
     combines = combines and index is None and (ids is None or ids._members is None)

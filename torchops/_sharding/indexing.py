@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, masks, tensors
 from torchops._core.kernels import describe
+from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.sharded import Arguments, Function, Layout
 from torchops._core.split import Labels, Split
 from torchops._gather import call, indices
@@ -26,6 +27,13 @@ def _planned(op: str, given: Arguments) -> Plan:
     return replace(make_plan(op, described, shape[:-1], count, count, shape[-1]), columns=True)
 
 
+def _checked_plan(op: str, given: Arguments) -> Plan:
+    indices, plan = given["indices"], _planned(op, given)
+    batches = plan.index[: plan.batch_dims], plan.shape[: plan.batch_dims]
+    refuse_plain_positions(op, "indices", indices, *batches)
+    return plan
+
+
 def _indexed(plan: Plan) -> range:
     return range(plan.dim, plan.dim + plan.depth)
 
@@ -35,7 +43,7 @@ def _of_reads(plan: Plan, labels: Labels, picks: Labels) -> Labels:
 
 
 def gather(op: str, given: Arguments) -> Layout:
-    plan, labels = _planned(op, given), range(given["input"].ndim)
+    plan, labels = _checked_plan(op, given), range(given["input"].ndim)
     picks = [f"pick {number}" for number in range(len(plan.index) - plan.batch_dims)]
     named: dict[str, Labels] = {"input": labels, "indices": [*labels[: plan.batch_dims], *picks]}
     return Layout(named, [_of_reads(plan, labels, picks)], partial(_gather, _indexed(plan)))
@@ -93,7 +101,7 @@ def _destination(op: str, name: str) -> tuple[str, ...]:
 
 
 def scatter(op: str, given: Arguments) -> Layout:
-    plan = _planned(op, given)
+    plan = _checked_plan(op, given)
     labels = [None if d == plan.dim or d in plan.shared else d for d in range(len(plan.shape))]
     updates = _of_reads(plan, labels, [None] * (len(plan.index) - plan.batch_dims))
     named = {"input": labels, "updates": updates, "indices": labels[: plan.batch_dims]}
@@ -108,6 +116,8 @@ def window(op: str, given: Arguments) -> Layout:
         "input": labels,
         **({"updates": labels} if "updates" in given else {}),
     }
+    rows = arguments.positions(op, "starts", given["starts"]).shape[:1]
+    refuse_plain_positions(op, "starts", given["starts"], rows, shape[:1])
     for name in [name for name in ("starts", "lengths") if given[name] is not None]:
         given[name], named[name] = arguments.positions(op, name, given[name]), [0]
     result = [0, None, *labels[1:]] if given["starts"].ndim == 3 else labels
@@ -115,11 +125,14 @@ def window(op: str, given: Arguments) -> Layout:
 
 
 def copy_rows(op: str, given: Arguments) -> Layout:
+    for name in ("dst_offset", "src_offset"):
+        refuse_plain_positions(op, name, given[name])
     labels = [None, *range(1, given["dst"].ndim)]
     return Layout({"dst": labels, "src": labels}, [labels], written=_destination(op, "dst"))
 
 
 def write_element(op: str, given: Arguments) -> Layout:
+    refuse_plain_positions(op, "index", given["index"])
     sizes = zip(given["batch"].shape[1:], given["element"].shape, strict=True)
     labels = [dim if ours == theirs else None for dim, (ours, theirs) in enumerate(sizes, 1)]
     named = {"batch": [None, *labels], "element": labels}
@@ -127,6 +140,7 @@ def write_element(op: str, given: Arguments) -> Layout:
 
 
 def read_element(op: str, given: Arguments) -> Layout:
+    refuse_plain_positions(op, "index", given["index"])
     labels = range(1, given["batch"].ndim)
     written = () if given["out"] is None else ("out",)
     return Layout({"batch": [None, *labels], "out": labels}, [labels], written=written)
