@@ -41,9 +41,9 @@ def public(
                 named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
                 return sharded.call(function, rule, named, first, special.device_mesh)
             result = function(*args, **kwargs)
-            if compiling or torch.is_grad_enabled() or in_place or kwargs.get("out") is not None:
+            if compiling or in_place or kwargs.get("out") is not None:
                 return result
-            return result if runtime.is_traced() else _detached(result)
+            return _not_a_view(result)
 
         # Dynamo counts recompilations by code object, so each function needs one of its own.
         wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
@@ -74,10 +74,18 @@ def _first_special(values: Sequence[Any]) -> Any:
     return None
 
 
-def _detached(result: Any) -> Any:
-    """A view made under ``no_grad`` refuses a later edit that needs a gradient."""
+def _not_a_view(result: Any) -> Any:
+    """Return a result as a tensor that autograd does not take for a view, without a copy.
+
+    FSDP2 loses its backward hook when a view is edited in place, and a view that was made under
+    ``no_grad`` refuses any later edit that needs a gradient.
+    """
     if isinstance(result, Tensor):
-        return result if runtime.is_transformed(result) else result.detach()
+        if result.requires_grad:
+            return runtime.without_view_tracking(result)
+        if torch.is_grad_enabled() or runtime.is_traced() or runtime.is_transformed(result):
+            return result
+        return result.detach()
     if isinstance(result, (tuple, list)):
-        return getattr(result, "_make", type(result))(map(_detached, result))
+        return getattr(result, "_make", type(result))(map(_not_a_view, result))
     return result

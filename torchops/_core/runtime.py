@@ -257,6 +257,13 @@ def copy_in_graph(tensor: Tensor) -> Tensor:
     return copy.view(tensor.dtype) if moved else copy
 
 
+def without_view_tracking(tensor: Tensor) -> Tensor:
+    """Return a view of our own temporary as an ordinary tensor, as ``torch.matmul`` does."""
+    if not tensor._is_view() or is_traced():
+        return tensor
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
 def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     """``torch.sparse_csr_tensor`` sets a global flag around its work, which threads then lose."""
     return torch.ops.aten._sparse_csr_tensor_unsafe(
