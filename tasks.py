@@ -23,6 +23,7 @@ test = doctest.DocTestParser().get_doctest(text, {}, "README.md", None, 0)
 result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
 sys.exit(result.failed or not result.attempted)
 """
+DISTRIBUTED_EXAMPLES = ["sharded_training", "fsdp_training"]
 OFFLINE_EXAMPLES = [
     "quickstart",
     "dlrm_interaction",
@@ -33,7 +34,7 @@ OFFLINE_EXAMPLES = [
     "mixture_of_experts",
     "policy_optimization",
     "speech_encoder",
-    "sharded_training",
+    *DISTRIBUTED_EXAMPLES,
 ]
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node", "2")
 
@@ -128,7 +129,7 @@ def examples(arguments: list[str]) -> None:
     extras += ["models"] * (not set(names) <= set(OFFLINE_EXAMPLES))
     python = environment(*extras)
     for name in names:
-        run(python, *TORCHRUN * (name == "sharded_training"), f"examples/{name}.py")
+        run(python, *TORCHRUN * (name in DISTRIBUTED_EXAMPLES), f"examples/{name}.py")
 
 
 def bench(arguments: list[str]) -> None:
