@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchops._core import tensors
 from torchops._core.arguments import Scalar
-from torchops._reduce import gradients, order, scan, table
+from torchops._reduce import gradients, table
 from torchops._reduce.groups import Groups, Recurrence
 from torchops._reduce.job import How, Terms
+from torchops._sequences import order, scan
 
 
 class Grouped(NamedTuple):

@@ -7,8 +7,8 @@ from torch import Tensor
 from torchops._core import dtypes, masks, runtime, shapes, tensors
 from torchops._core.arguments import Scalar
 from torchops._groups.local import Local
-from torchops._reduce import order
 from torchops._reduce.groups import Plan
+from torchops._sequences import order
 
 # On the CPU, a mask of this many elements is counted sooner as bytes.
 _MIN_BYTE_COUNT_NUMEL = 2**16

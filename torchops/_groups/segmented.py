@@ -11,8 +11,9 @@ from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.local import Local
 from torchops._groups.segments import Segments
-from torchops._reduce import gradients, order, scatter
+from torchops._reduce import gradients, scatter
 from torchops._reduce.groups import Plan
+from torchops._sequences import order
 
 
 class Segmented(Local):

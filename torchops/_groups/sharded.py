@@ -10,9 +10,10 @@ from torchops._core import dtypes, shapes, tensors
 from torchops._core.arguments import Scalar
 from torchops._core.ranks import Ranks
 from torchops._core.shapes import Shape
-from torchops._reduce import scan, scatter
+from torchops._reduce import scatter
 from torchops._reduce.groups import Groups, Plan, Recurrence
 from torchops._reduce.job import How, Terms
+from torchops._sequences import scan
 
 
 class Across(NamedTuple):

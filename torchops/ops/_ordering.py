@@ -10,8 +10,8 @@ from torchops._core.results import ValuesIndices
 from torchops._groups import dtypes
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
-from torchops._reduce import order
 from torchops._reduce.groups import Groups
+from torchops._sequences import order
 from torchops._sharding import groups as sharding
 
 

@@ -15,8 +15,8 @@ from torchops._groups import dtypes
 from torchops._groups.plan import Dtypes
 from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
-from torchops._reduce import order
 from torchops._reduce.groups import Groups
+from torchops._sequences import order
 from torchops._sharding import groups as sharding
 
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]

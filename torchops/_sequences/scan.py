@@ -10,7 +10,7 @@ from torch import Tensor
 from torchops._core import accuracy, bounds, dtypes, opaque, runtime, tensors
 from torchops._core.opaque import Tensors
 from torchops._reduce.groups import Groups, Recurrence
-from torchops._reduce.order import Order
+from torchops._sequences.order import Order
 
 # A graph that leaves PyTorch cannot be recorded again for a longer input, so it serves up to this.
 _LONGEST_EXPORTED = 2**32
