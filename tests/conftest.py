@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import ACCELERATOR, ROUTES, on_target
+from tests.helpers import ACCELERATOR, SIMULATED, TARGETS, on_device, on_target
 
 settings.register_profile(
     "quick",
@@ -23,9 +23,6 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 START = time.monotonic()
-DEVICES = ["cpu", "cuda"] if ACCELERATOR == "cuda" else ["cpu"]
-TARGETS = [f"cpu-{name}" for name in ROUTES]
-TARGETS += [f"{device}-{name}" for device in DEVICES[1:] for name in ("default", "portable")]
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -55,6 +52,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)  # after -m and -k, which spares the work for what they drop
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _is_spare_simulation(item)]
     if config.getoption("--only-accelerator"):
         items[:] = [item for item in items if _uses_accelerator(item)]
     if config.getoption("--quick"):
@@ -88,7 +86,14 @@ def _parameters(item):
 def _uses_accelerator(item):
     given = _parameters(item)
     devices = [given[name].split("-")[0] for name in ("device", "target") if name in given]
-    return item.path.name == "test_accelerator.py" or any(each != "cpu" for each in devices)
+    return item.path.name == "test_accelerator.py" or ACCELERATOR in devices
+
+
+def _is_spare_simulation(item):
+    """The simulated device is slow, so it runs one in four of the seeded calls at real sizes."""
+    parameters = _parameters(item)
+    is_seeded = item.path.stem == "test_differential"
+    return is_seeded and parameters.get("device") == SIMULATED and parameters["seed"] % 4 != 0
 
 
 def _is_quick(item):
@@ -121,13 +126,29 @@ def extra(request):
     return pytest.importorskip
 
 
-@pytest.fixture(params=DEVICES)
+def pytest_generate_tests(metafunc):
+    """Give ``device`` and ``target`` their values, unless the test names its own."""
+    targets = TARGETS
+    if metafunc.definition.get_closest_marker("real_devices"):
+        targets = [(device, route) for device, route in targets if device != SIMULATED]
+    values = {
+        "device": list(dict.fromkeys(device for device, _ in targets)),
+        "target": ["-".join(target) for target in targets],
+    }
+    marks = list(metafunc.definition.iter_markers("parametrize"))
+    for name in values:
+        if name in metafunc.fixturenames and not any(name in mark.args[0] for mark in marks):
+            metafunc.parametrize(name, values[name], indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    """Each device, on the route that users get."""
-    return request.param
+    """Each device, on the route that users get. The mark ``real_devices`` omits the simulated."""
+    with on_device(request.param):
+        yield request.param
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture
 def target(request):
     """Each device with each set of kernels forced. It is the default device for the test."""
     device, route = request.param.split("-")

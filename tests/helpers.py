@@ -15,12 +15,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
-from tests import oracle
+from tests import oracle, simulated_device
 from tests.table import BY_NAME, Inputs
 from torchops._core import kernels, runtime
 
 ROOT = Path(__file__).parents[1]
+SIMULATED = simulated_device.DEVICE
 ACCELERATOR = os.environ.get("TORCHOPS_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+if ACCELERATOR == "cpu":
+    ACCELERATOR = SIMULATED
 needs_cuda = pytest.mark.skipif(ACCELERATOR != "cuda", reason="needs a CUDA device")
 
 
@@ -34,7 +37,7 @@ def for_each(cases):
 
         @functools.wraps(test)
         def on_each_route(case, device, **others):
-            for route in distinct_routes(case.name) if device == "cpu" else ("default", "portable"):
+            for route in distinct_routes(case.name, device):
                 print(f"On the route {route}.")  # which pytest shows if the test fails
                 with on_target(device, route):
                     test(case=case, target=device, **others)
@@ -171,9 +174,14 @@ KERNELS = {
         "around_mean",
         "label_blocks",
     ),
-    "accelerator at scale": ("device_bags", "entropy_blocks"),
+    "at scale": ("device_bags", "entropy_blocks"),
 }
-ROUTES = [*KERNELS, "accelerator"]
+ROUTES = [name for name in KERNELS if name != "at scale"]
+DEVICE_ROUTES = ["default", "at scale"]
+# Each device with each set of kernels that it has.
+TARGETS = [("cpu", route) for route in ROUTES] + [(SIMULATED, route) for route in DEVICE_ROUTES]
+if ACCELERATOR == "cuda":
+    TARGETS += [("cuda", route) for route in (*DEVICE_ROUTES, "portable")]
 
 
 @contextmanager
@@ -182,7 +190,10 @@ def on_route(name):
 
     On "accelerator", CPU tensors take the kernels and branches that a GPU's take.
     """
-    with pytest.MonkeyPatch.context() as patch, kernels.forced(*KERNELS.get(name, ())):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        kernels.forced(*KERNELS.get(name.removeprefix("accelerator "), ())),
+    ):
         if name.startswith("accelerator"):
             patch.setattr(runtime, "_count_dispatch_modes", lambda: 1)
             patch.setattr(runtime, "is_watched", lambda: torch._C._len_torch_dispatch_stack() > 0)
@@ -190,26 +201,35 @@ def on_route(name):
         yield
 
 
+def on_device(device):
+    """Return a context in which tensors on ``device`` have values, and which yields its name."""
+    return simulated_device.simulated() if device == SIMULATED else nullcontext(device)
+
+
 @contextmanager
-def on_target(device, route):
-    with on_route(route), torch.device(device) if device != "cpu" else nullcontext():
-        yield
+def on_target(device, route="default"):
+    """Make ``device`` the default device, and force the kernels of ``route``."""
+    default_device = nullcontext() if device == "cpu" else torch.device(device)
+    with on_route(route), default_device, on_device(device):
+        yield device
 
 
 @functools.cache
-def distinct_routes(name):
+def distinct_routes(name, device):
     """The routes whose kernels, for this case, are not just those of an earlier one."""
     case, found = BY_NAME[name], {}
     kinds = {"f": [torch.float32, torch.bfloat16], "c": [torch.complex64], "i": [torch.int64]}
-    inputs = [case.make(Inputs(dtype=d)) for kind in case.kinds for d in kinds.get(kind, [])]
-    for route in KERNELS:
-        with on_route(route), producers(declined=True) as seen:
+    dtypes = [dtype for kind in case.kinds for dtype in kinds.get(kind, [])]
+    for route in [route for on, route in TARGETS if on == device]:
+        with on_target(device, route), producers(declined=True) as seen:
+            inputs = [case.make(Inputs(dtype=dtype, device=device)) for dtype in dtypes]
             for tensors in inputs:
                 case(*tensors)
             for tensors in inputs[:2]:
                 with_gradients(case, tensors)
-        found.setdefault(frozenset(seen), route)
-    return [*found.values(), "accelerator"]
+        if route != "at scale" or any(kernel in KERNELS[route] for _, kernel in seen):
+            found.setdefault(frozenset(seen), route)
+    return list(found.values())
 
 
 @contextmanager
@@ -269,7 +289,7 @@ class Allocations(TorchDispatchMode):
         def storages(values):
             tensors = [t for v in values for t in listed(v) if isinstance(t, torch.Tensor)]
             dense = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
-            return {storage.data_ptr(): storage.nbytes() for storage in dense}
+            return {storage._cdata: storage.nbytes() for storage in dense}
 
         result = func(*args, **(kwargs or {}))
         old = storages([*args, *(kwargs or {}).values()])

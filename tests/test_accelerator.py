@@ -1,4 +1,4 @@
-"""What matters most on an accelerator. Without one, the first test rehearses on the CPU."""
+"""What matters most on an accelerator. Without a real one, the simulated device stands in."""
 
 import warnings
 
@@ -7,22 +7,53 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import ACCELERATOR, for_each, needs_cuda, run_python, with_gradients
-from tests.table import CASES, CHECKING, STATIC, Inputs
+from tests.helpers import (
+    ACCELERATOR,
+    assert_matches,
+    expected,
+    for_each,
+    listed,
+    loss,
+    needs_cuda,
+    on_device,
+    run_python,
+    with_gradients,
+)
+from tests.table import CHECKING, DIFFERENTIABLE, STATIC, Inputs
 
 
-@for_each([case for case in CASES if "dtype" not in case.name])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_values_and_gradients_match_the_cpu_s(case, dtype):
-    tensors = case.make(Inputs(B=5, T=12, C=40, dtype=dtype))
-    expected = with_gradients(case, tensors)
-    # The loss is in the same dtype, so its slope differs in the last bit.
-    tolerance = {"rtol": 4 * max(torch.finfo(dtype).eps, 1e-5), "check_device": False}
-    tolerance["atol"] = 8 * tolerance["rtol"]
-    everything = [t.to(ACCELERATOR) for t in tensors]
-    from_host = [t.to(ACCELERATOR) if t.is_floating_point() else t for t in tensors]
-    for given in (everything, from_host):
-        assert_close(with_gradients(case, given), expected, **tolerance)
+@pytest.fixture
+def accelerator():
+    with on_device(ACCELERATOR):
+        yield ACCELERATOR
+
+
+def oracle_slope(case, tensors, position, direction, step=1e-6):
+    """Return the derivative of the oracle's loss as ``tensors[position]`` moves in a direction."""
+
+    def loss_at(distance):
+        moved = [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+        moved[position] = moved[position] + distance * direction
+        return loss([torch.tensor(array.copy()) for array in listed(expected(case, moved))])
+
+    return (loss_at(step) - loss_at(-step)) / (2 * step)
+
+
+@for_each(DIFFERENTIABLE)
+def test_values_and_gradients_match_the_oracle(case, accelerator):
+    """Masks, indices and lengths are on the accelerator, and then on the host."""
+    tensors = case.make(Inputs(dtype=torch.float32))
+    floating = [position for position, t in enumerate(tensors) if t.is_floating_point()]
+    directions = [Inputs(seed=1).data(1, *tensors[position].shape)[0] for position in floating]
+    slopes = [oracle_slope(case, tensors, *move) for move in zip(floating, directions, strict=True)]
+    everything = [t.to(accelerator) for t in tensors]
+    only_data = [t.to(accelerator) if t.is_floating_point() else t for t in tensors]
+    for arguments in (everything, only_data):
+        result, gradients = with_gradients(case, arguments)
+        assert_matches(result, expected(case, tensors))
+        for gradient, direction, slope in zip(gradients, directions, slopes, strict=True):
+            terms = gradient.cpu() * direction
+            assert abs(terms.sum() - slope) <= 1e-5 * (1 + terms.abs().sum())
 
 
 @needs_cuda
@@ -30,7 +61,7 @@ def test_values_and_gradients_match_the_cpu_s(case, dtype):
 def test_cuda_never_synchronises(case):
     tensors = case.make(Inputs(device="cuda"))
     from_host = [t if t.is_floating_point() else t.cpu() for t in tensors]
-    expected = with_gradients(case, tensors)
+    first = with_gradients(case, tensors)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
@@ -38,20 +69,20 @@ def test_cuda_never_synchronises(case):
         results = [with_gradients(case, tensors), with_gradients(case, from_host)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_close(results, [expected] * 2, check_device=case.op != "sequence_mask")
+    assert_close(results, [first] * 2, check_device=case.op != "sequence_mask")
 
 
 @needs_cuda
 @for_each(STATIC)
 def test_cuda_graph_capture(case):
     tensors, others = (case.make(Inputs(device="cuda", seed=seed)) for seed in range(2))
-    expected, graph = case(*others), torch.cuda.CUDAGraph()
+    eager, graph = case(*others), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = case(*tensors)
     for tensor, other in zip(tensors, others, strict=True):
         tensor.copy_(other)
     graph.replay()
-    assert_close(result, expected)
+    assert_close(result, eager)
 
 
 @needs_cuda

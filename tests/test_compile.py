@@ -8,6 +8,8 @@ import torchops
 from tests.helpers import for_each, loss, peak, run_python, some, spoiled, with_gradients
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
+pytestmark = pytest.mark.real_devices
+
 # All different, since PyTorch takes sizes that are equal at first to be equal for good. The last
 # would take the tuned route in eager mode.
 SIZES = [{"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}, {"B": 12, "T": 10, "C": 300}]

@@ -27,6 +27,7 @@ def test_log_probabilities_and_entropies_of_half_logits_keep_their_digits(dtype,
     assert torchops.masked_entropy(logits, dtype=dtype).dtype == dtype
 
 
+@pytest.mark.real_devices
 def test_a_half_sum_under_autocast_does_not_overflow(target):
     x = torch.full((1, 8192), -10, dtype=torch.float16)
     with torch.autocast(target, torch.float16):

@@ -52,6 +52,7 @@ def test_fake_cuda_tensors(case):
 
 
 @for_each(STATIC)
+@pytest.mark.real_devices
 def test_the_default_device_plays_no_part(case, target):
     tensors = case.make(Inputs(device=target))
     with torch.device("meta"):

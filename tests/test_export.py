@@ -12,6 +12,8 @@ import torchops
 from tests.helpers import for_each, listed, some, spoiled, with_gradients
 from tests.table import BY_NAME, STATIC, Inputs
 
+pytestmark = pytest.mark.real_devices
+
 TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
 ONNX = [case for case in STATIC if not case.in_place]
 

@@ -228,6 +228,7 @@ def test_the_variance_of_bools(shape, target):
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"])
+@pytest.mark.real_devices
 def test_autocast_is_switched_off_on_every_device(device):
     with FakeTensorMode():
         x = torch.empty(2, device="meta")

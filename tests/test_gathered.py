@@ -80,6 +80,7 @@ def test_unordered_ids_go_there_and_back(target, side):
     assert not torchops.pack_padded(*nothing, segments=ids)[0].any()
 
 
+@pytest.mark.real_devices
 def test_a_jagged_tensor_is_padded(device):
     x, offsets = Inputs(device=device).data(7, 3), torch.tensor([0, 2, 2, 7], device=device)
 

@@ -19,10 +19,13 @@ def test_first_and_second_derivatives(case, target):
     tensors = leaves(case.make(Inputs(B=2, T=4, C=2, device=target)))
     # CUDA adds up repeated indices in any order.
     options = {"nondet_tol": 1e-12 if target == "cuda" else 0.0}
-    assert gradcheck(smooth(case), tensors, check_batched_grad=True, **options)
+    assert gradcheck(
+        smooth(case), tensors, check_batched_grad=True, fast_mode=target != "cpu", **options
+    )
     assert gradgradcheck(smooth(case), tensors, check_batched_grad=True, fast_mode=True, **options)
 
 
+@pytest.mark.real_devices
 @for_each(DIFFERENTIABLE)
 def test_forward_mode(case, device):
     tensors = leaves(case.make(Inputs(device=device)))

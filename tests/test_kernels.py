@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import torchops
-from tests.helpers import ROUTES, for_each, on_route, producers, profiled, spoiled, with_gradients
+from tests.helpers import (
+    TARGETS,
+    for_each,
+    on_route,
+    on_target,
+    producers,
+    profiled,
+    spoiled,
+    with_gradients,
+)
 from tests.table import CASES, CHECKING, Inputs
 from torchops._core import bounds, kernels, steps
 from torchops._groups import pooling
@@ -26,11 +35,11 @@ def ran():
 
 def test_the_table_of_cases_reaches_every_eager_kernel(ran):
     """So each meets the oracle, in the tests that take a ``target``."""
-    for route in ROUTES:
-        with on_route(route):
+    for device, route in TARGETS:
+        with on_target(device, route):
             for case in CASES:
                 for dtype in (torch.float32, torch.bfloat16):
-                    tensors = case.make(Inputs(dtype=dtype))
+                    tensors = case.make(Inputs(dtype=dtype, device=device))
                     case(*tensors), with_gradients(case, tensors)
     every = {
         (t.name, k.name) for t in kernels.TABLES for k in t.kernels if "traced" not in k.routes

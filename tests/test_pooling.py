@@ -209,7 +209,9 @@ def test_an_infinite_gradient_stays_out_of_padding(name, target):
 @pytest.mark.parametrize("byte", [2, 128, 255])
 def test_any_true_byte_is_true(name, byte, target):
     """Pillow hands over a 1-bit image with 255 for true."""
-    x = torch.randn(2, 16, 96, 96, generator=torch.Generator(target).manual_seed(0))
+    x = torch.randn(2, 16, 96, 96, generator=torch.Generator().manual_seed(0), device="cpu").to(
+        target
+    )
     mask = x[:, 0] > -1
     odd = (mask * byte).to(torch.uint8).view(torch.bool)
     for data, dim in ((x, (2, 3)), (x.permute(0, 2, 3, 1).contiguous(), (1, 2))):
@@ -217,6 +219,7 @@ def test_any_true_byte_is_true(name, byte, target):
         torch.testing.assert_close(pool(data, odd, dim=dim), pool(data, mask, dim=dim))
 
 
+@pytest.mark.real_devices
 def test_an_outlier_costs_the_variance_s_gradient_nothing(route, device):
     x = torch.randn(1, 10**6, generator=torch.Generator().manual_seed(0)).to(device)
     x[0, 0] = 1e6
@@ -254,7 +257,7 @@ def test_a_wider_dtype_keeps_a_margin(target):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision_means_are_within_half_a_unit_at_any_length(target, dtype):
     lengths = torch.arange(1, 2400, 37)
-    x = torch.rand(1, 2400, 16, generator=torch.Generator(target).manual_seed(0))
+    x = torch.rand(1, 2400, 16, generator=torch.Generator().manual_seed(0), device="cpu").to(target)
     for scale in (1, 60_000):
         data = (x * scale).to(dtype)
         for some in (lengths[:50], lengths):
@@ -286,7 +289,9 @@ def test_softmax_ignores_padding_in_scores_and_in_gradients(target, padding, slo
 @pytest.mark.parametrize("row", [[0, 1, 0, 1], [0, 0, 0, 0]])
 def test_softmax_derivatives_with_finite_padding(target, row):
     """With no NaN, no kernel hands the work on."""
-    x = torch.randn(2, 4, 3, dtype=torch.float64, generator=torch.Generator(target).manual_seed(0))
+    x = torch.randn(
+        2, 4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu"
+    ).to(target)
     mask = torch.tensor([[1, 1, 0, 0], row])
 
     def softmax(x):

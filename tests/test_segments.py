@@ -220,6 +220,7 @@ def test_packing_and_padding_undo_each_other(target):
 
 
 @every_pool
+@pytest.mark.real_devices
 def test_jagged_tensors(name, device):
     pool, inputs = getattr(torchops, name), Inputs(device=device)
     offsets, x = torch.tensor([0, 2, 2, 7], device=device), inputs.data(7, 3, 4)

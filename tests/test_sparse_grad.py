@@ -20,6 +20,7 @@ def sparse(case):
 
 @for_each(LINEAR)
 @pytest.mark.parametrize("rows", [3, 0])
+@pytest.mark.real_devices
 def test_it_is_the_dense_gradient(case, rows, target):
     tensors = case.make(Inputs(B=rows, device=target))
     result, (table, *others) = with_gradients(sparse(case), tensors)

@@ -34,6 +34,7 @@ SAVED += [aten.where.self, aten.gather.default, aten.sub.Tensor, aten.scatter_ad
 
 
 @for_each(DIFFERENTIABLE)
+@pytest.mark.real_devices
 def test_selective_checkpointing(case, device):
     contexts = functools.partial(create_selective_checkpoint_contexts, SAVED)
     tensors = case.make(Inputs(device=device, **REAL))
@@ -63,6 +64,7 @@ SURROUNDINGS = {
 
 @for_each(DIFFERENTIABLE)
 @pytest.mark.parametrize("around", [*SURROUNDINGS, "checkpoint", "inference mode"])
+@pytest.mark.real_devices
 def test_surroundings_at_sizes_that_reach_the_tuned_kernels(case, around, device):
     tensors = case.make(Inputs(device=device, **REAL))
     expected = with_gradients(case, tensors)
@@ -108,6 +110,7 @@ class LooksAtEveryResult(TorchDispatchMode):
 
 
 @for_each(DIFFERENTIABLE)
+@pytest.mark.real_devices
 def test_a_foreign_dispatch_mode_sees_ordinary_tensors(case, device):
     tensors = case.make(Inputs(device=device, **REAL))
     expected = with_gradients(case, tensors)

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.conftest import TARGETS
 from tests.helpers import (
+    SIMULATED,
+    TARGETS,
     for_each,
     leaves,
     listed,
@@ -26,6 +27,8 @@ from tests.table import CASES, STATIC, Inputs
 
 
 def autocast_only_widens_the_results_of_sums(case, target, tensors, expected):
+    if target == SIMULATED:  # which has no autocast
+        return
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         tensors = case.make(Inputs(dtype=dtype, device=target))
         with torch.autocast(target):
@@ -115,7 +118,11 @@ def test_the_habits_of_a_training_loop(case, target):
         habit(case, target, tensors, expected)
 
 
-@some("target", TARGETS, ["cpu-default"], indirect=True)
+# The simulated device exists in one thread only.
+THREADED = [f"{device}-{route}" for device, route in TARGETS if device != SIMULATED]
+
+
+@some("target", THREADED, ["cpu-default"], indirect=True)
 def test_calls_from_several_threads(target):
     def run(seed):
         return [with_gradients(c, c.make(Inputs(device=target, seed=seed))) for c in CASES]

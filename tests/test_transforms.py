@@ -14,6 +14,8 @@ from torch.testing import assert_close
 from tests.helpers import for_each, listed, loss, on_route, spoiled
 from tests.table import BY_NAME, CHECKING, DIFFERENTIABLE, STATIC, Inputs
 
+pytestmark = pytest.mark.real_devices
+
 
 @pytest.fixture(autouse=True)
 def tuned():

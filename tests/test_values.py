@@ -136,6 +136,7 @@ def test_positions_and_masks_in_any_form(case, target):
 
 @for_each(CHECKING)
 @pytest.mark.parametrize("value", [-1, 99, 2**63 - 1, -(2**63)])
+@pytest.mark.real_devices
 def test_a_bad_value_is_named_and_nothing_is_written(case, target, value):
     if target != "cpu":
         pytest.skip("a bad value on an accelerator ends its context")

@@ -233,4 +233,6 @@ def copy_if_aliased(source: Tensor, target: Tensor) -> Tensor:
         gap = ours.data_ptr() - theirs.data_ptr()
         if gap >= theirs.nbytes() or -gap >= ours.nbytes():
             return source
-    return source if target.is_meta and runtime.is_eager(target) else source.clone()
+    if target.is_meta and runtime.route(source, target) != "traced":  # every address is 0
+        return source.clone() if source.untyped_storage() is target.untyped_storage() else source
+    return source.clone()
