@@ -129,6 +129,10 @@ class Segments(Parts):
                 f"{op}: starts {tuple(first.shape)} and ends {tuple(last.shape)} must have one "
                 "shape. Give each span both."
             )
+        if first.is_cpu:
+            first = arguments.on_device(op, "starts", first, last.device)
+        elif last.is_cpu:
+            last = arguments.on_device(op, "ends", last, first.device)
         arguments.check_same_device(op, "ends", last, "starts", first.device)
         rule = "a span needs 0 <= start <= end <= size"
         _require(op, "starts", first, first >= 0, rule)
