@@ -95,7 +95,7 @@ def _gathers():
     yield Case(
         "batch_gathering-one index for all rows",
         lambda i: (i.data(), i.index(0, i.C, 1, 2, 3)),
-        passing(dim=-1),
+        passing(dim=-1, batch_dims=1),
         checks=IndexError,
     )
     yield Case(

@@ -333,7 +333,7 @@ def check_batch_norm(mesh):
 
 
 def check_errors(mesh, rank):
-    x = spread(torch.ones(4, 6), mesh, 1)
+    x, cube = spread(torch.ones(4, 6), mesh, 1), spread(torch.ones(4, 6, 2), mesh, 0)
     for error, says, call in [
         (
             ValueError,
@@ -349,6 +349,7 @@ def check_errors(mesh, rank):
             "sparse_grad",
             lambda: torchops.global_sum_pool(x, indices=[[0]], sparse_grad=True),
         ),
+        (ValueError, "batch_dims=2", lambda: torchops.batch_gathering(cube, [[[0]] * 6] * 4, 2)),
         (TypeError, "positional", lambda: torchops.masked_softmax(x, None, 1)),
         (TypeError, "group", lambda: torchops.masked_standardize(x, dim=1, group=dist.group.WORLD)),
     ]:

@@ -4,9 +4,11 @@ import re
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import torchops
 from tests.helpers import Allocations
+from tests.table import Inputs
 
 X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
 INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
@@ -202,3 +204,29 @@ def test_strided_nested_tensors():
 def test_too_many_wide_segments_are_refused(name):
     with pytest.raises(ValueError, match="512 GiB"):
         getattr(torchops, f"global_{name}_pool")(torch.ones(2, 10**6), segments=[0, 10**6])
+
+
+def refusal(call, error=ValueError):
+    """Return the message with which ``call`` is refused."""
+    with pytest.raises(error) as raised:
+        call()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("op", ["batch_gathering", "batch_scattering", "batch_scattering_"])
+@pytest.mark.parametrize(("shape", "dim"), [((2, 3, 4), -1), ((2, 3, 4, 5), 2), ((0, 3, 4), 2)])
+def test_indices_laid_out_as_for_torch_gather_need_batch_dims(op, shape, dim):
+    x, indices = torch.zeros(shape), torch.zeros(*shape[:2], 1, dtype=torch.int64)
+    updates = [1.0] * (op != "batch_gathering")
+    message = refusal(lambda: getattr(torchops, op)(x, indices, *updates, dim=dim))
+    assert re.match(f"{op}: .*batch_dims=2.*batch_dims=1", message)
+    assert not x.any()
+
+
+def test_both_choices_of_batch_dims_give_what_the_message_says():
+    x, labels = Inputs().data(2, 3, 4), Inputs().index(0, 4, 2, 3, 1)
+    assert_close(torchops.batch_gathering(x, labels, -1, 2), x.gather(-1, labels))
+    assert_close(torchops.batch_scattering(x, labels, 7, -1, 2), x.scatter(-1, labels, 7))
+    by_rows = torch.stack([row[:, index] for row, index in zip(x, labels, strict=True)])
+    assert_close(torchops.batch_gathering(x, labels, -1, 1), by_rows)
+    assert_close(torchops.batch_gathering(x, labels[..., 0], -1), by_rows[..., 0])

@@ -121,10 +121,10 @@ def test_the_last_write_wins_among_threads(target, width):
 def test_gather_and_scatter_sum_are_adjoint(target, rows, read, write):
     inputs = Inputs(device=target)
     x, indices = inputs.data(rows[0], 2, 5, 4), inputs.index(-2, 7, rows[1], 3, 3)
-    gathered = batch_gathering(x, indices, 2, out_of_range=read)
+    gathered = batch_gathering(x, indices, 2, 1, out_of_range=read)
     y = inputs.data(*gathered.shape)
     scattered = batch_scattering(
-        torch.zeros_like(x), indices, y, 2, reduce="sum", out_of_range=write
+        torch.zeros_like(x), indices, y, 2, 1, reduce="sum", out_of_range=write
     )
     torch.testing.assert_close((gathered * y).sum(), (x * scattered).sum())
 

@@ -64,7 +64,7 @@ def segmented(name, *shape, **options):
 
 def gathered(shape, *index, dim=1, **options):
     index = torch.zeros(index, dtype=torch.int64)
-    return lambda: torchops.batch_gathering(data(*shape, **options), index, dim)
+    return lambda: torchops.batch_gathering(data(*shape, **options), index, dim, 1)
 
 
 HALF = {"dtype": torch.bfloat16}

@@ -31,11 +31,19 @@ class Plan(kernels.Plan):
 
 
 def make_plan(
-    op: str, call: Described, index: Shape, dim: Integer | None, batch_dims: Integer, depth: int = 1
+    op: str,
+    call: Described,
+    index: Shape,
+    dim: Integer | None,
+    batch_dims: Integer | None,
+    depth: int = 1,
 ) -> Plan:
-    """The plan for ``depth`` coordinates, each of the shape ``index``."""
-    shape, count = call.shape, count_batch_dims(op, batch_dims, index, len(index))
+    """Plan a read or a write at ``depth`` coordinates, each of the shape ``index``."""
+    shape = call.shape
+    count = count_batch_dims(op, 1 if batch_dims is None else batch_dims, index, len(index))
     dim = _indexed_dim(op, shape, dim, count)
+    if batch_dims is None:
+        _check_one_batch_dim_is_meant(op, shape, index, dim)
     batch = _broadcast_batch(op, shape, index, count)
     picks, inner = index[count:], shape[dim + depth :]
     reads = shapes.product(picks)
@@ -66,6 +74,20 @@ def count_batch_dims(op: str, value: Integer, indices: Shape, most: int) -> int:
             "batch dims. Add a batch dim to indices, or pass a smaller batch_dims."
         )
     return count
+
+
+def _check_one_batch_dim_is_meant(op: str, input: Shape, indices: Shape, dim: int) -> None:
+    """Refuse to assume one batch dim for indices that may be laid out as ``torch.gather``'s are."""
+    if dim <= 1 or len(indices) <= dim:
+        return
+    may_be_expanded = len(indices) == len(input) > dim + 1
+    raise ValueError(
+        f"{op}: dim is {dim} and indices {tuple(indices)} has more dims than that, so it is "
+        f"unclear how many it shares with input {tuple(input)}. If its first {dim} dims are "
+        f"input's own, as in torch.gather, pass batch_dims={dim}"
+        + (f", and do not expand it over the dims after {dim}" if may_be_expanded else "")
+        + ". If only its first is, pass batch_dims=1."
+    )
 
 
 def check_updates(op: str, updates: Shape, plan: Plan) -> None:

@@ -22,7 +22,7 @@ def batch_gathering(
     input: Tensor,
     indices: TensorLike,
     dim: Integer | None = None,
-    batch_dims: Integer = 1,
+    batch_dims: Integer | None = None,
     *,
     out_of_range: ReadPolicy = "raise",
     fill_value: Number = 0,
@@ -41,7 +41,9 @@ def batch_gathering(
         indices: Integer positions. Batch dims of size 1, here or in ``input``, broadcast.
         dim: The dim of ``input`` to index. By default, the first after the batch dims.
         batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number
-            counts from the end of ``indices``.
+            counts from the end of ``indices``. ``None`` means 1, but is a ``ValueError`` if ``dim``
+            is beyond 1 and ``indices`` has more than ``dim`` dims. Then pass ``batch_dims=dim`` to
+            line the dims up as ``torch.gather`` does, or pass ``batch_dims=1``.
         out_of_range: What an index outside ``0 <= i < size`` does, negative ones included:
             ``"raise"``, ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. An
             empty batch reads nothing, so nothing in it is out of range.
@@ -104,7 +106,7 @@ def batch_gathering_nd(
             + indices.shape[n:-1] + input.shape[n + k:]
 
     ``out_of_range`` applies to each coordinate. The arguments are those of
-    :func:`batch_gathering`.
+    :func:`batch_gathering`, except that ``batch_dims`` is always a number.
 
     Example:
         >>> images = torch.arange(8).view(2, 2, 2)

@@ -22,7 +22,7 @@ def batch_scattering(
     indices: TensorLike,
     updates: Tensor | Number,
     dim: Integer | None = None,
-    batch_dims: Integer = 1,
+    batch_dims: Integer | None = None,
     *,
     reduce: Literal["sum", "amax", "amin"] | None = None,
     out_of_range: WritePolicy = "raise",
@@ -39,7 +39,9 @@ def batch_scattering(
         updates: A Python number, or a tensor of ``input``'s dtype that has the rank of the
             gather's result and broadcasts to its shape.
         dim: The dim of ``input`` to index. By default, the first after the batch dims.
-        batch_dims: How many leading dims ``input`` and ``indices`` share.
+        batch_dims: How many leading dims ``input`` and ``indices`` share. ``None`` means 1,
+            but is a ``ValueError`` if ``dim`` is beyond 1 and ``indices`` has more than ``dim``
+            dims. Then pass ``batch_dims=dim``, as for ``torch.scatter``, or ``batch_dims=1``.
         reduce: ``None`` overwrites: whatever the device, a later update, counting row-major,
             replaces an earlier one, which then gets no gradient. ``"sum"``, ``"amax"`` and
             ``"amin"`` combine all writes with ``input``'s own value; ties share the gradient.
@@ -65,7 +67,7 @@ def batch_scattering_(
     indices: TensorLike,
     updates: Tensor | Number,
     dim: Integer | None = None,
-    batch_dims: Integer = 1,
+    batch_dims: Integer | None = None,
     *,
     reduce: Literal["sum", "amax", "amin"] | None = None,
     out_of_range: WritePolicy = "raise",
