@@ -1,13 +1,14 @@
 """Bad input gets the right exception, with the op, the values and a fix in its message."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import Allocations
+from tests.helpers import Allocations, on_route
 from tests.table import Inputs
 
 X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
@@ -230,3 +231,42 @@ def test_both_choices_of_batch_dims_give_what_the_message_says():
     by_rows = torch.stack([row[:, index] for row, index in zip(x, labels, strict=True)])
     assert_close(torchops.batch_gathering(x, labels, -1, 1), by_rows)
     assert_close(torchops.batch_gathering(x, labels[..., 0], -1), by_rows[..., 0])
+
+
+def additive(*shape, dtype=torch.float32):
+    """Return the usual additive mask of a batch with no padding, which is -0.0 throughout."""
+    return (1 - torch.ones(shape, dtype=dtype)) * -10000
+
+
+MASKED_CALLS = {
+    "global_avg_pool": lambda op, x, mask: op(x, mask),
+    "global_max_pool": lambda op, x, mask: op(x, mask),
+    "global_last_pool": lambda op, x, mask: op(x, mask),
+    "masked_softmax": lambda op, x, mask: op(x, mask, dim=1),
+    "masked_cumsum": lambda op, x, mask: op(x, mask, segments=[0] * x.shape[1], dim=1),
+    "gathering_where": lambda op, x, mask: op(x, mask),
+    "gathering_log_softmax": lambda op, x, mask: op(x, mask.long(), mask),
+    "repad": lambda op, x, mask: op(x, mask),
+    "unstack_padded": lambda op, x, mask: op(x, mask),
+}
+
+
+@pytest.mark.parametrize("route", ["default", "small", "accelerator"])
+@pytest.mark.parametrize("op", MASKED_CALLS)
+def test_an_additive_mask_with_no_padding_is_refused(op, route):
+    for length, dtype in [(3, torch.float32), (3, torch.bfloat16), (3000, torch.float16)]:
+        x, mask = torch.ones(2, length, 4), additive(2, length, dtype=dtype)
+        with on_route(route):
+            with pytest.raises(ValueError, match=rf"^{op}: mask\[0, 0\] is -0.0, .*mask == 0"):
+                MASKED_CALLS[op](getattr(torchops, op), x, mask)
+            MASKED_CALLS[op](getattr(torchops, op), x, mask.abs())
+
+
+@pytest.mark.parametrize(
+    "trace", [torch.func.vmap, partial(torch.compile, backend="aot_eager", fullgraph=True)]
+)
+def test_a_graph_refuses_an_additive_mask_with_no_padding(trace):
+    mean = trace(lambda x, mask: torchops.global_avg_pool(x, mask, dim=-1))
+    assert mean(ROWS, ROWS).add_(1).tolist() == [2, 2]
+    assert mean(ROWS, 0 * ROWS).add_(1).tolist() == [1, 1]
+    assert "mask == 0" in refusal(lambda: mean(ROWS, additive(2, 3)), RuntimeError)

@@ -36,21 +36,28 @@ def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
 
 
 def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
+    """Check that ``mask`` holds only 0 and 1.
+
+    For a batch with no padding, the additive mask ``(1 - mask) * -10000`` is -0.0 throughout. Only
+    its sign tells it from a mask that keeps nothing, so -0.0 is refused too.
+    """
     values = mask.float() if mask.dtype in dtypes.STORAGE_ONLY else mask
+    floating = mask.is_floating_point()
     if runtime.is_readable(values) and (
-        torch.equal(values, keep)
+        torch.equal(values, keep) and not (floating and values.signbit().any())
         if values.numel() <= tensors.MAX_COMPARED_NUMEL
         else not values.is_floating_point() and bounds.are_within(values, 1)
     ):
         return
-    if mask.is_floating_point():
-        rule = "a floating mask may hold only 0 and 1. Pass soft weights as a pool's weights=, and "
-        rule += "an additive 0 / -inf mask as mask == 0."
+    if floating:
+        rule = "a floating mask may hold only 0 and 1, and no -0.0. Pass soft weights as a pool's "
+        rule += "weights=, and an additive 0 / -inf mask as mask == 0. "
     else:
         rule = "an integer mask may hold only 0 and 1. Pass ids as segments=, lengths as lengths=, "
-        rule += "and an additive 0 / -10000 mask as mask == 0. To keep all but 0, pass mask != 0."
+        rule += "and an additive 0 / -10000 mask as mask == 0. "
+    rule += "To keep all but 0, pass mask != 0."
     bounds.require(
-        values == keep,
+        (values == keep) & ~values.signbit() if floating else values == keep,
         f"{op}: {rule}",
         lambda at: ValueError(
             f"{op}: {bounds.subscript('mask', at)} is {mask[tuple(at)].item()}, but {rule}"
