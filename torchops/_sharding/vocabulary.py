@@ -1,65 +1,47 @@
-"""The rule of log-probabilities, and their scores where ranks share out the vocabulary."""
+"""How log-probabilities are sharded: along the batch dims, and along the vocabulary."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, masks
 from torchops._core.sharded import Arguments, Function, Layout
 from torchops._core.split import Labels, Split
-from torchops._groups.sharded import Across
-from torchops._reduce import scoring
-from torchops._reduce.labels import Wanted
-from torchops._reduce.scoring import Given, Scores
+from torchops._logits import call
+from torchops._logits.sharded import VocabularyShard
 
 
-def rule(op: str, given: Arguments) -> Layout:
-    """A head's weight comes first, since it is larger than the hidden states."""
-    batch = range(given["hidden" if "hidden" in given else "logits"].ndim - 1)
-    named: dict[str, Labels] = {"logits": [*batch, "classes"]}
-    if "hidden" in given:
-        named = {"weight": ["classes"], "hidden": batch, "bias": ["classes"]}
-    given["labels"] = arguments.positions(op, "labels", given["labels"])
-    given["mask"] = None if given["mask"] is None else masks.given(op, given["mask"])
-    if arguments.is_array(given["temperature"]):
-        given["temperature"] = arguments.tensor(op, "temperature", given["temperature"])
-    rank = getattr(given["temperature"], "ndim", 0)
-    named |= {"labels": batch, "mask": batch, "temperature": batch[len(batch) - rank :]}
-    return Layout(named, [batch], _run)
+def _batch_rank(named: Arguments) -> int:
+    return named["hidden" if "hidden" in named else "logits"].ndim - 1
 
 
-def _run(function: Function, own: Arguments, split: Split) -> Any:
-    scale, rank = own["temperature"], own["hidden" if "hidden" in own else "logits"].ndim - 1
-    if isinstance(scale, Tensor):  # a part's sizes may be equal where the whole's are not
-        own["temperature"] = scale.view([*[1] * (rank - scale.ndim), *scale.shape])
+def rule(op: str, named: Arguments) -> Layout:
+    """Label the dims. A head's weight comes first, so that the smaller hidden states move."""
+    batch = range(_batch_rank(named))
+    dims: dict[str, Labels] = {"logits": [*batch, "classes"]}
+    if "hidden" in named:
+        dims = {"weight": ["classes"], "hidden": batch, "bias": ["classes"]}
+    named["labels"] = arguments.positions(op, "labels", named["labels"])
+    named["mask"] = None if named["mask"] is None else masks.given(op, named["mask"])
+    if arguments.is_array(named["temperature"]):
+        named["temperature"] = arguments.tensor(op, "temperature", named["temperature"])
+    rank = getattr(named["temperature"], "ndim", 0)
+    dims |= {"labels": batch, "mask": batch, "temperature": batch[len(batch) - rank :]}
+    return Layout(dims, [batch], _run_on_local_parts)
+
+
+def _run_on_local_parts(function: Function, local: Arguments, split: Split) -> Any:
+    """Call the private form of ``function``, which can be told this rank's classes."""
+    common = call.CommonArguments._make([local[name] for name in call.CommonArguments._fields])
+    if isinstance(common.temperature, Tensor):
+        # With fewer dims it would be refused as ambiguous if two local sizes happened to be equal.
+        shape = [*[1] * (_batch_rank(local) - common.temperature.ndim), *common.temperature.shape]
+        common = common._replace(temperature=common.temperature.view(shape))
+    shard = None
     if split.splits("classes"):
-        (start, size), whole = split.extent("classes"), split.sizes["classes"]
-        own["mask"] = Across(own["mask"], split.ranks("classes"), [start], [size], [whole])
-    return function(**own)
-
-
-def score(given: Given, wanted: Wanted, across: Across) -> Scores:
-    """Each rank scores its own classes. Two collectives then give each part its share."""
-    (start,), (size,), ranks = across.starts, across.own, across.ranks
-    labels = given.labels - start
-    owned = (labels >= 0) & (labels < size)
-    found = scoring.score(given._replace(labels=labels * owned), wanted._replace(log_total=True))
-    assert found.log_total is not None
-    some = (found.peak != -torch.inf) & (size > 0)
-    some = some if given.live is None else some & given.live
-    peak = ranks.gather(torch.where(some, found.peak, -torch.inf)).amax(0)
-    below = torch.where(some, found.peak - peak, 0)
-    below = below if given.temperature is None else below / given.temperature
-    log_share = below + torch.where(some, found.log_total, 0)
-    share = torch.where(some, log_share.exp(), 0)
-    counted = owned if given.live is None else owned & given.live
-    parts = [torch.where(counted, found.log_probs + log_share, 0), share]
-    if found.entropy is not None:
-        parts.append(share * (torch.where(some, found.entropy, 0) - log_share))
-    log_probs, total, *weighted = ranks.sum(torch.cat(parts, -1)).split(
-        [t.shape[-1] for t in parts], -1
-    )
-    total = total + (total == 0)  # a row of nothing but -inf
-    entropy = weighted[0] / total + total.log() if weighted else None
-    return Scores(log_probs - total.log(), entropy, None, peak)
+        start, size = split.extent("classes")
+        shard = VocabularyShard(split.ranks("classes"), start, size, split.sizes["classes"])
+    if "logits" in local:
+        return call.score_logits(local["logits"], common, shard)
+    head = local["weight"], local["bias"], local["softcap"]
+    return call.score_hidden(local["hidden"], *head, common, shard)

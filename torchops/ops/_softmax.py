@@ -12,10 +12,11 @@ from torchops._groups import dtypes
 from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
-from torchops._reduce import scoring, softmax
+from torchops._logits import scoring
+from torchops._logits.rows import Operands, Options
+from torchops._reduce import softmax
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import Terms
-from torchops._reduce.labels import Wanted
 from torchops._sharding import groups as sharding
 
 # On an accelerator, a smaller entropy gains less from blocks than their launches cost.
@@ -231,8 +232,8 @@ def _entropy_by_sums(groups: Groups, input: Tensor) -> Tensor:
 
 def _entropy_in_blocks(groups: Groups, input: Tensor) -> Tensor:
     no_labels = input.new_empty((*input.shape[:-1], 0), dtype=torch.int64)
-    given = scoring.Given(input, None, None, None, no_labels, classes=groups.mask())
-    entropy = scoring.score(given, Wanted(groups.plan.acc_dtype, entropy=True)).entropy
+    operands = Operands(input, no_labels, class_mask=groups.mask())
+    entropy = scoring.score(operands, Options(groups.plan.acc_dtype, with_entropy=True)).entropy
     assert entropy is not None
     return entropy.clone()
 
