@@ -13,6 +13,7 @@ from tests.table import Inputs
 
 X, ROWS = torch.ones(2, 3, 4), torch.ones(2, 3)
 INT8, META = ROWS.to(torch.int8), ROWS.to("meta")
+IDS = torch.zeros(2, 3, dtype=torch.int64)
 HUGE = 10**12
 BAGS = torchops.Segments.from_offsets([0, 2, 4])
 LATE = torchops.Segments.from_spans([2], [4], 4)
@@ -168,6 +169,16 @@ BAD_CALLS = [
     bad(ValueError, "shape (2, 5, 1)", "batch_slice", X, torch.zeros(2, 5, 2).long(), 1),
     bad(IndexError, "row 1, whose length in dim 1 is 2", "batch_slice", X, 1, 2, lengths=[3, 2]),
     bad(IndexError, '"fill"', "batch_slice", X, 0, 2, lengths=[3, 0], out_of_range="wrap"),
+    # Arguments in another library's order.
+    bad(TypeError, "(input, indices, dim=1). To line", "batch_gathering", ROWS, 1, IDS),
+    bad(TypeError, "(input, indices, dim=1). It is like", "gathering", ROWS, 1, [0, 2]),
+    bad(TypeError, "(input, indices, updates, dim=1)", "batch_scattering", ROWS, 1, IDS, ROWS),
+    bad(TypeError, "(input, indices, updates, dim=-1)", "batch_scattering_", ROWS, -1, IDS, 0.5),
+    bad(TypeError, "look swapped", "batch_scattering", ROWS, ROWS, IDS),
+    bad(TypeError, "(input, starts, updates, dim)", "batch_slice_update_", X, X, IDS[:, 0], 2),
+    bad(TypeError, "look swapped", "batch_slice_update", IDS, IDS, [0, 0]),
+    bad(TypeError, "is torch.int32", "batch_slice_update", IDS, IDS[:, :1], IDS.int(), (1,)),
+    bad(TypeError, "(batch, element, index)", "copy_element_to_slice", X, 0, X[0]),
     # Absurd sizes.
     bad(ValueError, "512 GiB", "masked_topk", ROWS, k=HUGE),
     bad(ValueError, "512 GiB", "repad", X, ROWS, size=HUGE),

@@ -219,6 +219,17 @@ def is_array(value: object) -> bool:
     return isinstance(value, (np.ndarray, list, tuple))
 
 
+def has_dims(value: object) -> bool:
+    """Tell whether ``value`` is a list, or a tensor or array that is no scalar."""
+    return isinstance(value, (list, tuple)) or (
+        isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
+    )
+
+
+def is_integer_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in dtypes.INTEGERS
+
+
 def is_sequence(value: Any) -> bool:
     if isinstance(value, (tuple, list, range)):
         return True

@@ -7,6 +7,12 @@ from torchops._core.arguments import Integer, Scalar
 from torchops._core.kernels import Described
 from torchops._core.shapes import Dims, Shape
 
+# Advice for a call that was written as one writes torch.gather or torch.scatter.
+LIKE_TORCH_GATHER = (
+    "To line the dims up as torch.gather and torch.scatter do, pass the number of dims before dim "
+    "as batch_dims, and do not expand indices over the dims after dim."
+)
+
 
 @dataclass
 class Plan(kernels.Plan):

@@ -92,6 +92,11 @@ def write_element(
     op: str, batch: Tensor, element: Tensor, index: Integer, larger: bool, in_place: bool
 ) -> Tensor:
     _check_batch(op, "batch", batch)
+    if isinstance(element, int) and arguments.has_dims(index):
+        raise TypeError(
+            f"{op}: element is the number {element} and index holds values, so the two look "
+            f"swapped. Call {op}(batch, element, index)."
+        )
     _check_element(op, "element", element, batch, larger)
     if in_place:
         arguments.check_writable(op, "batch", batch)

@@ -13,7 +13,7 @@ from torchops._core.bounds import ReadPolicy
 from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import Plan, count_batch_dims, make_plan
+from torchops._gather.plan import LIKE_TORCH_GATHER, Plan, count_batch_dims, make_plan
 from torchops._sharding import indexing as sharding
 
 
@@ -148,9 +148,15 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     return call.read(input, found.unbind(1), first, 0)
 
 
-def _convert(given: Sequence[Any], op: str, *_: object) -> tuple[Tensor, Tensor]:
+def _convert(given: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, Tensor]:
     input, indices = given
     arguments.check_dense(op, "input", input)
+    if isinstance(indices, int) and arguments.has_dims(dim) and op != "batch_gathering_nd":
+        raise TypeError(
+            f"{op}: indices is the number {indices} and dim holds indices, which is PyTorch's "
+            f"order of the arguments. Call {op}(input, indices, dim={indices}). "
+            + (LIKE_TORCH_GATHER if op == "batch_gathering" else "It is like torch.index_select.")
+        )
     return input, arguments.positions(op, "indices", indices)
 
 

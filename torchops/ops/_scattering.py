@@ -12,7 +12,7 @@ from torchops._core.bounds import WritePolicy
 from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import check_updates, make_plan
+from torchops._gather.plan import LIKE_TORCH_GATHER, check_updates, make_plan
 from torchops._sharding import indexing as sharding
 
 
@@ -87,9 +87,27 @@ def batch_scattering_(
     return _scatter((input, indices, updates), "batch_scattering_", *options)
 
 
-def _convert(given: Sequence[Any], op: str, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def _check_order(op: str, input: Tensor, indices: Any, updates: Any, dim: Any) -> None:
+    """Refuse the orders of the arguments that other libraries have, before a dtype is blamed."""
+    dim_holds_updates = arguments.has_dims(dim) or isinstance(dim, float)
+    if isinstance(indices, int) and arguments.has_dims(updates) and dim_holds_updates:
+        raise TypeError(
+            f"{op}: indices is the number {indices} and dim holds values, which is torch.scatter's "
+            f"order of the arguments. Call {op}(input, indices, updates, dim={indices}). "
+            + LIKE_TORCH_GATHER
+        )
+    indices_hold_updates = isinstance(indices, Tensor) and indices.dtype == input.dtype
+    if indices_hold_updates and input.is_floating_point() and arguments.is_integer_tensor(updates):
+        raise TypeError(
+            f"{op}: indices is {indices.dtype} and updates holds integers, so the two look "
+            f"swapped. Call {op}(input, indices, updates)."
+        )
+
+
+def _convert(given: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, ...]:
     input, indices, updates = given
     arguments.check_dense(op, "input", input)
+    _check_order(op, input, indices, updates, dim)
     if not isinstance(updates, Tensor):
         updates = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
     arguments.check_like(op, "updates", updates, "input", input)

@@ -114,10 +114,27 @@ def batch_slice_update_(
     return _write((input, starts, lengths, updates), "batch_slice_update_", dim, out_of_range)
 
 
+def _check_order(op: str, input: Tensor, starts: Any, updates: Any) -> None:
+    """Refuse updates that come before the starts, as they do in JAX's ``dynamic_update_slice``."""
+
+    def fits_input(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dtype == input.dtype and value.ndim == input.ndim
+
+    holds_starts = arguments.is_integer_tensor(updates) or not isinstance(updates, Tensor)
+    # Integers of the input's rank may be the starts of a crop, whose updates then have that rank.
+    may_be_crop = arguments.is_integer_tensor(starts) and getattr(updates, "ndim", 0) == input.ndim
+    if fits_input(starts) and holds_starts and not may_be_crop:
+        raise TypeError(
+            f"{op}: starts {tuple(starts.shape)} has the dtype and rank of input, and updates does "
+            f"not, so the two look swapped. Call {op}(input, starts, updates, dim)."
+        )
+
+
 def _convert(given: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
     input, starts, lengths, updates = given
     arguments.check_dense(op, "input", input)
     if op != "batch_slice":
+        _check_order(op, input, starts, updates)
         arguments.check_like(op, "updates", updates, "input", input)
     ends = None if lengths is None else arguments.positions(op, "lengths", lengths)
     return [input, arguments.positions(op, "starts", starts), ends, updates]
