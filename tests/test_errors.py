@@ -281,3 +281,67 @@ def test_a_graph_refuses_an_additive_mask_with_no_padding(trace):
     assert mean(ROWS, ROWS).add_(1).tolist() == [2, 2]
     assert mean(ROWS, 0 * ROWS).add_(1).tolist() == [1, 1]
     assert "mask == 0" in refusal(lambda: mean(ROWS, additive(2, 3)), RuntimeError)
+
+
+WRAP = 'out_of_range="wrap"'
+STEPS = torch.arange(10.0).view(2, 5)
+NEGATIVE_POSITIONS = {
+    "batch_gathering": (partial(torchops.batch_gathering, STEPS, [-1]), [4, 9]),
+    "batch_gathering_nd": (partial(torchops.batch_gathering_nd, STEPS, [[-1]]), [4, 9]),
+    "batch_slice": (partial(torchops.batch_slice, STEPS, -3, 2), [[2, 3], [7, 8]]),
+    "within lengths": (
+        partial(torchops.batch_slice, STEPS, -2, 2, lengths=[5, 3]),
+        [[3, 4], [6, 7]],
+    ),
+    "batch_scattering": (partial(torchops.batch_scattering, ROWS[:1], [-1], 7), [[1, 1, 7]]),
+    "update": (partial(torchops.batch_slice_update, ROWS[:1], -2, STEPS[1:, :2]), [[1, 5, 6]]),
+    "ragged update": (
+        partial(torchops.batch_slice_update, ROWS[:1], -2, STEPS[1:], lengths=1),
+        [[1, 5, 1]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEGATIVE_POSITIONS)
+def test_a_negative_position_is_offered_both_fixes(name):
+    call, counted_from_the_end = NEGATIVE_POSITIONS[name]
+    message = refusal(call, IndexError)
+    assert WRAP in message and re.search('out_of_range="(fill|drop)"', message)
+    assert call(out_of_range="wrap").tolist() == counted_from_the_end
+
+
+def test_only_a_negative_position_is_told_to_count_from_the_end():
+    assert WRAP not in refusal(lambda: torchops.batch_gathering(STEPS, [5]), IndexError)
+    assert WRAP not in refusal(lambda: torchops.batch_slice(STEPS, 4, 2), IndexError)
+    assert "indices % 2" in refusal(
+        lambda: torchops.global_sum_pool(STEPS, indices=[[-1]]), IndexError
+    )
+
+
+@pytest.mark.parametrize("lengths", [None, [6]])
+def test_the_fix_for_a_write_longer_than_its_ring_fills_the_right_slots(lengths):
+    values, one_by_one = torch.arange(1.0, 7)[None], torch.zeros(1, 4)
+    for step in range(6):
+        one_by_one[0, (1 + step) % 4] = values[0, step]
+    write = partial(torchops.batch_slice_update, torch.zeros(1, 4), out_of_range="wrap")
+    message = refusal(lambda: write(1, values, lengths=lengths))
+    last, advance = map(int, re.search(r"last (\d+) .*advance .* by (\d+)", message).groups())
+    assert_close(write(1 + advance, values[:, -last:]), one_by_one)
+
+
+def test_a_cache_write_is_told_its_dim():
+    write = partial(torchops.batch_slice_update_, torch.zeros(2, 3, 8, 4), [0, 5])
+    assert refusal(lambda: write(torch.ones(2, 3, 1, 4))).endswith("pass dim=2.")
+    assert refusal(lambda: write(torch.ones(2, 3, 4))).endswith("unsqueeze(2) and dim=2.")
+    assert re.search(r"dim=\(2, 3\).*expand", refusal(lambda: write(torch.ones(2, 3, 2, 1))))
+
+
+def test_the_fix_for_slices_between_starts_and_ends():
+    starts, ends = torch.tensor([1, 2]), torch.tensor([4, 3])
+    for call in (
+        lambda: torchops.batch_slice(STEPS, starts, ends),
+        lambda: torchops.batch_slice(X, IDS[:, :2], IDS[:, :2] + 1, (1, 2)),
+    ):
+        assert 'lengths=ends and out_of_range="fill"' in refusal(call)
+    windows = torchops.batch_slice(STEPS, starts, 3, lengths=ends, out_of_range="fill")
+    assert windows.tolist() == [[1, 2, 3], [7, 0, 0]]

@@ -17,6 +17,8 @@ WritePolicy: TypeAlias = Literal["raise", "drop", "wrap"]
 READ_POLICIES = ("raise", "fill", "wrap", "clamp", "reflect", "symmetric")
 WRITE_POLICIES = ("raise", "drop", "wrap")
 PERIODIC = ("wrap", "reflect", "symmetric")
+# A negative position may mark padding or count from the end, so its error names both fixes.
+COUNT_FROM_END = 'To count a negative position from the end, pass out_of_range="wrap".'
 
 # Makes the exception for the offender at a position. It is called only where values are readable.
 Complaint: TypeAlias = Callable[[list[int]], Exception]

@@ -23,13 +23,15 @@ def check(index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Ten
             hint = "If it marks a label to skip, pass ignore_index=-100."
         if value == -1 and fix == "drop":
             hint = 'If it marks padding, pass ignore_index=-1, or out_of_range="drop".'
+        if -input[dim] <= value < 0:
+            hint = f"{hint} {bounds.COUNT_FROM_END}"
         name = bounds.subscript("indices", at if column is None else [*at, column])
         return IndexError(
             f"{op}: {name} is {value}, but dim {dim} of input {tuple(input)} has size "
             f"{input[dim]}. {hint}"
         )
 
-    summary = f"{op}: an index is out of range. {advice}"
+    summary = f"{op}: an index is out of range. {advice} {bounds.COUNT_FROM_END}"
     return bounds.require_range(index, input[dim] - 1, summary, complaint)
 
 

@@ -270,6 +270,8 @@ def _checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int
         return IndexError(
             f"{op}: {bounds.subscript('indices', at[:count])} is {value}, but input has {rows} "
             "rows. If it marks padding, leave it out with a mask, such as indices >= 0."
+            + f" To count it from the end, pass indices % {rows}."
+            * (-rows <= value < 0)
         )
 
     summary = f"{op}: an index is out of range. If it marks padding, leave it out with a mask."

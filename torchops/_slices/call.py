@@ -50,6 +50,14 @@ def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> list[Tensor]:
     return rooms
 
 
+def _overhang_advice(policy: str, start: Tensor | None = None) -> str:
+    """Name the fixes for a window that does not fit. Under a trace its ``start`` is unknown."""
+    advice = f'To let it overhang, pass out_of_range="{policy}".'
+    if start is None or start < 0:
+        return f"{advice} {bounds.COUNT_FROM_END}"
+    return advice
+
+
 def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> None:
     dim, size, column = plan.dims[number], plan.sizes[number], plan.columns[number]
     start = given if column is None else given.select(-1, column)
@@ -58,13 +66,13 @@ def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> None:
             arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, room)
         )
     start, room = torch.broadcast_tensors(start, room)
-    advice = 'To let it overhang, pass out_of_range="fill".'
     bounds.require(
         (start >= 0) & (start <= room - size) if plan.policy == "raise" else room > 0,
-        f"{plan.op}: a window does not fit its row's length. {advice}",
+        f"{plan.op}: a window does not fit its row's length. {_overhang_advice('fill')}",
         lambda at: IndexError(
             f"{plan.op}: a window of size {size} from {int(start[tuple(at)])} does not fit row "
-            f"{at[0]}, whose length in dim {dim} is {int(room[tuple(at)])}. {advice}"
+            f"{at[0]}, whose length in dim {dim} is {int(room[tuple(at)])}. "
+            + _overhang_advice("fill", start[tuple(at)])
         ),
     )
 
@@ -111,12 +119,12 @@ def _check_start(
     return bounds.require_range(
         starts,
         highest,
-        f'{plan.op}: a window is out of range. To let it overhang, pass out_of_range="{fix}".',
+        f"{plan.op}: a window is out of range. {_overhang_advice(fix)}",
         lambda at: IndexError(
             f"{plan.op}: {bounds.subscript('starts', at if column is None else [*at, column])} is "
             f"{int(starts[tuple(at)])}, but a window of size {size} in dim {dim} of input "
             f"{tuple(plan.shape)} must start within 0..{highest}. "
-            f'To let it overhang, pass out_of_range="{fix}".'
+            + _overhang_advice(fix, starts[tuple(at)])
         ),
     )
 
@@ -134,7 +142,8 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
             f"{plan.op}: a write would overwrite itself in the ring.",
             lambda at: ValueError(
                 f"{plan.op}: lengths{at} is {int(lengths[at[0]])}, so the write would overwrite "
-                f"itself in the ring at dim {dim} of {tuple(plan.shape)}. Write at most {room}."
+                f"itself in the ring at dim {dim} of {tuple(plan.shape)}. Write only that row's "
+                f"last {room} values, and advance its start by {int(lengths[at[0]]) - room}."
             ),
         )
     if plan.policy == "raise" and plan.has_positions:
@@ -142,13 +151,13 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
         if first.device != count.device:
             first, count = arguments.on_device(plan.op, "starts", first, plan.device), moved
         first, count = torch.broadcast_tensors(first, count)
-        advice = 'To let it overhang, pass out_of_range="drop".'
         bounds.require(
             (count == 0) | ((first >= 0) & (first <= room - count)),
-            f"{plan.op}: a window is out of range. {advice}",
+            f"{plan.op}: a window is out of range. {_overhang_advice('drop')}",
             lambda at: IndexError(
                 f"{plan.op}: starts{at} is {int(first[at[0]])}, but {int(count[at[0]])} "
-                f"positions from there do not fit dim {dim} of input {tuple(plan.shape)}. {advice}"
+                f"positions from there do not fit dim {dim} of input {tuple(plan.shape)}. "
+                + _overhang_advice("drop", first[at[0]])
             ),
         )
     return moved.unsqueeze(1)

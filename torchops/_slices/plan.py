@@ -48,7 +48,7 @@ def make_plan(
             f"{(shape[0], count, len(given))}: one column for each dim."
         )
     if updates is None:
-        window: Shape = shapes.resized(shape, given, arguments.sizes(op, size, len(given)))
+        window: Shape = shapes.resized(shape, given, _checked_sizes(op, size, shape[0], len(given)))
     else:
         window = _checked_updates(op, shape, updates.shape, given)
 
@@ -67,22 +67,52 @@ def make_plan(
     return Plan(*call, window, dims, sizes, columns, has_positions, count, op, policy)
 
 
+def _checked_sizes(op: str, size: Any, rows: int, dim_count: int) -> tuple[int, ...]:
+    """Return the window's size in each of its dims. A size for each row gets its own error."""
+    one_for_each_dim = arguments.is_sequence(size) and len(size) == dim_count
+    if arguments.has_dims(size) and not one_for_each_dim and len(size) == rows:
+        raise ValueError(
+            f"{op}: size has an entry for each of the {rows} rows, but all windows have one size. "
+            "If these are their ends, pass the longest window's size, with lengths=ends and "
+            'out_of_range="fill". If they are their sizes, the ends are starts + sizes. For a '
+            "crop, give one size for each dim, and name those dims in dim."
+        )
+    return arguments.sizes(op, size, dim_count)
+
+
 def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:
     if len(updates) != len(input) or any(
         [d not in dims and size != input[d] for d, size in enumerate(updates)]
     ):
         raise ValueError(
             f"{op}: updates {tuple(updates)} must have the shape of input {tuple(input)} in "
-            f"all dims but {dims}. Nothing broadcasts: use unsqueeze or expand."
+            f"all dims but {dims}. {_updates_advice(tuple(input), tuple(updates), dims)}"
         )
     return updates
+
+
+def _updates_advice(input: Dims, updates: Dims, dims: Dims) -> str:
+    """Name the window dims that the shapes suggest, which a cache write often leaves out."""
+    if len(updates) == len(input):
+        differing = tuple([dim for dim in range(len(input)) if updates[dim] != input[dim]])
+        suggested = differing[0] if len(differing) == 1 else differing
+        if 0 not in differing and len(differing) == len(dims):
+            return f"They differ in dim {suggested}, so pass dim={suggested}."
+        if 0 not in differing:
+            return f"For a crop, pass dim={suggested}. Nothing broadcasts: to repeat, use expand."
+    missing = [dim for dim in range(1, len(input)) if input[:dim] + input[dim + 1 :] == updates]
+    if missing:
+        dim = dims[0] if dims[0] in missing else missing[0]
+        return f"To write one position of dim {dim}, pass updates.unsqueeze({dim}) and dim={dim}."
+    return "Nothing broadcasts: use unsqueeze or expand."
 
 
 def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix: str) -> None:
     if policy == "wrap" and fix == "drop" and length > input[dim]:
         raise ValueError(
             f"{op}: a write of length {length} would overwrite itself in the ring at dim {dim} of "
-            f"input {tuple(input)}. Write only the last {input[dim]} positions."
+            f"input {tuple(input)}. Write only the last {input[dim]} positions, and advance the "
+            f"starts by {length - input[dim]}."
         )
     if input[dim] == 0 or (policy == "raise" and length > input[dim]):
         raise IndexError(
