@@ -169,6 +169,13 @@ BAD_CALLS = [
     bad(ValueError, "shape (2, 5, 1)", "batch_slice", X, torch.zeros(2, 5, 2).long(), 1),
     bad(IndexError, "row 1, whose length in dim 1 is 2", "batch_slice", X, 1, 2, lengths=[3, 2]),
     bad(IndexError, '"fill"', "batch_slice", X, 0, 2, lengths=[3, 0], out_of_range="wrap"),
+    bad(ValueError, "pass dim=(2, 3)", "global_max_pool", torch.ones(2, 3, 4, 4), (2, 3)),
+    bad(ValueError, "pass dim=[-2, -1]", "global_avg_pool", torch.ones(5, 3, 4, 4), [-2, -1]),
+    bad(ValueError, "each field apart", "stack_padded", [(ROWS, 0), (ROWS[:1], 1)]),
+    bad(ValueError, "each field apart", "stack_padded", [[[1, 2], 0], [[3], 1]]),
+    bad(ValueError, "each field apart", "stack_padded", [tuple(X[0, :2]), tuple(ROWS)]),
+    bad(TypeError, "each field apart", "stack_padded", [{"x": ROWS, "label": 0}]),
+    bad(ValueError, "element 0 is ragged", "stack_padded", [[[1, 2], [3]]]),
     # Arguments in another library's order.
     bad(TypeError, "(input, indices, dim=1). To line", "batch_gathering", ROWS, 1, IDS),
     bad(TypeError, "(input, indices, dim=1). It is like", "gathering", ROWS, 1, [0, 2]),
@@ -345,3 +352,21 @@ def test_the_fix_for_slices_between_starts_and_ends():
         assert 'lengths=ends and out_of_range="fill"' in refusal(call)
     windows = torchops.batch_slice(STEPS, starts, 3, lengths=ends, out_of_range="fill")
     assert windows.tolist() == [[1, 2, 3], [7, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "lengths", "dim"),
+    [
+        (torchops.global_avg_pool, (2, 3, 8), [8, 5], -1),
+        (torchops.masked_cumsum, (2, 3, 8), [8, 5], -1),
+        (torchops.masked_softmax, (2, 8, 3), [8, 5], 1),
+        (torchops.global_max_pool, (2, 3, 6, 8), [[6, 8], [2, 2]], (2, 3)),
+        (partial(torchops.batch_slice, starts=0, size=2), (2, 3, 8), [8, 5], -1),
+    ],
+)
+def test_lengths_that_fit_another_dim_name_it(call, shape, lengths, dim):
+    x = torch.ones(shape)
+    assert f"pass dim={dim}." in refusal(lambda: call(x, lengths=lengths))
+    call(x, lengths=lengths, dim=dim)
+    message = refusal(lambda: call(x, lengths=torch.tensor(lengths) + 1))
+    assert "dim=" not in message and "shorten the lengths" in message

@@ -1,6 +1,7 @@
 """Masks and lengths: their checks, and the mask that lengths stand for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, dtypes, runtime, shapes, tensors
 from torchops._core.arguments import TensorLike
-from torchops._core.shapes import Shape
+from torchops._core.shapes import Dims, Shape
 
 
 def given(op: str, value: TensorLike) -> Tensor:
@@ -70,20 +71,62 @@ def as_bytes(mask: Tensor) -> Tensor:
     return mask.view(torch.uint8).clamp_max(1)
 
 
-def check_lengths(op: str, lengths: Tensor, size: int, column: int | None = None) -> Tensor:
-    """Check that ``lengths``, or one column of it, is within ``0..size``, and return that."""
+def refuse_dims(op: str, value: Any, rank: int) -> None:
+    """Refuse a mask such as ``(2, 3)``, which names dims as PyTorch's second argument does."""
+    if not isinstance(value, (tuple, list)) or len(value) > rank:
+        return
+    are_dims = all([type(dim) is int and -rank <= dim < rank for dim in value])
+    if are_dims and any([dim not in (0, 1) for dim in value]):
+        raise ValueError(
+            f"{op}: mask is {value}, but a mask may hold only 0 and 1. If it names dims, pass "
+            f"dim={value}. Pass lengths as lengths=, and ids as segments=."
+        )
+
+
+def check_lengths(
+    op: str,
+    lengths: Tensor,
+    size: int,
+    column: int | None = None,
+    *,
+    shape: Shape = (),
+    dims: Dims = (),
+) -> Tensor:
+    """Check that ``lengths``, or one column of it, is within ``0..size``, and return that.
+
+    For an op that takes ``dim``, ``shape`` is the input's and ``dims`` are those that the lengths
+    count along. The error then names other dims that the lengths would fit.
+    """
     values = lengths if column is None else lengths.select(1, column)
-    bounds.require_range(
-        values,
-        size,
-        f"{op}: a length is negative or exceeds the padded size.",
-        lambda at: ValueError(
+
+    def complaint(at: list[int]) -> Exception:
+        length = int(values[tuple(at)])
+        message = (
             f"{op}: {bounds.subscript('lengths', at if column is None else [*at, column])} is "
-            f"{int(values[tuple(at)])}, but must be within 0..{size}, the padded size. "
-            "If the input was cropped or downsampled, shorten the lengths to match."
-        ),
-    )
+            f"{length}, but must be within 0..{size}, the padded size."
+        )
+        if length > size:
+            message += _other_dims_advice(lengths, shape, dims)
+            message += " If the input was cropped or downsampled, shorten the lengths to match."
+        return ValueError(message)
+
+    summary = f"{op}: a length is negative or exceeds the padded size."
+    bounds.require_range(values, size, summary + " Check dim." * bool(dims), complaint)
     return values
+
+
+def _other_dims_advice(lengths: Tensor, shape: Shape, dims: Dims) -> str:
+    """Suggest the last dims, or those just after the batch dim, if all ``lengths`` fit there."""
+    count, rank = len(dims), len(shape)
+    if not dims or 0 in dims:
+        return ""
+    longest = lengths.reshape(-1, count).amax(0).tolist()
+    for first, layout in ((rank - count, "first"), (1, "last")):
+        others = tuple(range(first, first + count))
+        if all([length <= shape[dim] for length, dim in zip(longest, others, strict=True)]):
+            dim = others if count > 1 else -1 if layout == "first" else first
+            return f" If input {tuple(shape)} has its channels {layout}, pass dim={dim}."
+    return ""
 
 
 def from_lengths(lengths: Sequence[Tensor], sizes: Shape, left: bool = False) -> Tensor:

@@ -54,6 +54,7 @@ def converted(op: str, acc_dtype: torch.dtype, given: Sequence[Any]) -> Operands
     if lengths is not None and (mask is not None or ids is not None):
         other = "segments" if mask is None else "mask"
         raise ValueError(f"{op}: got both {other} and lengths. Pass only one of them.")
+    masks.refuse_dims(op, mask, input.ndim)
     return Operands(
         input,
         mask if mask is None or isinstance(mask, Across) else masks.given(op, mask),
@@ -154,7 +155,9 @@ def _by_lengths(plan: Plan, lengths: Tensor) -> Padded:
     lengths = lengths if flat else lengths.reshape(lengths.shape[0], len(dims))
     per_row, mask = [1 if dim in dims else size for dim, size in enumerate(shape)], None
     for column, dim in enumerate(dims):
-        ends = masks.check_lengths(plan.op, lengths, shape[dim], None if flat else column)
+        ends = masks.check_lengths(
+            plan.op, lengths, shape[dim], None if flat else column, shape=plan.shape, dims=plan.dims
+        )
         ends = arguments.on_device(plan.op, "lengths", ends, plan.device).reshape(*per_row)
         if len(plan.dims) == 1:
             return Padded(plan, None, ends)

@@ -28,10 +28,12 @@ def make_plan(
     multiple_of: Integer,
     left: bool,
     fill: Any,
+    advice: str,
 ) -> Plan:
+    """Plan a stack. ``advice`` ends the error for elements whose shapes do not fit."""
     first, every = elements[0], [element.shape for element in elements]
     given = arguments.dims(op, dim, first.shape, "element 0")
-    _check_shapes(op, every, given)
+    _check_shapes(op, every, given, advice)
     step = arguments.size(op, "multiple_of", multiple_of, least=1)
     lengths = {d: [shape[d] for shape in every] for d in given}
     if size is None:
@@ -48,7 +50,7 @@ def make_plan(
     return Plan(*call, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
 
 
-def _check_shapes(op: str, every: Sequence[Shape], dims: Dims) -> None:
+def _check_shapes(op: str, every: Sequence[Shape], dims: Dims, advice: str) -> None:
     first, rank = every[0], len(every[0])
     odd = [number for number, shape in enumerate(every) if len(shape) != rank]
     for dim in range(rank):
@@ -58,6 +60,7 @@ def _check_shapes(op: str, every: Sequence[Shape], dims: Dims) -> None:
         raise ValueError(
             f"{op}: element {odd[0]} has shape {tuple(every[odd[0]])} and element 0 has "
             f"{tuple(first)}, but only dims {dims} may differ. Name every ragged dim in dim."
+            + advice
         )
 
 

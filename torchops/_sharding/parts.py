@@ -26,8 +26,12 @@ def mask_of_lengths(
     op: str, input: Tensor, lengths: Tensor, batch: int | None, counted: Dims, split: Split
 ) -> Tensor | None:
     flat, mask = len(counted) == 1 and lengths.ndim < 2, None
+    shape = [split.sizes.get(dim, size) for dim, size in enumerate(input.shape)]
+    dims = counted if batch == 0 else ()
     for column, dim in enumerate(counted):
-        ends = masks.check_lengths(op, lengths, split.sizes[dim], None if flat else column)
+        ends = masks.check_lengths(
+            op, lengths, shape[dim], None if flat else column, shape=shape, dims=dims
+        )
         ends = arguments.on_device(op, "lengths", ends, input.device) - split.extent(dim)[0]
         ends = ends.view([ends.numel() if d == batch else 1 for d in range(input.ndim)])
         mask = bounds.both(

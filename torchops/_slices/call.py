@@ -42,7 +42,9 @@ def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> list[Tensor]:
     given = given if flat else given.reshape(given.shape[0], len(plan.dims))
     for number, dim in enumerate(plan.dims):
         column = None if flat else plan.columns[number] or 0
-        room = masks.check_lengths(plan.op, given, plan.shape[dim], column).flatten()
+        room = masks.check_lengths(
+            plan.op, given, plan.shape[dim], column, shape=plan.shape, dims=plan.dims
+        ).flatten()
         room = room if plan.count is None else room.unsqueeze(1)
         if plan.policy != "fill" and plan.has_positions:
             _check_room(starts, room, plan, number)

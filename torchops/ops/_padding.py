@@ -1,6 +1,6 @@
 """Building a padded batch and its mask, and taking one apart."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,10 @@ from torchops._groups import segments
 from torchops._padding import kernels, packing, portable
 from torchops._padding.plan import make_plan
 from torchops._sharding import padding as sharding
+
+_STACK_FIELDS_APART = (
+    "For samples such as (x, label), stack each field apart: stack_padded([x for x, _ in samples])."
+)
 
 
 @public(sharding.sequence_mask)
@@ -95,7 +99,9 @@ def stack_padded(
     checked = _checked_elements(op, elements)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, checked[0].dtype)
-    plan = make_plan(op, checked, dim, size, multiple_of, side == "left", fill)
+    are_tuples = isinstance(elements, (list, tuple)) and isinstance(elements[0], tuple)
+    advice = f" {_STACK_FIELDS_APART}" if are_tuples else ""
+    plan = make_plan(op, checked, dim, size, multiple_of, side == "left", fill, advice)
     mask = portable.mask_of(plan, checked[0].device)
     return kernels.STACK.run(plan, checked, mask, plan), mask
 
@@ -153,9 +159,30 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
     return listed
 
 
+def _has_fields(element: Any) -> bool:
+    """Tell whether ``element`` may be a data set's sample, such as ``(x, label)`` or a dict."""
+    if isinstance(element, (tuple, list)):
+        nested = [isinstance(field, (list, tuple)) for field in element]
+        has_arrays = any([isinstance(field, (Tensor, np.ndarray)) for field in element])
+        return (any(nested) and (isinstance(element, tuple) or not all(nested))) or has_arrays
+    return isinstance(element, Mapping)
+
+
+def _as_tensor(op: str, name: str, element: Any) -> Tensor:
+    try:
+        return arguments.tensor(op, name, element)
+    except (TypeError, ValueError) as error:
+        if not _has_fields(element):
+            raise
+        raise type(error)(
+            f"{op}: {name} is a {type(element).__name__} whose fields do not make one tensor. "
+            f"{_STACK_FIELDS_APART} If they are the rows of one element, pad and stack those first."
+        ) from None
+
+
 def _converted(op: str, elements: list[Any]) -> list[Tensor]:
     """Lists and arrays as ``torch.as_tensor`` makes them. ``[]`` takes after the others."""
-    converted = [arguments.tensor(op, f"element {n}", each) for n, each in enumerate(elements)]
+    converted = [_as_tensor(op, f"element {n}", each) for n, each in enumerate(elements)]
     blank = [isinstance(each, (list, tuple)) and len(each) == 0 for each in elements]
     for number, each in enumerate(elements):
         tensor = converted[number]
