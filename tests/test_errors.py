@@ -181,6 +181,7 @@ BAD_CALLS = [
     bad(TypeError, "(input, indices, dim=1). It is like", "gathering", ROWS, 1, [0, 2]),
     bad(TypeError, "(input, indices, updates, dim=1)", "batch_scattering", ROWS, 1, IDS, ROWS),
     bad(TypeError, "(input, indices, updates, dim=-1)", "batch_scattering_", ROWS, -1, IDS, 0.5),
+    bad(TypeError, "torch.scatter's order", "batch_scattering", ROWS, 1, IDS, 1),
     bad(TypeError, "look swapped", "batch_scattering", ROWS, ROWS, IDS),
     bad(TypeError, "(input, starts, updates, dim)", "batch_slice_update_", X, X, IDS[:, 0], 2),
     bad(TypeError, "look swapped", "batch_slice_update", IDS, IDS, [0, 0]),

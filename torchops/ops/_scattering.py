@@ -87,9 +87,12 @@ def batch_scattering_(
     return _scatter((input, indices, updates), "batch_scattering_", *options)
 
 
-def _check_order(op: str, input: Tensor, indices: Any, updates: Any, dim: Any) -> None:
+def _check_order(op: str, operands: Sequence[Any], dim: object, batch_dims: object) -> None:
     """Refuse the orders of the arguments that other libraries have, before a dtype is blamed."""
+    input, indices, updates = operands
     dim_holds_updates = arguments.has_dims(dim) or isinstance(dim, float)
+    if isinstance(dim, int) and batch_dims is None:  # one number is no index for a batch dim
+        dim_holds_updates = arguments.is_integer_tensor(updates)
     if isinstance(indices, int) and arguments.has_dims(updates) and dim_holds_updates:
         raise TypeError(
             f"{op}: indices is the number {indices} and dim holds values, which is torch.scatter's "
@@ -104,10 +107,10 @@ def _check_order(op: str, input: Tensor, indices: Any, updates: Any, dim: Any) -
         )
 
 
-def _convert(given: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, ...]:
+def _convert(given: Sequence[Any], op: str, *options: object) -> tuple[Tensor, ...]:
     input, indices, updates = given
     arguments.check_dense(op, "input", input)
-    _check_order(op, input, indices, updates, dim)
+    _check_order(op, given, *options[:2])
     if not isinstance(updates, Tensor):
         updates = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
     arguments.check_like(op, "updates", updates, "input", input)
