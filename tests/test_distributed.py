@@ -123,8 +123,17 @@ def placements_of(tensors, axes):
             yield [(dim,) * axes if n == number else PLAIN for n in range(count)]
 
 
+def check_the_gradient_of_q_beside_empty_shards(mesh):
+    """Only the first rank has a row. The others must still take part in the backward pass."""
+    q = torch.tensor(0.3, requires_grad=True)
+    row = spread(torch.tensor([[1.0, 3.0]]), mesh, *[0] * mesh.ndim)
+    whole(torchops.global_quantile_pool(row, dim=1, q=q)).sum().backward()
+    assert q.grad == 2
+
+
 def sweep(rank, shape, sizes, one_in):
     mesh, failed = mesh_of(*shape), []
+    check_the_gradient_of_q_beside_empty_shards(mesh)
     for case in CASES:
         tensors = case.make(Inputs(**sizes))
         tensors = [

@@ -1,5 +1,8 @@
 """Sorts, quantiles, flips and fills, against PyTorch's own on the kept values."""
 
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -8,6 +11,7 @@ import torchops
 from tests.helpers import on_route, peak, with_gradients
 from tests.table import Inputs
 from torchops import Segments, global_quantile_pool, masked_sort
+from torchops.ops._quantiles import _fixed_point_ranks
 
 nan, inf = torch.nan, torch.inf
 INTERPOLATIONS = ["linear", "lower", "higher", "midpoint", "nearest"]
@@ -65,6 +69,69 @@ def test_a_kept_nan_gives_nan_and_infinities_stay(interpolation):
     x = torch.tensor([[1, nan, 2, 3], [1, 2, 3, nan], [inf, inf, inf, 0], [-3e38, 3e38, 3e38, 0]])
     found = global_quantile_pool(x, dim=1, lengths=[4, 3, 3, 3], interpolation=interpolation)
     assert_close(found, torch.tensor([nan, 2, inf, 3e38]), equal_nan=True)
+
+
+def test_the_quartiles_of_values_whose_difference_overflows():
+    found = global_quantile_pool(torch.tensor([[-3e38, 3e38]]), dim=1, q=[0.25, 0.75])
+    assert_close(found, torch.tensor([[-1.5e38], [1.5e38]]))
+
+
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_the_quantiles_of_a_long_row_are_numpy_s(interpolation, as_tensor):
+    """Around 0, values that are their own ranks show the whole of a rank's fraction."""
+    for share, length in [
+        (0.1, 50_001),
+        (0.3, 49_999),
+        (0.5, 49_996),
+        (0.99999, 50_000),
+        (1, 5000),
+    ]:
+        x = torch.arange(50_001.0) - int(share * (length - 1))
+        q = torch.tensor(share, dtype=torch.float64, requires_grad=True) if as_tensor else share
+        found = global_quantile_pool(x, dim=0, lengths=length, q=q, interpolation=interpolation)
+        expected = np.quantile(x[:length].double().numpy(), share, method=interpolation)
+        assert found.item() == pytest.approx(expected, abs=1e-6)
+        if as_tensor and interpolation == "linear" and 0 < expected < 1:
+            assert torch.autograd.grad(found, q)[0] == length - 1
+
+
+@pytest.mark.parametrize("last", [2**24 + 1, 2**31 + 3, 2**33 - 1])
+def test_ranks_beyond_float32_are_exact_with_no_float64(last):
+    q = torch.tensor([0, 1e-9, 0.3, 0.5, 0.77, 1 - 2**-24, 1])
+    whole, fraction = _fixed_point_ranks((q * 2.0**60).long(), torch.tensor(last))
+    for share, ours, our_fraction in zip(
+        q.tolist(), whole.tolist(), fraction.tolist(), strict=True
+    ):
+        assert abs(Fraction(share) * last - ours - Fraction(our_fraction)) < 2**-24
+
+
+@pytest.mark.thorough
+def test_the_last_of_more_values_than_float32_counts():
+    x = torch.zeros(2, 2**24 + 2)
+    x[:, -1] = torch.tensor([100, nan])
+    assert global_quantile_pool(x[0], dim=0, q=1) == 100
+    assert global_quantile_pool(x[1], dim=0).isnan()
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 2), (2, 3, 0)])
+def test_q_stays_in_the_graph_of_an_empty_batch(shape):
+    q = torch.tensor([0.3, 0.5], requires_grad=True)
+    global_quantile_pool(torch.ones(shape), q=q).sum().backward()
+    assert q.grad.tolist() == [0, 0]
+    with pytest.raises(ValueError, match="q holds 50"):
+        global_quantile_pool(torch.ones(shape), q=torch.tensor(50))
+    # A rank with rows would not take part in this gradient, so a rank with none may not either.
+    assert not global_quantile_pool(torch.ones(shape), q=q, interpolation="lower").requires_grad
+
+
+def test_too_many_quantiles_are_refused_before_they_are_built():
+    rows = torch.ones(()).expand(10**6, 2)
+    for q in (torch.zeros(10**6), [0.5] * 10**6):
+        with pytest.raises(ValueError, match=r"512 GiB or more\. Check the number of values in q"):
+            global_quantile_pool(rows, dim=1, q=q)
+    with pytest.raises(ValueError, match="q is 2"):
+        global_quantile_pool(rows, dim=1, q=range(10**12))
 
 
 def test_quantiles_of_empty_batches_and_of_no_q():

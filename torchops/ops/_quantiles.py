@@ -1,4 +1,9 @@
-"""Medians and other quantiles of each row, without its padding."""
+"""Medians and other quantiles of each row, without its padding.
+
+Each group's kept values are sorted. Quantile ``q`` lies at the rank ``q * (count - 1)``, and is
+read from the values just below and above that rank. In a long row float32 cannot hold the rank, and
+not every device has float64, so there the product is worked out in fixed point, on int64.
+"""
 
 from functools import partial
 from typing import Literal, TypeAlias, get_args
@@ -7,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, tensors
+from torchops._core import arguments, bounds, runtime, shapes, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import accumulator
 from torchops._core.public import public
@@ -15,13 +20,23 @@ from torchops._groups import dtypes
 from torchops._groups.plan import Dtypes
 from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
-from torchops._reduce.groups import Groups
+from torchops._reduce.groups import Groups, Plan
 from torchops._sequences import order
 from torchops._sharding import groups as sharding
 
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+_OP = "global_quantile_pool"
 _INTERPOLATIONS = get_args(Interpolation)
 _RULE = "must be within 0..1. Divide a percentile by 100."
+# Up to this rank, q times the rank is rounded to float32. That leaves 12 bits for its fraction, and
+# takes a float32 q of 0.1 for the tenth that it stands for.
+_MAX_ROUNDED_RANK = 2**12
+# In fixed point, q is two digits of this base. A digit times a rank below 2**33 fits in int64.
+_BASE = 2**30
+# The rank's fraction is rounded to a multiple of 1 / this, which is float32's precision.
+_FRACTION_STEPS = 2**24
+# Each q of a list costs a launch, so a longer list is copied to the device as one tensor.
+_MAX_LISTED = 2**10
 
 
 @public(sharding.QUANTILE)
@@ -44,7 +59,8 @@ def global_quantile_pool(
     are those of :func:`global_avg_pool`.
 
     Args:
-        q: From 0 to 1. A sequence or a vector adds a leading dim to the result.
+        q: From 0 to 1. A sequence or a vector adds a leading dim to the result. With ``"linear"``,
+            a tensor is differentiable.
         interpolation: What to take between two values: ``"linear"``, ``"midpoint"``, ``"lower"``,
             ``"higher"`` or ``"nearest"``. The last three take integers too.
 
@@ -54,11 +70,20 @@ def global_quantile_pool(
         tensor([[1.5000],
                 [2.0000]])
     """
-    given = input, mask, lengths, segments, None, indices
-    return _quantile_pool(given, dim, keepdim, empty, q, interpolation)
+    if isinstance(q, (list, tuple)) and len(q) > _MAX_LISTED and not runtime.is_traced():
+        q = arguments.tensor(_OP, "q", q)
+    operands = input, mask, lengths, segments, None, indices
+    result = _quantile_pool(operands, dim, keepdim, empty, q, interpolation)
+    if isinstance(q, Tensor) and 0 in result.shape:
+        # An empty batch skips the arithmetic. A rank that holds one must still refuse a bad q with
+        # the others, and take part in q's gradient wherever they do.
+        shares = arguments.on_device(_OP, "q", _checked_shares(q), result.device)
+        if interpolation == "linear":
+            result = result + shares.sum().to(result.dtype)
+    return result
 
 
-@pool("global_quantile_pool")
+@pool(_OP)
 def _quantile_pool(op: str, input: Tensor, _: bool, q: object, interpolation: str) -> Request:
     dtype = dtypes.of_pick(op, input).result
     arguments.check_comparable(op, dtype)
@@ -75,27 +100,67 @@ def _quantile_pool(op: str, input: Tensor, _: bool, q: object, interpolation: st
         leading = tuple(q.shape)
     else:
         several = isinstance(q, (list, tuple, range))
-        shares = [arguments.real(op, "q", each) for each in (q if several else [q])]  # type: ignore[attr-defined]
-        for each in shares:
-            if not 0 <= each <= 1:
-                raise ValueError(f"{op}: q is {each}, but {_RULE}")
+        shares = [_checked_share(each) for each in (q if several else [q])]  # type: ignore[attr-defined]
         leading = (len(shares),) if several else ()
     types = Dtypes(dtype, accumulator(dtype) if dtype.is_floating_point else torch.float32)
     return Request(partial(_quantiles, shares, interpolation, leading), types, leading=leading)
 
 
-def _on_device(groups: Groups, shares: Tensor | list[float]) -> Tensor:
-    op, dtype, device = groups.plan.op, groups.plan.acc_dtype, groups.plan.device
-    if not isinstance(shares, Tensor):  # fills, which a CUDA graph can capture
-        each = [torch.full((1,), share, dtype=dtype, device=device) for share in shares]
-        return torch.cat(each) if each else torch.empty(0, dtype=dtype, device=device)
-    vector = tensors.to(shares.flatten(), dtype)
+def _checked_share(q: object) -> float:
+    share = arguments.real(_OP, "q", q)
+    if not 0 <= share <= 1:
+        raise ValueError(f"{_OP}: q is {share}, but {_RULE}")
+    return share
+
+
+def _checked_shares(q: Tensor) -> Tensor:
+    """Return ``q`` as a vector of float32 or float64, on the device where it was."""
+    vector = tensors.to(q.flatten(), torch.float64 if q.dtype == torch.float64 else torch.float32)
     bounds.require(
         (vector >= 0) & (vector <= 1),
-        f"{op}: q {_RULE}",
-        lambda at: ValueError(f"{op}: q holds {vector[at[0]].item()}, but {_RULE}"),
+        f"{_OP}: q {_RULE}",
+        lambda at: ValueError(f"{_OP}: q holds {vector[at[0]].item()}, but {_RULE}"),
     )
-    return arguments.on_device(op, "q", vector, device)
+    return vector
+
+
+def _on_device(
+    shares: Tensor | list[float], dtype: torch.dtype, device: torch.device, scale: int = 1
+) -> Tensor:
+    """Return ``shares * scale`` as a vector. The product is made before it is given ``dtype``."""
+    if isinstance(shares, Tensor):
+        scaled = shares if scale == 1 else shares * float(scale)
+        return arguments.on_device(_OP, "q", tensors.to(scaled, dtype), device)
+    # A CUDA graph can capture fills, but no copy from the host.
+    numbers = shares if scale == 1 else [int(share * scale) for share in shares]
+    fills = [torch.full((1,), number, dtype=dtype, device=device) for number in numbers]
+    return torch.cat(fills) if fills else torch.empty(0, dtype=dtype, device=device)
+
+
+def _fixed_point_ranks(fixed_q: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the whole part and the float32 fraction of ``last * fixed_q / _BASE**2``."""
+    scaled = fixed_q // _BASE * last + fixed_q % _BASE * last // _BASE
+    step = _BASE // _FRACTION_STEPS
+    steps = (scaled + step // 2) // step
+    return steps // _FRACTION_STEPS, (steps % _FRACTION_STEPS).float() / _FRACTION_STEPS
+
+
+def _ranks(plan: Plan, shares: Tensor | list[float], last: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the whole part of each ``q * last``, and its differentiable fraction."""
+    shares = _checked_shares(shares) if isinstance(shares, Tensor) else shares
+    q = _on_device(shares, plan.acc_dtype, plan.device)
+    lined_up = shapes.along(last.ndim, plan.dims[0] + 1, q.shape[0])
+    rounded = q.view(lined_up) * last
+    whole = rounded.detach().floor().long().minimum(last)
+    fraction = rounded - whole
+    positions = shapes.product([plan.shape[dim] for dim in plan.dims])
+    if plan.acc_dtype == torch.float64 or runtime.is_surely(positions <= _MAX_ROUNDED_RANK):
+        return whole, fraction
+    fixed_q = _on_device(shares, torch.int64, plan.device, _BASE**2).view(lined_up)
+    exact_whole, exact_fraction = _fixed_point_ranks(fixed_q, last)
+    exact_fraction = exact_fraction + (rounded - rounded.detach())  # which adds only a gradient
+    is_long = last > _MAX_ROUNDED_RANK
+    return torch.where(is_long, exact_whole, whole), torch.where(is_long, exact_fraction, fraction)
 
 
 def _quantiles(
@@ -107,7 +172,10 @@ def _quantiles(
     _: None,
 ) -> Answer:
     """The quantiles run along a new dim after the first pooled one, until the end."""
-    dims, acc_dtype, q = groups.plan.dims, groups.plan.acc_dtype, _on_device(groups, shares)
+    plan = groups.plan
+    if leading and not runtime.is_traced():
+        shapes.check_affordable(_OP, (*leading, *plan.reduced), 8, "the number of values in q")
+    dims, acc_dtype = plan.dims, plan.acc_dtype
     dim, best = dims[0], groups.ranked(input.detach(), descending=False)
     flat = tensors.unmerged(tensors.merged(input, dims), dims)
     counts, starts = groups.count().unsqueeze(dim + 1), order.starts(groups).unsqueeze(dim + 1)
@@ -119,20 +187,23 @@ def _quantiles(
         return tensors.where(counts > 0, values, 0)
 
     last = (counts - 1).clamp_min(0)
-    ranks = q.view(*[1] * (dim + 1), q.shape[0], *[1] * (input.ndim - dim - 1)) * last
-    if input.is_floating_point():  # a NaN comes last
-        ranks = torch.where(at(last).detach().isnan(), last.to(acc_dtype), ranks)
-    low, high = (each.detach().long().minimum(last) for each in (ranks.floor(), ranks.ceil()))
+    low, fraction = _ranks(plan, shares, last)
+    if input.is_floating_point():  # a NaN is sorted last, and is then every quantile
+        has_nan = at(last).detach().isnan()
+        low, fraction = torch.where(has_nan, last, low), torch.where(has_nan, 0, fraction)
+    high = (low + (fraction > 0).long()).minimum(last)
     if how in ("linear", "midpoint"):
         below, above = tensors.to(at(low), acc_dtype), tensors.to(at(high), acc_dtype)
         # Beside an infinity, a difference would be NaN.
         plain = (above - below).isfinite()
-        weight = ranks - low if how == "linear" else torch.full_like(ranks, 0.5)
+        weight = fraction if how == "linear" else torch.full_like(fraction, 0.5)
         between = torch.lerp(below.where(plain, 0), above.where(plain, 0), weight)
         share = torch.where(below.isfinite() & above.isfinite(), weight.detach(), 0.5)
         values = torch.where(plain, between, below * (1 - share) + above * share)
+    elif how == "nearest":  # a tie goes to the even rank
+        rounds_up = (fraction > 0.5) | ((fraction == 0.5) & (low % 2 == 1))
+        values = at(torch.where(rounds_up, high, low))
     else:
-        nearest = ranks.round().long().minimum(last)
-        values = at({"lower": low, "higher": high, "nearest": nearest}[how])
+        values = at(low if how == "lower" else high)
     values = values.movedim(dim + 1, 0).contiguous() if leading else values.squeeze(dim + 1)
     return values, groups.nonempty(), None
