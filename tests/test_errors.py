@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -188,6 +189,16 @@ BAD_CALLS = [
     bad(TypeError, "is torch.int32", "batch_slice_update", IDS, IDS[:, :1], IDS.int(), (1,)),
     bad(TypeError, "(batch, element, index)", "copy_element_to_slice", X, 0, X[0]),
     # Absurd sizes.
+    bad(ValueError, "512 GiB or more. Check indices", "gathering", X, range(HUGE)),
+    bad(ValueError, "512 GiB or more. Check indices", "gathering", X, np.broadcast_to(0, HUGE)),
+    bad(ValueError, "512 GiB or more. Check starts", "batch_slice", X, [range(HUGE**2)], 1),
+    bad(ValueError, "512 GiB or more. Check lengths", "global_avg_pool", X, lengths=range(HUGE)),
+    bad(ValueError, "512 GiB or more. Check ids", "global_avg_pool", X, segments=range(HUGE)),
+    bad(ValueError, "512 GiB or more. Check element 0", "stack_padded", [range(HUGE)]),
+    bad(ValueError, "does not fit in memory", "gathering", X, [[0], range(2**60)]),
+    bad(TypeError, "must be a list of tensors", "stack_padded", range(HUGE)),
+    bad(ValueError, "one size for each dim", "batch_slice", X, 0, range(HUGE**2)),
+    bad(IndexError, "dim is 3", "global_avg_pool", X, dim=range(HUGE)),
     bad(ValueError, "512 GiB", "masked_topk", ROWS, k=HUGE),
     bad(ValueError, "512 GiB", "repad", X, ROWS, size=HUGE),
     bad(ValueError, "512 GiB", "global_sum_pool", X, segments=[0, HUGE]),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, public, runtime, tensors
+from torchops._core import dtypes, public, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
 
 Scalar: TypeAlias = bool | int | float | complex
@@ -18,6 +18,7 @@ Integers: TypeAlias = Integer | Sequence[Integer]
 TensorLike: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Number
 
 _INT64_MAX = 2**63 - 1
+_MAX_DIMS = 64  # as in NumPy. A list that holds itself would otherwise have no end
 
 
 def check_dense(op: str, name: str, value: Tensor) -> None:
@@ -93,6 +94,8 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
     is_array = isinstance(value, np.ndarray)
     if isinstance(value, (list, tuple)) and runtime.is_jit_tracing() and _has(value, Tensor):
         public.refuse_jit_trace(op, f"the tensors or sizes in the list {name}")
+    if not runtime.is_compiling():
+        _check_affordable(op, name, value)
     if torch.compiler.is_dynamo_compiling():
         result = torch.as_tensor(value) if is_array else torch.tensor(value)
     elif runtime.is_compiling() and not is_array:
@@ -104,12 +107,26 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
             result = torch.from_numpy(array.astype(array.dtype.newbyteorder("=").str, order="C"))
         except ValueError:
             raise ValueError(f"{op}: {name} is ragged. Pad its rows to one length.") from None
+        except (MemoryError, OverflowError):
+            raise ValueError(f"{op}: {name} does not fit in memory. Check its size.") from None
         except (TypeError, RuntimeError):
             raise TypeError(
                 f"{op}: {name} must be a tensor, an array, a number or nested lists of numbers "
                 f"of at most 64 bits, but is {value!r:.60}. {_conversion_advice(value)}"
             ) from None
     return result if is_array or result.numel() else result.to(empty)
+
+
+def _check_affordable(op: str, name: str, value: Any) -> None:
+    """Refuse a range or a broadcast array that is small itself, but absurdly large as a tensor."""
+    shape = []
+    while isinstance(value, (list, tuple)) and value and len(shape) < _MAX_DIMS:
+        shape.append(len(value))
+        value = value[0]
+    if isinstance(value, range):  # whose len() overflows
+        shapes.check_affordable(op, [*shape, (value.stop - value.start) // value.step], 8, name)
+    elif isinstance(value, np.ndarray) and 0 in value.strides and value.size:
+        shapes.check_affordable(op, [*shape, *value.shape], value.itemsize, name)
 
 
 def _has(value: Any, kind: type) -> bool:
@@ -239,9 +256,9 @@ def is_sequence(value: Any) -> bool:
 def sizes(op: str, value: Any, count: int) -> tuple[int, ...]:
     """One size for each of ``count`` dims."""
     values = value if is_sequence(value) else (value,)
-    if len(values) != count:
+    if len(values[: count + 1]) != count:
         raise ValueError(
-            f"{op}: size is {value}, but dim names {count} dims. Give one size for each dim."
+            f"{op}: size is {value!s:.60}, but dim names {count} dims. Give one size for each dim."
         )
     return tuple([size(op, "size", each) for each in values])
 

@@ -69,8 +69,8 @@ def make_plan(
 
 def _checked_sizes(op: str, size: Any, rows: int, dim_count: int) -> tuple[int, ...]:
     """Return the window's size in each of its dims. A size for each row gets its own error."""
-    one_for_each_dim = arguments.is_sequence(size) and len(size) == dim_count
-    if arguments.has_dims(size) and not one_for_each_dim and len(size) == rows:
+    one_for_each_row = arguments.has_dims(size) and len(size) == rows
+    if one_for_each_row and not (arguments.is_sequence(size) and rows == dim_count):
         raise ValueError(
             f"{op}: size has an entry for each of the {rows} rows, but all windows have one size. "
             "If these are their ends, pass the longest window's size, with lengths=ends and "

@@ -92,7 +92,7 @@ def stack_padded(
     """
     op = "stack_padded"
     if isinstance(elements, Iterable) and not isinstance(
-        elements, (list, tuple, Tensor, np.ndarray)
+        elements, (list, tuple, range, Tensor, np.ndarray)
     ):
         options: Any = {"size": size, "multiple_of": multiple_of, "side": side}
         return stack_padded(list(elements), dim, fill_value=fill_value, **options)  # shows DTensors
@@ -139,7 +139,8 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
 def _checked_elements(op: str, elements: Any) -> list[Tensor]:
     if isinstance(elements, Tensor) and elements.is_nested and elements.layout == torch.strided:
         raise TypeError(f"{op}: elements is a strided nested tensor. Pass elements.unbind().")
-    if not isinstance(elements, (list, tuple, Iterable)) or getattr(elements, "ndim", 1) == 0:
+    holds_no_tensors = isinstance(elements, range) or getattr(elements, "ndim", 1) == 0
+    if holds_no_tensors or not isinstance(elements, (list, tuple, Iterable)):
         raise TypeError(f"{op}: elements must be a list of tensors, but is {elements!r:.60}.")
     listed = list(elements)
     if not listed:
