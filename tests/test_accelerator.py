@@ -56,6 +56,26 @@ def test_values_and_gradients_match_the_oracle(case, accelerator):
             assert abs(terms.sum() - slope) <= 1e-5 * (1 + terms.abs().sum())
 
 
+WITH_A_PARAMETER = {
+    "temperature": lambda x, p: torchops.gathering_log_softmax(x, [1, 2], temperature=p),
+    "the head's temperature": lambda x, p: torchops.linear_gathering_log_softmax(
+        x, x, [1, 0], temperature=p
+    ),
+    "cumsum's initial": lambda x, p: torchops.masked_cumsum(x, discount=0.5, initial=p),
+    "shift's initial": lambda x, p: torchops.masked_shift(x, initial=p),
+    "q": lambda x, p: torchops.global_quantile_pool(x, q=p, dim=1),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_PARAMETER)
+def test_a_host_parameter_of_one_element_gets_its_gradient(name, accelerator):
+    call, x = WITH_A_PARAMETER[name], Inputs().data(2, 4)
+    parameter = torch.tensor(0.4, dtype=torch.float64, requires_grad=True)
+    call(x.to(accelerator), parameter).sum().backward()
+    above, below = (call(x, parameter.detach() + step).sum() for step in (1e-6, -1e-6))
+    assert_close(parameter.grad, (above - below) / 2e-6)
+
+
 @needs_cuda
 @for_each(STATIC)
 def test_cuda_never_synchronises(case):

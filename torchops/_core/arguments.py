@@ -152,7 +152,8 @@ def on_device(
         check_same_device(op, name, value, "input", device)
     if not runtime.is_readable(value):
         return value.to(device)
-    if value.numel() == 1:  # a fill, unlike a copy from the host, can be captured in a CUDA graph
+    # A CUDA graph can capture a fill, unlike a copy from the host. But a fill has no derivative.
+    if value.numel() == 1 and not runtime.may_need_grad(value):
         return torch.full(value.shape, value.item(), dtype=value.dtype, device=device)
     if device.type != "cuda":  # MPS may read the source after it is freed: pytorch#139550
         return value.to(device)
