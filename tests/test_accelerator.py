@@ -1,6 +1,7 @@
 """What matters most on an accelerator. Without a real one, the simulated device stands in."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.table import CHECKING, DIFFERENTIABLE, STATIC, Inputs
+from torchops._core import runtime
 
 
 @pytest.fixture
@@ -74,6 +76,34 @@ def test_a_host_parameter_of_one_element_gets_its_gradient(name, accelerator):
     call(x.to(accelerator), parameter).sum().backward()
     above, below = (call(x, parameter.detach() + step).sum() for step in (1e-6, -1e-6))
     assert_close(parameter.grad, (above - below) / 2e-6)
+
+
+def as_if_capturing():
+    """Return a context in which the package takes a CUDA graph's capture to be under way."""
+    return mock.patch.object(runtime, "is_capturing", lambda: True)
+
+
+WITH_A_POSITION = {
+    "indices": lambda x, one: torchops.gathering(x, one),
+    "starts": lambda x, one: torchops.batch_slice(x, one, 2),
+    "size": lambda x, one: torchops.batch_slice(x, 0, one),
+    "lengths": lambda x, one: torchops.global_sum_pool(x, dim=1, lengths=one),
+    "dst_offset": lambda x, one: torchops.copy_contiguous_slices(x, x[:1], dst_offset=one),
+}
+
+
+@pytest.mark.parametrize("name", [*WITH_A_POSITION, *WITH_A_PARAMETER])
+def test_a_capture_refuses_a_host_tensor_of_one_element(name, accelerator):
+    call, number = (
+        (WITH_A_POSITION[name], 1) if name in WITH_A_POSITION else (WITH_A_PARAMETER[name], 0.5)
+    )
+    x = Inputs(dtype=torch.float32).data(2, 4)
+    on_host = call(x, number)
+    with as_if_capturing():
+        with pytest.raises(ValueError, match=rf": {name.split()[-1]} is on the host.*capture"):
+            call(x.to(accelerator), torch.tensor(number))
+        assert_close(call(x.to(accelerator), number).cpu(), on_host)
+        assert_close(call(x, torch.tensor(number)), on_host)  # which is no part of the graph
 
 
 @needs_cuda

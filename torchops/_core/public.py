@@ -40,6 +40,9 @@ def public(
             if special is not None and len(args) <= len(names):
                 named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
                 return sharded.call(function, rule, named, first, special.device_mesh)
+            if not compiling and runtime.is_capturing():
+                named = {**dict(zip(names, args, strict=False)), **kwargs}
+                _refuse_host_tensors(function.__qualname__, named)
             result = function(*args, **kwargs)
             if compiling or in_place or kwargs.get("out") is not None:
                 return result
@@ -59,6 +62,28 @@ def refuse_jit_trace(op: str, what: str) -> None:
             f"{op}: torch.jit.trace would record {what} as a constant, and be wrong for other "
             "inputs. Use torch.export or torch.compile."
         )
+
+
+def _refuse_host_tensors(op: str, arguments: dict[str, Any]) -> None:
+    """Fail if a call mixes host and device tensors, since a CUDA graph replays only the latter."""
+    tensors = [(name, t) for name, value in arguments.items() for t in _tensors_in(value)]
+    devices = [tensor.device for _, tensor in tensors if not tensor.is_cpu]
+    for name, tensor in tensors:
+        if devices and tensor.is_cpu and tensor.numel():
+            raise ValueError(
+                f"{op}: {'segments' if name == 'self' else name} is on the host, so a CUDA graph "
+                f"would not see its later values. Put it on {devices[0]} before the capture, or "
+                "pass a Python number if it is a constant."
+            )
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors of one argument, which may be a nested list or ``Segments``."""
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    if isinstance(value, sharded.Parts):
+        return [value._slots]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _first_special(values: Sequence[Any]) -> Any:

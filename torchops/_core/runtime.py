@@ -223,6 +223,13 @@ def has_embedding_bag(device: torch.device) -> bool:
     return device.type != "lazy" and (device.type != "mps" or _HAS_MPS_BAGS)
 
 
+def is_capturing() -> bool:
+    """Whether this thread's operators are being captured in a CUDA graph."""
+    if is_dynamo_compiling():
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_autocasting(tensor: Tensor) -> bool:
     device = "cpu" if tensor.is_cpu else tensor.device.type
     return device not in ("meta", "lazy") and torch.is_autocast_enabled(device)
