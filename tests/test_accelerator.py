@@ -21,7 +21,9 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.table import CHECKING, DIFFERENTIABLE, STATIC, Inputs
+from torchops import Segments
 from torchops._core import runtime
+from torchops._core import tensors as tensor_helpers
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ WITH_A_PARAMETER = {
         x, x, [1, 0], temperature=p
     ),
     "cumsum's initial": lambda x, p: torchops.masked_cumsum(x, discount=0.5, initial=p),
-    "shift's initial": lambda x, p: torchops.masked_shift(x, initial=p),
+    "shift's initial": lambda x, p: torchops.masked_shift(x, by=1, initial=p),
     "q": lambda x, p: torchops.global_quantile_pool(x, q=p, dim=1),
 }
 
@@ -104,6 +106,55 @@ def test_a_capture_refuses_a_host_tensor_of_one_element(name, accelerator):
             call(x.to(accelerator), torch.tensor(number))
         assert_close(call(x.to(accelerator), number).cpu(), on_host)
         assert_close(call(x, torch.tensor(number)), on_host)  # which is no part of the graph
+
+
+WITH_AN_ORDER = {
+    "cumsum": lambda x, segments: torchops.masked_cumsum(x, segments=segments),
+    "messages": lambda x, segments: torchops.global_sum_pool(
+        x, indices=x.long().flip(0), segments=segments
+    ),
+    "padding": lambda x, segments: torchops.pad_packed(x, segments, size=3)[0],
+    "positions": lambda x, segments: x * segments.positions,
+}
+
+
+@pytest.mark.parametrize("name", WITH_AN_ORDER)
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_captured_segments_follow_the_values_that_a_replay_copies_in(name, is_ordered, accelerator):
+    """The steps are those of ``make_graphed_callables``, with a second call for the replay."""
+    call, x = WITH_AN_ORDER[name], torch.arange(5.0)
+    sample = Segments.from_lengths([2, 3]) if is_ordered else Segments.from_ids([1, 1, 0, 0, 1])
+    sample, other = sample.to(accelerator), Segments.from_ids([1, 0, 0, 1, 0])
+    call(x.to(accelerator), sample)
+    with as_if_capturing():
+        call(x.to(accelerator), sample)
+    for leaf, values in zip(*map(torch.utils._pytree.tree_leaves, (sample, other)), strict=True):
+        leaf.copy_(values)
+    assert_close(call(x.to(accelerator), sample).cpu(), call(x, other))
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", WITH_AN_ORDER)
+def test_graphed_callables_take_other_segments(name):
+    call, x = WITH_AN_ORDER[name], torch.arange(5.0, device="cuda", requires_grad=True)
+    sample, other = Segments.from_lengths([2, 3]), Segments.from_ids([1, 0, 0, 1, 0])
+    graphed = torch.cuda.make_graphed_callables(call, (x, sample.to("cuda")))
+    assert_close(graphed(x, other.to("cuda")), call(x, other))
+
+
+@pytest.mark.parametrize("name", ["cumsum", "messages", "padding"])
+def test_host_segments_are_moved_and_sorted_once(name, accelerator):
+    call, x = WITH_AN_ORDER[name], torch.arange(5.0)
+    segments = Segments.from_ids([1, 0, 0, 1, 0])
+    with (
+        mock.patch.object(
+            tensor_helpers, "stable_order", wraps=tensor_helpers.stable_order
+        ) as sort,
+        mock.patch.object(Segments, "_mapped", autospec=True, side_effect=Segments._mapped) as move,
+    ):
+        results = [call(x.to(accelerator), segments).cpu() for _ in range(3)]
+    assert (move.call_count, sort.call_count) == (1, 1)
+    assert_close(results, [call(x, segments)] * 3)
 
 
 @needs_cuda

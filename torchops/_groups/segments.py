@@ -51,6 +51,8 @@ class Segments(Parts):
     _extent: Tensor | None = None  # (*batch, size, 0), for spans
     _ordered = False  # whether `_slots` is known never to fall
     _unchecked = False  # whether it was loaded before its tensors had their values
+    _made_in_capture = False  # whether a CUDA graph computes its tensors, and all that is derived
+    _is_graph_input = False  # whether a CUDA graph reads its tensors, which may then be overwritten
     _derived: dict[str, Any]
 
     def __init__(self) -> None:
@@ -228,6 +230,7 @@ class Segments(Parts):
     def positions(self) -> Tensor:
         """Each position's rank in its segment, or -1: int64 ``(*batch, N)``. Spans have none."""
         refuse_spans("Segments.positions", self)
+        _notice_capture(self)
         places = (
             order(self) if self._ordered else tensors.inverse(order(self), self._slots.ndim - 1)
         )
@@ -319,6 +322,7 @@ def new(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
         with torch.inference_mode(False):
             leaves = {name: _normal_copy(leaf) for name, leaf in leaves.items()}
     segments = _from_leaves(leaves, ordered)
+    segments._made_in_capture = runtime.is_capturing()
     if not runtime.is_compiling() and segments._slots.is_cpu:
         _BY_SLOTS[id(segments._slots)] = segments
     return segments
@@ -448,10 +452,25 @@ def given_ids(op: str, ids: TensorLike, count: int | None = None) -> Segments:
 
 
 def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
-    """Bring ``segments`` to ``device`` from the host."""
+    """Bring ``segments`` to ``device`` from the host, once for all the calls that use them."""
     if segments._slots.device == device:
+        _notice_capture(segments)
         return segments
-    return segments._mapped(lambda leaf: arguments.on_device(op, "segments", leaf, device, True))
+
+    def move(leaf: Tensor) -> Tensor:
+        return arguments.on_device(op, "segments", leaf, device, immutable=True)
+
+    return _kept(segments, f"on {device}", lambda: segments._mapped(move))
+
+
+def _notice_capture(segments: Segments) -> None:
+    """Forget for good what is known of the values of segments that a CUDA graph takes as input.
+
+    Before each replay, ``make_graphed_callables`` copies other segments' tensors over theirs.
+    """
+    if runtime.is_capturing() and not (segments._made_in_capture or segments._slots.is_cpu):
+        segments._is_graph_input, segments._derived = True, {}
+        segments._ordered = segments._members is not None  # the members of spans are always so
 
 
 def with_spare(segments: Segments) -> Segments:
@@ -480,8 +499,11 @@ def refuse_spans(op: str, segments: Segments) -> None:
 
 
 def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
+    """Return the result of ``derive``, which is cached under ``name`` wherever that is safe."""
+    _notice_capture(segments)
     # Selective checkpointing needs the same operators again when it recomputes.
-    if runtime.route(segments._slots) == "traced" or runtime.is_watched():
+    is_recorded = runtime.route(segments._slots) == "traced" or runtime.is_watched()
+    if is_recorded or segments._is_graph_input:
         return derive()
     if name not in segments._derived:
         segments._derived[name] = derive()
