@@ -157,6 +157,8 @@ class Segments:
             current, before = -1, None
             for n, position in enumerate(position_ids[row]):
                 if mask is None or mask[row][n]:
+                    if position == before and position != 0:
+                        raise ValueError("a position id repeats")
                     current += before is None or position != before + 1
                     ids[row][n], before = current, position
         return Segments.from_ids(ids, count)

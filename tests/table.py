@@ -381,6 +381,11 @@ def _sequences():
     def by_ids(**options):
         return lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, 3), **options)
 
+    def with_position_ids(i):
+        """The ids mostly rise by 1. Some jump and some are 0, which alone may repeat."""
+        draws = i.index(0, 6, i.B, i.T)
+        return i.data(), i.mask(), (1 + (draws == 5)).cumsum(1) * (draws > 0)
+
     def by_position_ids(**options):
         def call(op, x, mask, position_ids):
             segments = segments_for(x).from_position_ids(position_ids, x.shape[1], mask=mask)
@@ -415,7 +420,7 @@ def _sequences():
         )
         yield Case(
             f"{op}-segments from position ids",
-            lambda i: (i.data(), i.mask(), i.index(0, 3, i.B, i.T).cumsum(1) % 5),
+            with_position_ids,
             by_position_ids(**usual),
             kinds,
         )

@@ -306,7 +306,7 @@ def check_segments(mesh):
     for dim in (None, 0, 1, "partial"):
         for make, given in (
             (Segments.from_ids, ids),
-            (Segments.from_position_ids, lengths),
+            (Segments.from_position_ids, Segments.from_ids(lengths).positions),
             (Segments.from_lengths, lengths),
             (Segments.from_offsets, lengths.cumsum(1) - lengths[:, :1]),
         ):

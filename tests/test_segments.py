@@ -58,6 +58,8 @@ def test_what_each_constructor_gives(target):
         (ValueError, r"offsets\[2\] is 1", "offsets", ([0, 2, 1],)),
         (ValueError, "empty", "offsets", ([],)),
         (ValueError, "512 GiB", "offsets", ([0, 10**12],)),
+        (ValueError, r"ids\[2\] is 1.*mask=.*from_offsets", "position_ids", ([0, 1, 1, 2],)),
+        (ValueError, r"ids\[1, 1\] is 1", "position_ids", ([[0, 1, 2], [1, 1, 0]],)),
         (ValueError, r"starts\[0\] is -1", "spans", ([-1], [1], 3)),
         (ValueError, r"ends\[0\] is 1", "spans", ([2], [1], 3)),
         (ValueError, r"ends\[0\] is 4", "spans", ([2], [4], 3)),
@@ -67,6 +69,18 @@ def test_what_each_constructor_gives(target):
 def test_bad_arguments(error, says, maker, arguments):
     with pytest.raises(error, match=rf"^Segments\.from_{maker}: .*{says}"):
         getattr(Segments, f"from_{maker}")(*arguments)
+
+
+def test_only_a_kept_position_id_other_than_0_may_not_repeat(device):
+    def ids(position_ids, mask):
+        position_ids, mask = torch.tensor([position_ids, mask], device=device)
+        return Segments.from_position_ids(position_ids, mask=mask).ids.tolist()
+
+    assert ids([0, 0, 0, 1], [1, 1, 1, 1]) == [0, 1, 2, 2]
+    assert ids([1, 1, 1, 2, 2], [0, 0, 1, 1, 0]) == [-1, -1, 0, 0, -1]
+    if device != "cuda":  # where a failed assertion ends the context
+        with pytest.raises((ValueError, RuntimeError), match="may repeat"):
+            ids([0, 1, 7, 1], [1, 1, 0, 1])
 
 
 @pytest.mark.parametrize("maker", [Segments.from_ids, Segments.from_lengths, Segments.from_offsets])

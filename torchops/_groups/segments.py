@@ -154,7 +154,8 @@ class Segments(Parts):
         """From the position ids of a padding-free batch.
 
         A segment starts wherever a kept position's id is not that of the kept one before plus 1,
-        so a sequence need not start at 0.
+        so a sequence need not start at 0. Repeats of 0 are sequences of one token. Any other id
+        that repeats the kept one before it, as image tokens' ids do, is a ``ValueError``.
 
         Args:
             position_ids: Integers ``(*batch, N)``.
@@ -176,7 +177,14 @@ class Segments(Parts):
         # The kept ids in sequence, from place 1. Place 0 takes the others.
         places = seen if keep is None else seen * keep
         sequence = tensors.with_spare(given, (-1,)).scatter(-1, places, given)
-        starts = (seen == 1) | (given != sequence.gather(-1, (seen - 1).clamp_min(0)) + 1)
+        previous = sequence.gather(-1, (seen - 1).clamp_min(0))
+        repeats = (places > 1) & (given == previous) & (given != 0)
+        rule = (
+            "only an id of 0 may repeat the kept id before it. Leave padding out with mask=. If "
+            "tokens share an id, as an image's do, use Segments.from_offsets"
+        )
+        _require(op, "position_ids", given, ~repeats, rule)
+        starts = (seen == 1) | (given != previous + 1)
         numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
         total = _size(op, "count", largest(numbers) if count is None else count, given)
         bounds.require(
