@@ -87,7 +87,7 @@ def _sort(input, dim=-1, descending=False, *, stable=False):
 
 def _topk(input, k, dim=-1, largest=True, sorted=True):
     """CUDA selects any NaN as the largest value, and only then sorts what it has selected."""
-    return _negative_nans_lowest(*input.topk(k, dim, largest, sorted), dim, largest)
+    return _negative_nans_lowest(*input.topk(k, dim, largest), dim, largest)
 
 
 def _scatter_add_(input, dim, index, source):

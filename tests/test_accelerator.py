@@ -3,11 +3,13 @@
 import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torchops
+from tests import oracle
 from tests.helpers import (
     ACCELERATOR,
     assert_matches,
@@ -18,6 +20,7 @@ from tests.helpers import (
     needs_cuda,
     on_device,
     run_python,
+    to_numpy,
     with_gradients,
 )
 from tests.table import CHECKING, DIFFERENTIABLE, STATIC, Inputs
@@ -155,6 +158,27 @@ def test_host_segments_are_moved_and_sorted_once(name, accelerator):
         results = [call(x.to(accelerator), segments).cpu() for _ in range(3)]
     assert (move.call_count, sort.call_count) == (1, 1)
     assert_close(results, [call(x, segments)] * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("options", [{}, {"lengths": [199]}, {"segments": [[0] * 200]}])
+def test_the_sign_of_a_nan_plays_no_part_in_an_order(dtype, sign, options, accelerator):
+    x = torch.arange(200, dtype=dtype)[None]
+    bits = x.view({2: torch.int16, 4: torch.int32}[x.itemsize])
+    bits[0, 50] = -1 if sign < 0 else torch.iinfo(bits.dtype).max  # NaNs of either sign
+    for op, more in (
+        ("masked_topk", {"k": 129}),
+        ("masked_topk", {"k": 129, "largest": False}),
+        ("masked_sort", {}),
+        ("masked_sort", {"descending": True}),
+        ("global_quantile_pool", {"q": 0.25}),
+    ):
+        arrays = {name: np.array(value) for name, value in options.items()}
+        assert_matches(
+            getattr(torchops, op)(x.to(accelerator), dim=1, **options, **more),
+            getattr(oracle, op)(to_numpy(x), dim=1, **arrays, **more),
+        )
 
 
 @needs_cuda

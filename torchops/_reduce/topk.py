@@ -36,15 +36,19 @@ def _scores(groups: Groups, input: Tensor, largest: bool) -> Tensor:
 
 
 def _around_cut(
-    scores: Tensor, mask: Tensor | None, cut: Tensor, k: int, dim: int
+    scores: Tensor, mask: Tensor | None, best: Tensor, k: int, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """``topk`` breaks ties as it likes, so it gets a key without any.
+    """Select again by a key without ties, since ``topk`` breaks ties as it likes.
 
-    That ranks what beats the ``cut``, then what ties with it, and each by position.
+    The cut is the least of the ``best`` scores. The key ranks what beats the cut, then what ties
+    with it, and each of the two by position.
     """
     size = scores.shape[dim]
-    if cut.is_floating_point():  # then the NaNs beat it
-        cut = torch.fmin(cut, cut.new_full((), torch.inf))
+    # A NaN counts as inf here, so that it beats the cut. It may be anywhere among the best, since
+    # CUDA's topk selects a NaN as the largest value, but then sorts it by its sign bit.
+    if best.is_floating_point():
+        best = best.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    cut = best.amin(dim, keepdim=True)
     ranks = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
     high, low = ranks.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
     ties = scores == cut if mask is None else (scores == cut) & mask
@@ -62,8 +66,8 @@ def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
         mask = torch.nn.functional.pad(groups.spanning(mask), pad)
         worst = scores.new_full((), dtypes.identity("max", scores.dtype))
         scores = torch.where(mask, torch.nn.functional.pad(scores, pad), worst)
-    cut = scores.topk(k, dim).values.narrow(dim, k - 1, 1)
-    positions, kept = _around_cut(scores, mask, cut, k, dim)
+    best = scores.topk(k, dim, sorted=False).values
+    positions, kept = _around_cut(scores, mask, best, k, dim)
     return positions.clamp_max(input.shape[dim] - 1) if short else positions, kept
 
 
