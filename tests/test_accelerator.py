@@ -12,6 +12,7 @@ import torchops
 from tests import oracle
 from tests.helpers import (
     ACCELERATOR,
+    DEVICE_ROUTES,
     assert_matches,
     expected,
     for_each,
@@ -19,6 +20,7 @@ from tests.helpers import (
     loss,
     needs_cuda,
     on_device,
+    on_target,
     run_python,
     to_numpy,
     with_gradients,
@@ -179,6 +181,19 @@ def test_the_sign_of_a_nan_plays_no_part_in_an_order(dtype, sign, options, accel
             getattr(torchops, op)(x.to(accelerator), dim=1, **options, **more),
             getattr(oracle, op)(to_numpy(x), dim=1, **arrays, **more),
         )
+
+
+@pytest.mark.parametrize("route", DEVICE_ROUTES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_long_half_precision_segment_stays_accurate(dtype, route):
+    with on_target(ACCELERATOR, route):
+        x = torch.full((2_000_000,), 0.1, dtype=dtype)
+        segments = Segments.from_lengths(torch.tensor([len(x)]))
+        for options in ({}, {"weights": torch.ones_like(x)}, {"dtype": torch.float32}):
+            mean = torchops.global_avg_pool(x, segments=segments, **options)
+            assert_close(mean, x[:1].to(mean.dtype), rtol=1e-5, atol=0)
+        alternating = x * (1 - torch.arange(len(x)) % 2 * 2)
+        assert torchops.global_std_pool(alternating, segments=segments) == x[0]
 
 
 @needs_cuda

@@ -20,6 +20,14 @@ def exact(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtypes.accumulator(dtype)
 
 
+def max_terms_in_float32(result_dtype: torch.dtype) -> int:
+    """Return how many terms float32 may add in sequence, if the sum is rounded to this dtype.
+
+    For half precision, the worst error is then half of that of the rounding itself.
+    """
+    return {torch.bfloat16: 2**15, torch.float16: 2**12}.get(result_dtype, MAX_SEQUENTIAL_TERMS)
+
+
 def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dtype:
     """The same for at most ``count`` terms."""
     if dtype in dtypes.SINGLES and not runtime.is_surely(count <= MAX_SEQUENTIAL_TERMS):

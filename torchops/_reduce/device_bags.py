@@ -33,7 +33,7 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: No
     # Half precision is rounded with each bag's sum, so unless that is the end, it is widened.
     once = job.rounded and weights is None and job.length <= MAX_HALF_TERMS
     half = job.dtype in dtypes.HALVES and once
-    if job.dtype != job.acc_dtype and not half and 2 * len(table) > count:
+    if job.index_dims and job.dtype != job.acc_dtype and not half and 2 * len(table) > count:
         return NotImplemented  # the gathered tensor is smaller than a wider table
     order, starts = _bags(job, groups)
 

@@ -51,5 +51,5 @@ def in_one_buffer(
         if job.segments is None:
             sums.append(reference.accurate_sum(buffer, job.dims, job.acc_dtype))
         else:
-            sums.append(scatter.add(job, buffer, groups.slots()))
+            sums.append(scatter.add(job, buffer, groups.slots(), groups.plan.result_dtype))
     return sums[0] if job.terms is None else sums

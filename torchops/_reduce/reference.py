@@ -48,7 +48,7 @@ def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | Non
     if weights is not None:
         terms = groups.fill(terms) * tensors.to(groups.fill(weights), job.acc_dtype)
     if job.segments is not None:
-        return scatter.add(job, terms, groups.slots())
+        return scatter.add(job, terms, groups.slots(), groups.plan.result_dtype)
     return accurate_sum(groups.fill(terms) if weights is None else terms, job.dims, job.acc_dtype)
 
 

@@ -32,9 +32,13 @@ def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: 
         return base.scatter_reduce(dim, index, terms, how).narrow(dim, 0, count)
 
 
-def add(job: Job, terms: Tensor, slots: Tensor) -> Tensor:
+def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Tensor:
+    """Add up each segment's terms, accurately enough for an op whose result has this dtype."""
     (dim,), half = job.dims, job.dtype in dtypes.HALVES and job.device.type != "cpu"
-    wide = job.acc_dtype if half else accuracy.exact(job.acc_dtype, job.device)
+    short = half and runtime.is_surely(
+        job.shape[dim] <= accuracy.max_terms_in_float32(result_dtype)
+    )
+    wide = job.acc_dtype if short else accuracy.exact(job.acc_dtype, job.device)
     terms = tensors.to(terms, wide)
     return tensors.to(reduce(terms, slots, dim, job.reduced[dim], "sum", 0), job.acc_dtype)
 

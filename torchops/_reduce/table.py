@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import dtypes, opaque, runtime, shapes, tensors
-from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
+from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS, max_terms_in_float32
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
 from torchops._reduce import (
@@ -160,7 +160,8 @@ def _device_bags_pay(job: Job) -> bool:
     """For segments it spares the float64 in which a scatter must add, and which MPS lacks."""
     width = math.prod(job.shape[job.dims[0] + 1 :])
     large = width >= MIN_LISTED_CHANNELS and job.numel >= MIN_DEVICE_BAG_NUMEL
-    long = job.dtype == torch.float32 and job.length > MAX_SEQUENTIAL_TERMS
+    most = max_terms_in_float32(job.dtype if job.rounded else job.acc_dtype)
+    long = job.acc_dtype == torch.float32 and job.length > most
     return long and (large or job.device.type == "mps")
 
 
