@@ -174,7 +174,7 @@ KERNELS = {
         "around_mean",
         "label_blocks",
     ),
-    "at scale": ("device_bags", "entropy_blocks"),
+    "at scale": ("device_bags", "device_pieces", "entropy_blocks"),
 }
 ROUTES = [name for name in KERNELS if name != "at scale"]
 DEVICE_ROUTES = ["default", "at scale"]

@@ -7,9 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import with_gradients
+from tests import oracle
+from tests.helpers import ACCELERATOR, assert_matches, on_target, to_numpy, with_gradients
 from tests.table import Inputs
 from torchops import Segments
+from torchops._groups import gathered
 
 POOLS = ["avg", "sum", "prod", "max", "min", "var", "std", "first", "last", "logsumexp"]
 
@@ -36,6 +38,29 @@ def test_it_is_the_pool_of_the_gathered_tensor_at_real_sizes(name, form, device)
         with_gradients(lambda *ts: run(*ts, indices=indices), data),
         with_gradients(lambda x, *weights: run(x[indices], *weights), data),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128, torch.int64], ids=str)
+@pytest.mark.parametrize("dim", [0, 1, (1, 2), (0, 2), (0, 1, 2)], ids=str)
+def test_sums_over_any_dims_of_the_indices_on_a_device(dim, dtype, monkeypatch):
+    monkeypatch.setattr(gathered, "_BLOCK_NUMEL", 16)
+    inputs = Inputs(dtype=dtype)
+    table, ids = inputs.data(9, 2, 3), inputs.index(0, 9, 4, 5, 7)
+    mask = inputs.index(0, 3, 4, 5, 7) > 0
+    selections = [{}, {"mask": mask}, {"mask": mask[:1]}]
+    if isinstance(dim, int):
+        selections.append({"segments": inputs.index(-1, 3, ids.shape[dim]), "mask": mask})
+    calls = [("global_sum_pool", selection) for selection in selections]
+    if dtype != torch.int64:
+        calls += [("global_avg_pool", selection) for selection in selections]
+        calls.append(("global_avg_pool", {"mask": mask, "weights": Inputs().weights(4, 5, 7)}))
+    for op, options in calls:
+        arrays = {name: to_numpy(value) for name, value in options.items()}
+        expected = getattr(oracle, op)(to_numpy(table[ids]), dim=dim, **arrays)
+        with on_target(ACCELERATOR, "at scale") as device:
+            moved = {name: value.to(device) for name, value in options.items()}
+            result = getattr(torchops, op)(table.to(device), indices=ids, dim=dim, **moved)
+            assert_matches(result, expected)
 
 
 @pytest.mark.parametrize("name", POOLS)

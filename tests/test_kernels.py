@@ -38,7 +38,8 @@ def test_the_table_of_cases_reaches_every_eager_kernel(ran):
     for device, route in TARGETS:
         with on_target(device, route):
             for case in CASES:
-                for dtype in (torch.float32, torch.bfloat16):
+                integers = [torch.int64] if "i" in case.kinds and "gathered" in case.name else []
+                for dtype in (torch.float32, torch.bfloat16, *integers):
                     tensors = case.make(Inputs(dtype=dtype, device=device))
                     case(*tensors), with_gradients(case, tensors)
     every = {

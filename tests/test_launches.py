@@ -364,6 +364,18 @@ def peak_of(function, data, backward):
     return peak.most - backward * (x.nbytes + result.nbytes)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize("dim", [0, 1, 2, (1, 2), (0, 2)], ids=str)
+def test_a_gathered_sum_over_any_dims_builds_no_gathered_tensor(dim, dtype):
+    table, ids = meta(1000, 512, dtype=dtype), ints(64, 64, 64)
+
+    def pool(table):
+        return torchops.global_sum_pool(table, ids >= 0, indices=ids, dim=dim)
+
+    for backward in {False, dtype.is_floating_point}:
+        assert peak_of(pool, table, backward) < ids.numel() * table[0].nbytes / 4
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_peaks_of_the_entropy_of_gathered_sums_and_of_the_head(backward):
     assert peak_of(torchops.masked_entropy, LOGITS, backward) < 0.5 * LOGITS.nbytes

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, kernels, runtime, shapes, steps, tensors
-from torchops._core.kernels import Table
+from torchops._core import accuracy, bounds, kernels, runtime, shapes, steps, tensors
+from torchops._core.kernels import Kernel, Table
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._gather.eager import add_at
@@ -19,9 +19,9 @@ from torchops._groups.plan import Dtypes, Shapes, make_plan
 from torchops._groups.segmented import Segmented
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import How, Job, is_constant
-from torchops._reduce.table import LISTED
+from torchops._reduce.table import LISTED, SUMS
 
-# Elements of the rows that are read at once for the weights' gradient.
+# Elements of the rows that are read at once, and the most such pieces on an accelerator.
 _BLOCK_NUMEL = 2**18
 _ACCELERATOR_PIECES = 24
 # With a table this much longer than the index, the rows read are small beside its gradient.
@@ -102,7 +102,46 @@ def _by_reading(
     return groups.inner.reduce(groups.read(table), job.how, weights, job.rounded)
 
 
-_TABLE: Table[Job] = Table("gathered", *LISTED, portable=_by_reading)
+def _in_pieces(
+    job: Job, groups: Gathered, table: Tensor, weights: Tensor | None, _: None
+) -> Tensor:
+    """Add up the rows that are read a piece at a time, for dtypes that ``embedding_bag`` lacks."""
+    wide = accuracy.for_terms(job.acc_dtype, job.device, job.length)
+    zeros = table.new_zeros(job.reduced, dtype=wide)
+    reads, weights = reads_of(groups.inner, groups.index, job.index_dims, zeros, weights)
+    totals, count = reads.slopes, len(reads.rows)
+    # Selective checkpointing may have saved an operator's result, which must then stay as it is.
+    add = Tensor.index_add if runtime.is_watched() else Tensor.index_add_
+    operands = reads.rows, reads.owners, reads.kept, weights
+    for rows, owners, kept, factors in tensors.split(operands, 0, count, _piece_size(table, count)):
+        terms = tensors.indexable(table).index_select(0, rows)
+        terms = tensors.to(tensors.restored(terms, table.dtype), wide)
+        terms = terms if factors is None else terms * factors
+        terms = terms if kept is None else terms.where(kept.view(-1, *[1] * (table.ndim - 1)), 0)
+        totals = add(totals, 0, owners, terms)
+    result = tensors.to(totals.view(job.reduced), job.acc_dtype)
+    return result / groups.divisor() if job.how == "mean" else result
+
+
+def _piece_size(table: Tensor, count: int) -> int:
+    """Return how many of ``count`` rows to read from ``table`` at once."""
+    size = max(_BLOCK_NUMEL // table[0].numel(), 1)
+    return size if table.is_cpu else max(size, -(-count // _ACCELERATOR_PIECES))
+
+
+_TABLE: Table[Job] = Table(
+    "gathered",
+    *LISTED,
+    Kernel(
+        "device_pieces",
+        _in_pieces,
+        ("eager",),
+        can=lambda job: not job.dtype.is_floating_point,
+        pays=lambda job: job.numel > _BLOCK_NUMEL,
+        jobs=SUMS,
+    ),
+    portable=_by_reading,
+)
 
 
 class _Sum(torch.autograd.Function):
@@ -190,8 +229,7 @@ def _swapped(given: Sequence[Any]) -> Callable[..., Tensor]:
 
 def _products(reads: Reads, table: Tensor, channels: Shape) -> Tensor:
     """Each position's row times its group's slope, added up to the weights' own ``channels``."""
-    step, parts = max(_BLOCK_NUMEL // table[0].numel(), 1), []
-    step = step if table.is_cpu else max(step, -(-len(reads.rows) // _ACCELERATOR_PIECES))
+    step, parts = _piece_size(table, len(reads.rows)), []
     for rows, owners, kept in tensors.split(reads[:3], 0, len(reads.rows), step):
         values = table.index_select(0, rows)
         if kept is not None and runtime.records_grad(reads.slopes):  # or it would get NaN

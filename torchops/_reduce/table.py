@@ -144,7 +144,7 @@ def _one_buffer_pays(job: Job) -> bool:
 
 def _device_bags_can(job: Job) -> bool:
     """The positions lead, and each group is a list of whole rows."""
-    count = job.index_dims or job.dims[0] + 1
+    count = device_bags.position_dims(job)
     channels = tuple(range(count, len(job.shape)))
     rows = all([is_constant(each, channels) for each in (job.mask, job.weights)])
     table = job.index_dims > 0 or (
@@ -153,7 +153,7 @@ def _device_bags_can(job: Job) -> bool:
     real = (
         job.terms is None and job.dtype.is_floating_point and runtime.has_embedding_bag(job.device)
     )
-    return real and rows and table and job.dims == (count - 1,)
+    return real and rows and table
 
 
 def _device_bags_pay(job: Job) -> bool:
