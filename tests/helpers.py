@@ -154,6 +154,7 @@ KERNELS = {
         "copy",
         "fused_softmax",
         "one_topk",
+        "pairs",
         "bitwise",
     ),
     "small": (
@@ -173,6 +174,8 @@ KERNELS = {
         "pieces",
         "around_mean",
         "label_blocks",
+        "scaled_pairs",
+        "scaled_cumprod",
     ),
     "at scale": ("device_bags", "device_pieces", "entropy_blocks"),
 }

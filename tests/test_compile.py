@@ -62,9 +62,7 @@ def check_compiled(case, backend, device):
         tensors = case.make(Inputs(device=device, **sizes))
         assert_close(with_gradients(compiled, tensors), with_gradients(case, tensors))
         counts.append(len(graphs))
-    # A scan may have a graph for each power of two: one for the lengths 14 and 10, and one for 8.
-    by_length = case.op == "masked_cumsum" or (case.op == "masked_cumprod" and device != "cpu")
-    assert counts[-1] == (counts[1] if by_length else 1)
+    assert counts[-1] == 1
 
 
 @some(

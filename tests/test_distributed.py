@@ -131,9 +131,29 @@ def check_the_gradient_of_q_beside_empty_shards(mesh):
     assert q.grad == 2
 
 
+def check_parts_that_leave_the_dtype(mesh):
+    """On two or three ranks, some rank's part of each row has a product that the dtype lacks."""
+    rows = [[1e-30, 1, 1e30, 1e30, 1, 1], [1e30, 1, 1, 1e-25, 1e-25, 1], [1e30, 1e30, 1, 0, 2, 1]]
+    factors = torch.tensor(rows)
+    first, exact = torch.eye(1, 6).expand(3, 6), factors.double().cumprod(1).float()
+    for options in ({}, {"segments": [[0] * 6]}):
+        for result in (
+            torchops.masked_cumprod(spread(factors, mesh, 1), **options),
+            torchops.masked_cumsum(spread(first * factors, mesh, 1), discount=factors, **options),
+        ):
+            assert_close(whole(result), exact, rtol=1e-5, atol=0)
+        total = torchops.global_prod_pool(spread(factors, mesh, 1), dim=1, **options)
+        assert_close(whole(total).flatten(), exact[:, -1], rtol=1e-5, atol=0)
+    discount = torch.tensor([[1, 1, 1, torch.nan, 0, 1]])
+    sums = torchops.masked_cumsum(spread(torch.ones(1, 6), mesh, 1), discount=discount)
+    assert whole(sums)[0, 4:].tolist() == [1, 2]
+
+
 def sweep(rank, shape, sizes, one_in):
     mesh, failed = mesh_of(*shape), []
     check_the_gradient_of_q_beside_empty_shards(mesh)
+    if len(shape) == 1:
+        check_parts_that_leave_the_dtype(mesh)
     for case in CASES:
         tensors = case.make(Inputs(**sizes))
         tensors = [

@@ -89,6 +89,10 @@ TYPICAL = [
     (lambda: torchops.global_sum_pool(data(9, 4), indices=[[1, 2]]), "gathered", "embedding_bag"),
     (lambda: torchops.gathering_log_softmax(data(4, 20), [0] * 4), "labels", "label_blocks"),
     (lambda: torchops.masked_topk(data(256, 500), k=4), "topk", "one_topk"),
+    (masked("masked_cumsum", 16, 256), "running sum", "cumsum"),
+    (lambda: torchops.masked_cumsum(data(16, 256), discount=data(16, 256)), "running sum", "pairs"),
+    (masked("masked_cumprod", 16, 256, grad=True), "running product", "cumprod"),
+    (segmented("masked_cumprod", 4096), "running product", "pairs"),
     (masked("masked_softmax", 16, 256, 256, dim=2), "fill", "bitwise"),
     (
         lambda: torchops.batch_scattering_(torch.ones(9, 256), [1], data(1, 256), 0, 0),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, public, runtime, shapes, tensors
+from torchops._core import bounds, dtypes, public, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
 
 Scalar: TypeAlias = bool | int | float | complex
@@ -309,6 +309,26 @@ def number(op: str, name: str, value: Any, dtype: torch.dtype) -> Any:
     raise ValueError(
         f"{op}: {name} is {value}, which {dtype} cannot hold. Pass another value or a wider dtype."
     )
+
+
+def cast_numbers(op: str, name: str, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert the tensor of a list or array to ``dtype``, and refuse what ``number`` refuses."""
+    if numbers.dtype == dtype:
+        return numbers
+    result, message = numbers.to(dtype), f"which {dtype} cannot hold"
+    if dtypes.is_fractional(dtype):  # which may round, but not overflow
+        fits = (result if dtype.is_complex else result.double()).isfinite() == numbers.isfinite()
+    else:
+        fits = result.double() == numbers.double()
+    bounds.require(
+        fits,
+        f"{op}: {name} has a value {message}.",
+        lambda at: ValueError(
+            f"{op}: {bounds.subscript(name, at)} is {numbers[tuple(at)].item()}, {message}. Pass "
+            "another value or a wider dtype."
+        ),
+    )
+    return result
 
 
 def real(op: str, name: str, value: Any) -> float:

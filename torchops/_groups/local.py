@@ -8,7 +8,7 @@ from torch import Tensor
 from torchops._core import tensors
 from torchops._core.arguments import Scalar
 from torchops._reduce import gradients, table
-from torchops._reduce.groups import Groups, Recurrence
+from torchops._reduce.groups import Groups
 from torchops._reduce.job import How, Terms
 from torchops._sequences import order, scan
 
@@ -48,8 +48,15 @@ class Local(Groups):
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
         return order.shift(self, values, by, before)
 
-    def scan(self, values: Tensor, recurrence: Recurrence) -> Tensor:
-        return scan.scan(self, values, recurrence)
+    def running_sum(
+        self, values: Tensor, discount: Tensor | float, reverse: bool, initial: Tensor | None
+    ) -> Tensor:
+        if initial is not None:
+            values = values + scan.initial_terms(self, initial, discount, reverse)
+        return scan.running_sum(self, values, discount, reverse)
+
+    def running_product(self, factors: Tensor, reverse: bool) -> Tensor:
+        return scan.running_product(self, factors, reverse)
 
     def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
         if self.plan.route != "cpu":  # which alone has a choice, so the others need no job

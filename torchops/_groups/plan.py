@@ -189,6 +189,8 @@ def align(op: str, name: str, mask: Shape, input: Shape, pooled: Dims) -> list[i
         if batch == 0 and _aligned((*[1] * count, *mask), input, pooled) is not None:
             fixes.append(f"pass {name}[{', '.join(['None'] * count)}] to use it for all rows")
             break
+    if batch == 0 and rank > 1 and tuple(mask) == (rows,) and name != "mask":
+        fixes.append(f"pass {name}[:{', None' * (rank - 1)}] if it has one value for each row")
     width = max(len(mask) - 1, 1)
     leads = 1 < len(mask) <= pooled[0] and tuple(mask) == tuple(input[: len(mask)])
     if leads and all([input[dim] == 1 for dim in pooled]):  # each group would be one position

@@ -6,14 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, shapes, tensors
+from torchops._core import bounds, dtypes, shapes, tensors
 from torchops._core.arguments import Scalar
 from torchops._core.ranks import Ranks
 from torchops._core.shapes import Shape
 from torchops._reduce import scatter
-from torchops._reduce.groups import Groups, Plan, Recurrence
+from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import How, Terms
-from torchops._sequences import scan
+from torchops._sequences import scaled, scan
+from torchops._sequences.scaled import Scaled
 
 
 class Across(NamedTuple):
@@ -72,15 +73,31 @@ class Sharded(Groups):
         if how in ("sum", "mean"):
             total = self._ranks.sum(self._local.reduce(input, "sum", weights))
             return total / self.divisor() if how == "mean" else total
-        part, some = self._local.reduce(input, how), self._local.count() > 0
         if how == "prod":
-            return self._ranks.gather(part).prod(0)
+            return self._product(input)
+        part, some = self._local.reduce(input, how), self._local.count() > 0
         values = self._local.pick(input, part) if how in ("argmax", "argmin") else part
         every = self._ranks.gather(tensors.where(some, values, dtypes.identity(how, values.dtype)))
         best = every.amax(0) if how.endswith("max") else every.amin(0)
         if values is part:
             return best
         return self._outermost(part, some & ((values == best) | (values != values)), last=False)
+
+    def _product(self, input: Tensor) -> Tensor:
+        """Multiply the ranks' parts. They travel scaled, since a part alone may leave the dtype."""
+        local, plan = self._local, self.plan
+        part = local.reduce(input, "prod")
+        if not dtypes.is_fractional(part.dtype) or 0 in plan.reduced:
+            return self._ranks.gather(part).prod(0)
+        if bounds.is_known_ordinary(part) or len(plan.dims) > 1 or local.index is not None:
+            mantissa, exponent = [tensor[0] for tensor in scaled.split(part[None], 0)]
+        else:
+            nonempty, last = local.count() > 0, local.end(last=True)[0]
+            running = scan.scaled_running_product(local, tensors.to(input, part.dtype), False)
+            mantissa = torch.where(nonempty, local.pick(running.mantissas, last), 1)
+            exponent = nonempty * local.pick(running.exponents, last)
+        total = Scaled(self._ranks.gather(mantissa).prod(0), self._ranks.sum(exponent))
+        return tensors.to(scaled.to_plain(total), part.dtype)
 
     def sum_terms(
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
@@ -110,30 +127,37 @@ class Sharded(Groups):
             local = local * size + place - start
         return self._ranks.from_owner(owned, self._local.pick(input, local * owned))
 
-    def _earlier(self, reverse: bool, *running: Tensor) -> Iterator[Sequence[Tensor]]:
-        """For each rank in turn: which groups it keeps before this one, and where ``running`` ends.
+    def _earlier_ranks(self, reverse: bool, *running: Tensor) -> Iterator[Sequence[Tensor]]:
+        """Yield what each rank hands on to this one, in the order of the positions.
 
-        Every rank takes all of them, so that all backward passes have the same collectives.
+        The first tensor says which groups that rank has positions of, and is all false unless it
+        comes before this rank. The others hold each of ``running`` at the last such position.
+        Every rank goes through all ranks, so that all backward passes have the same collectives.
         """
-        local, (dim,), (own, count) = self._local, self.plan.dims, self._ranks.own()
-        position, edges = local.end(last=not reverse)[0], None
+        local, (dim,), (this_rank, rank_count) = self._local, self.plan.dims, self._ranks.own()
+        position, at_edge = local.end(last=not reverse)[0], None
         parts = [local.count() > 0, *[local.pick(local.spanning(t), position) for t in running]]
-        if self._across.ordered:  # only the segment at the edge goes on
+        if self._across.ordered:  # Only the segment at a rank's edge goes on to the next rank.
             slots, segments = local.with_mask(None).slots(), self.plan.reduced[dim]
             edge = slots.narrow(dim, 0 if reverse else slots.shape[dim] - 1, 1)
-            parts = [scatter.read(each, edge.clamp_max(segments - 1), dim) for each in parts]
-            edges = self._ranks.gather(edge) == tensors.steps(edge.ndim, dim, segments, edge.device)
-        some, *tails = [self._ranks.share(self._ranks.gather(each)) for each in parts]
-        some = some if edges is None else some & edges
-        for rank in range(count)[:: -1 if reverse else 1]:
-            yield some[rank] & (rank > own if reverse else rank < own), *[t[rank] for t in tails]
+            parts = [scatter.read(part, edge.clamp_max(segments - 1), dim) for part in parts]
+            at_edge = self._ranks.gather(edge) == tensors.steps(
+                edge.ndim, dim, segments, edge.device
+            )
+        nonempty, *tails = [self._ranks.share(self._ranks.gather(part)) for part in parts]
+        nonempty = nonempty if at_edge is None else nonempty & at_edge
+        for rank in range(rank_count)[:: -1 if reverse else 1]:
+            is_earlier = rank > this_rank if reverse else rank < this_rank
+            yield nonempty[rank] & is_earlier, *[tail[rank] for tail in tails]
 
     def _carried(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
-        """Each group's last kept value on the ranks before this one, or else ``before``."""
+        """Return each group's last kept value on the ranks before this one, or else ``before``."""
         if not isinstance(before, Tensor):
             before = values.new_full([1] * values.ndim, before)
-        for counts, tail in () if 0 in self.plan.reduced else self._earlier(reverse, values):
-            before = tensors.where(counts, tail, before)
+        if 0 in self.plan.reduced:
+            return before
+        for hands_on, tail in self._earlier_ranks(reverse, values):
+            before = tensors.where(hands_on, tail, before)
         return before
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
@@ -143,21 +167,56 @@ class Sharded(Groups):
         return values if isinstance(before, Tensor) else self.fill(values, before)
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
-        found = self._local.nearest(values, reverse, self._carried(values, reverse, before))
-        return found if isinstance(before, Tensor) else self.with_mask(None).fill(found, before)
+        result = self._local.nearest(values, reverse, self._carried(values, reverse, before))
+        return result if isinstance(before, Tensor) else self.with_mask(None).fill(result, before)
 
-    def scan(self, values: Tensor, recurrence: Recurrence) -> Tensor:
-        """Each rank's part acts on what comes into it as one step of the same recurrence."""
-        local, (_, reverse, initial, cuts) = self._local, recurrence
-        alone = recurrence._replace(initial=None)
+    def running_sum(
+        self, values: Tensor, discount: Tensor | float, reverse: bool, initial: Tensor | None
+    ) -> Tensor:
+        """Scan twice: once to find what each rank hands on, and once from what comes in.
+
+        A rank's whole part acts as one step of the recurrence. Its value is the part's own sum,
+        and its discount is the product of the part's discounts.
+        """
+        local = self._local
         if 0 in self.plan.reduced:
-            return local.scan(values, recurrence)
+            return local.running_sum(values, discount, reverse, initial)
         carry = values.new_zeros([1] * values.ndim) if initial is None else initial
-        exists = torch.full_like(carry, initial is not None, dtype=torch.bool)
-        running = local.scan(values, alone), scan.factor_so_far(local, values, recurrence)
-        for counts, total, factor in self._earlier(reverse, *running):
-            factor = torch.where(counts, torch.where(exists, factor, 0), 1)
-            carry = torch.where(carry.isfinite() | (factor != 0), carry, 0) if cuts else carry
-            carry, exists = torch.where(counts, total, 0) + factor * carry, exists | counts
-        entering = scan.carried_in(local, recurrence, carry)
-        return local.scan(values + torch.where(local.broadcast(exists), entering, 0), alone)
+        has_carry = torch.full_like(carry, initial is not None, dtype=torch.bool)
+        running = [local.running_sum(values, discount, reverse, None)]
+        if isinstance(discount, Tensor) or discount != 1:
+            running += scan.discount_products(local, values, discount, reverse)
+        for hands_on, total, *product in self._earlier_ranks(reverse, *running):
+            if product:
+                mantissa = torch.where(hands_on, torch.where(has_carry, product[0], 0), 1)
+                carry = torch.where(carry.isfinite() | (mantissa != 0), carry, 0)
+                carry = scaled.multiply(carry, Scaled(mantissa, hands_on * product[1]))
+            carry, has_carry = torch.where(hands_on, total, 0) + carry, has_carry | hands_on
+        entering = scan.initial_terms(local, tensors.to(carry, values.dtype), discount, reverse)
+        values = values + torch.where(local.broadcast(has_carry), entering, 0)
+        return local.running_sum(values, discount, reverse, None)
+
+    def running_product(self, factors: Tensor, reverse: bool) -> Tensor:
+        """Multiply this rank's running product by the products of the earlier ranks' parts.
+
+        A part's product may leave the dtype where no result does, so it travels scaled.
+        """
+        local = self._local
+        if 0 in self.plan.reduced:
+            return local.running_product(factors, reverse)
+        if not dtypes.is_fractional(factors.dtype):
+            products = local.running_product(factors, reverse)
+            carry = products.new_ones([1] * products.ndim)
+            for hands_on, total in self._earlier_ranks(reverse, products):
+                carry = carry * torch.where(hands_on, total, 1)
+            return products * local.broadcast(carry)
+        mantissas, exponents = scan.scaled_running_product(local, factors, reverse)
+        carry = mantissas.new_ones([1] * factors.ndim)
+        carry_exponent = exponents.new_zeros(carry.shape)
+        for hands_on, mantissa, exponent in self._earlier_ranks(reverse, mantissas, exponents):
+            carry = carry * torch.where(hands_on, mantissa, 1)
+            carry_exponent = carry_exponent + hands_on * exponent
+        # Filling keeps padding, whose gradient is 0, from meeting an infinite or NaN factor.
+        mantissas = local.fill(mantissas) * local.fill(local.spanning(local.broadcast(carry)))
+        exponents = exponents + local.broadcast(carry_exponent)
+        return tensors.to(scaled.to_plain(Scaled(mantissas, exponents)), factors.dtype)

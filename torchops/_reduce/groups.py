@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,14 +31,6 @@ class Plan(kernels.Plan):
     sparse: bool = False  # whether a table's gradient is
     keepdim: bool = False
     jobs: dict[Hashable, Job] = field(default_factory=dict)
-
-
-class Recurrence(NamedTuple):
-    factors: Tensor | float
-    reverse: bool
-    initial: Tensor | None = None  # each group's y before its first
-    # Whether a factor of 0 stops even NaN. If not, an initial value comes with values of 0.
-    cuts: bool = True
 
 
 class Groups:
@@ -108,8 +99,17 @@ class Groups:
         """At dropped positions too, the last kept value so far, or else ``before``."""
         raise NotImplementedError
 
-    def scan(self, values: Tensor, recurrence: Recurrence) -> Tensor:
-        """``y = values + factors * (the y before)``, for ``values`` that are 0 in padding."""
+    def running_sum(
+        self, values: Tensor, discount: Tensor | float, reverse: bool, initial: Tensor | None
+    ) -> Tensor:
+        """Return ``y = values + discount * (the y before)``, for values that are 0 in padding.
+
+        ``initial`` holds each group's ``y`` before its first position.
+        """
+        raise NotImplementedError
+
+    def running_product(self, factors: Tensor, reverse: bool) -> Tensor:
+        """Return ``y = factors * (the y before)``, whatever the padding holds."""
         raise NotImplementedError
 
     def leaves(self) -> tuple[Tensor | None, Tensor | None]:

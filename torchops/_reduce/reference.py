@@ -9,7 +9,7 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
-from torchops._reduce.groups import Groups, Recurrence
+from torchops._reduce.groups import Groups
 from torchops._reduce.job import How, Job
 
 
@@ -76,8 +76,7 @@ def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
         if job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu"):
             return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
         # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
-        ones = factors.new_ones([1] * factors.ndim)
-        running = groups.scan(torch.zeros_like(factors), Recurrence(factors, False, ones, False))
+        running = groups.running_product(factors, reverse=False)
         return tensors.where(groups.count() > 0, groups.pick(running, groups.end(True)[0]), 1)
     factors = groups.fill(input, 1)
     for dim in job.dims:

@@ -1,5 +1,10 @@
-"""Moving values along the order of each group's kept positions, on one grouped dim."""
+"""The order of each group's kept positions along one dim, and moving values along that order.
 
+A *position* is an index into the input's dim. A *place* is an index into the same dim once it has
+been rearranged so that each group's kept positions lie side by side, with the dropped ones last.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,12 +16,12 @@ from torchops._reduce.groups import Groups
 
 
 class Order(NamedTuple):
-    """The dim, rearranged so that each group's kept positions lie side by side."""
+    """The rearrangement of a dim that puts each group's kept positions side by side."""
 
     groups: Groups
     dim: int
-    sequence: Tensor | None  # the position at each place, or None if nothing moves
-    places: Tensor | None  # each position's place
+    sequence: Tensor | None  # It holds the position at each place, or is None if nothing moves.
+    places: Tensor | None  # It holds the place of each position, or is None if nothing moves.
 
     @staticmethod
     def of(groups: Groups) -> "Order":
@@ -25,23 +30,28 @@ class Order(NamedTuple):
         return Order(groups, dim, sequence, places)
 
     def arranged(self, values: Tensor) -> Tensor:
+        """Move ``values`` from their positions to their places."""
         return values if self.sequence is None else tensors.take(values, (self.sequence,), self.dim)
 
     def restored(self, values: Tensor) -> Tensor:
+        """Move ``values`` from their places back to their positions."""
         return values if self.places is None else tensors.take(values, (self.places,), self.dim)
 
     def linked(self, by: int) -> Tensor | None:
-        """Which places are kept, and of one group with that ``by`` earlier. None if no mask."""
+        """Return which places are in one group with the place ``by`` earlier.
+
+        The result is None if there are neither segments nor a mask.
+        """
         groups, mask = self.groups, self.groups.mask()
         if groups.plan.segmented:
             slots = self.arranged(groups.slots())
             same = slots == tensors.shifted(slots, by, self.dim, -1)
             return same if mask is None else same & (slots < groups.plan.reduced[self.dim])
-        marks = None if mask is None else self.arranged(groups.spanning(mask))
-        return None if marks is None else marks & tensors.shifted(marks, by, self.dim, 0)
+        kept = None if mask is None else self.arranged(groups.spanning(mask))
+        return None if kept is None else kept & tensors.shifted(kept, by, self.dim, 0)
 
     def ranks(self) -> tuple[Tensor, Tensor]:
-        """Each kept position's place, and its rank in its group."""
+        """Return each kept position's place, and how many of its group come before it."""
         groups, dim, places = self.groups, self.dim, self.places
         if places is None:
             shape = groups.plan.shape
@@ -51,48 +61,80 @@ class Order(NamedTuple):
         return places, places if self.places is not None else places - groups.end(last=False)[0]
 
 
+def accumulate(
+    scan: Callable[[Tensor, int], Tensor], values: Tensor, dim: int, reverse: bool = False
+) -> Tensor:
+    """Run one of PyTorch's scans, such as ``torch.cumsum``, along ``dim``.
+
+    CUDA scans only the last dim in parallel. Along any other, one thread walks each row, even if
+    all later dims have size 1, and it adds in sequence. So on a device ``dim`` is moved last.
+    """
+    values = values.flip(dim) if reverse else values
+    if values.is_cpu or dim == values.ndim - 1:
+        result = scan(values, dim)
+    else:
+        result = scan(values.movedim(dim, -1), values.ndim - 1).movedim(-1, dim).contiguous()
+    return result.flip(dim) if reverse else result
+
+
+def links_or_whole_rows(linked: Tensor | None, like: Tensor, dim: int, reverse: bool) -> Tensor:
+    """Return ``linked`` or, if it is None, the links that make each row of ``like`` one group."""
+    if linked is not None:
+        return linked
+    size = like.shape[dim]
+    return tensors.steps(like.ndim, dim, size, like.device) != (size - 1 if reverse else 0)
+
+
 def starts(groups: Groups) -> Tensor:
-    """Where each group begins in a sequence."""
+    """Return the place where each group begins."""
     counts = groups.count()
-    return counts.cumsum(groups.plan.dims[0]) - counts
+    return accumulate(torch.cumsum, counts, groups.plan.dims[0]) - counts
 
 
 def kept_first(mask: Tensor, dim: int) -> Tensor:
-    """The positions that ``mask`` keeps, and then the others."""
-    size, seen = mask.shape[dim], mask.long().cumsum(dim)
+    """Return the positions that ``mask`` keeps, in order, followed by those that it drops."""
+    size, seen = mask.shape[dim], accumulate(torch.cumsum, mask.long(), dim)
     others = tensors.steps(mask.ndim, dim, size, mask.device) + seen.narrow(dim, size - 1, 1) - seen
     return tensors.inverse(torch.where(mask, seen - 1, others), dim)
 
 
 def last_kept(mask: Tensor, dim: int, reverse: bool, step: int) -> tuple[Tensor, Tensor]:
-    """The nearest kept position at least ``step`` before each, or after it.
+    """Find the nearest kept position at least ``step`` before each one, or after it in ``reverse``.
 
-    The second result is 0 where there is none.
+    Returns:
+        Those positions, and integers that are 0 exactly where there is no such position.
     """
     size = mask.shape[dim]
     mask = mask.flip(dim) if reverse else mask
-    if runtime.is_exporting():  # ONNX has no running maximum
-        seen = mask.long().cumsum(dim)
-        found = torch.where(
+    # The nearest positions count from 1 here, which leaves 0 to stand for none.
+    if runtime.is_exporting():  # ONNX has no running maximum.
+        seen = accumulate(torch.cumsum, mask.long(), dim)
+        nearest = torch.where(
             seen > 0, kept_first(mask, dim).gather(dim, (seen - 1).clamp_min(0)) + 1, 0
         )
     else:
         dtype = torch.int32 if runtime.is_traced() or size < 2**31 else torch.int64
         numbers = torch.arange(1, size + 1, dtype=dtype, device=mask.device)
-        found = (mask * numbers.view(shapes.along(mask.ndim, dim, size))).cummax(dim).values
-    found = tensors.shifted(found, step, dim, 0) if step else found  # which counts from 1
-    found = found.flip(dim) if reverse else found
-    counted = found.clamp_min(1).long()
-    return size - counted if reverse else counted - 1, found
+        nearest = accumulate(_cummax, mask * numbers.view(shapes.along(mask.ndim, dim, size)), dim)
+    nearest = tensors.shifted(nearest, step, dim, 0) if step else nearest
+    nearest = nearest.flip(dim) if reverse else nearest
+    in_range = nearest.clamp_min(1).long()
+    return size - in_range if reverse else in_range - 1, nearest
 
 
-def selected(groups: Groups, found: Tensor, values: Tensor, before: Tensor | Scalar) -> Tensor:
+def _cummax(values: Tensor, dim: int) -> Tensor:
+    return values.cummax(dim).values
+
+
+def selected(groups: Groups, has_source: Tensor, values: Tensor, before: Tensor | Scalar) -> Tensor:
+    """Return ``values`` where ``has_source``, and else ``before``: a number, or each group's."""
     if isinstance(before, Tensor):
-        return tensors.where(found, values, groups.broadcast(before))
-    return groups.where(found, values, before)
+        return tensors.where(has_source, values, groups.broadcast(before))
+    return groups.where(has_source, values, before)
 
 
 def shift(groups: Groups, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+    """Give each position the value ``by`` places earlier in its group, or else ``before``."""
     order = Order.of(groups)
     dim, linked = order.dim, order.linked(by)
     if order.sequence is not None:
@@ -101,13 +143,13 @@ def shift(groups: Groups, values: Tensor, by: int, before: Tensor | Scalar) -> T
     else:
         moved = tensors.shifted(values, by, dim, 0 if isinstance(before, Tensor) else before)
     if linked is None and isinstance(before, Tensor):
-        every = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
-        linked = tensors.shifted(every, by, dim, 0)
+        everywhere = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
+        linked = tensors.shifted(everywhere, by, dim, 0)
     return moved if linked is None else selected(groups, order.restored(linked), moved, before)
 
 
 def read_often(values: Tensor, sources: Tensor, dim: int) -> Tensor:
-    """``take``, with an accurate gradient for a value that many positions read."""
+    """Gather ``values`` at ``sources``, with an accurate gradient for one that is read often."""
     if not (values.is_floating_point() or values.is_complex()) or not runtime.may_need_grad(values):
         return tensors.take(values, (sources,), dim)
     wide = tensors.to(values, accuracy.for_terms(values.dtype, values.device, sources.shape[dim]))

@@ -38,7 +38,9 @@ def _planned(op: str, given: Arguments, default: Dim) -> Plan:
     for name in ("discount", "initial"):
         if arguments.is_array(given.get(name)):
             value = arguments.tensor(op, name, given[name], acc_dtype)
-            dtype = input.dtype if op == "masked_shift" else value.dtype
+            if op == "masked_shift":
+                value = arguments.cast_numbers(op, name, value, input.dtype)
+            dtype = value.dtype
             given[name] = value.to(input.device, acc_dtype if dtype == torch.float64 else dtype)
     dim = default if given["dim"] is None and operands.segments is None else given["dim"]
     plan = selection.plan_groups(op, operands, dim, _TYPES)

@@ -11,8 +11,11 @@ from torchops._core.public import public
 from torchops._groups import dtypes
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, factors, make_elementwise_groups
-from torchops._reduce.groups import Groups, Plan, Recurrence
+from torchops._reduce.groups import Groups, Plan
 from torchops._sharding import groups as sharding
+
+# A position plus a shift must fit in int64.
+_FARTHEST_SHIFT = 2**62 - 1
 
 
 @public(sharding.RUNNING)
@@ -61,51 +64,58 @@ def masked_cumsum(
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    varying = factor if isinstance(factor, Tensor) else None
-    groups, input, varying = make_elementwise_groups(op, input, selection, types, varying)
-    start = _checked_initial(groups.plan, initial, groups.plan.acc_dtype, cast=True)
-    if 0 in input.shape:
-        return _nothing(input, types.result, varying, start)
-
+    per_step = factor if isinstance(factor, Tensor) else None
+    groups, input, per_step = make_elementwise_groups(op, input, selection, types, per_step)
     acc_dtype = groups.plan.acc_dtype
+    start = _checked_initial(groups.plan, initial, acc_dtype, cast=True)
+    if 0 in input.shape:
+        return _empty_result(input, types.result, per_step, start)
+
     if start is not None and not isinstance(start, Tensor):
         start = input.new_full([1] * input.ndim, start, dtype=acc_dtype)
     groups = groups if start is None else groups.beside(start)
-    if varying is not None:
-        factor = tensors.to(varying, real(acc_dtype))
-    sums = groups.scan(
-        tensors.to(groups.fill(input), acc_dtype), Recurrence(factor, reverse, start)
-    )
+    if per_step is not None:
+        factor = tensors.to(per_step, real(acc_dtype))
     if exclusive:
-        sums = groups.shift(sums, -1 if reverse else 1, 0 if start is None else start)
-    return _finished(groups, sums)
+        # Shifting before the scan keeps each group's last step, which no result depends on, out of
+        # the gradients. The initial value becomes the first value.
+        step, input = -1 if reverse else 1, tensors.to(input, acc_dtype)
+        input, start = groups.shift(input, step, 0 if start is None else start), None
+        if isinstance(factor, Tensor):
+            factor = groups.shift(groups.spanning(factor), step, 0)
+    values = tensors.to(groups.fill(input), acc_dtype)
+    return _fresh_result(groups, groups.running_sum(values, factor, reverse, start))
 
 
-def _finished(groups: Groups, results: Tensor) -> Tensor:
-    """Always a copy: they may be the input itself, or be needed for the backward pass."""
+def _fresh_result(groups: Groups, results: Tensor) -> Tensor:
+    """Round a scan's results, and zero their padding.
+
+    This always copies, since the results may be the input itself, or be saved for backward.
+    """
     mask, dtype = groups.mask(), groups.plan.result_dtype
     return groups.fill(results.to(dtype, copy=mask is None))
 
 
-def _nothing(input: Tensor, dtype: torch.dtype, *others: Tensor | Scalar | None) -> Tensor:
-    """The result for an input with no values. Every tensor stays in the graph."""
+def _empty_result(input: Tensor, dtype: torch.dtype, *others: Tensor | Scalar | None) -> Tensor:
+    """Return the result for an input with no values. Every tensor stays in the autograd graph."""
     result = input.to(dtype, copy=True)
-    for each in others:
-        if isinstance(each, Tensor) and is_fractional(each.dtype):
-            result = result + each.sum().to(dtype)
+    for other in others:
+        if isinstance(other, Tensor) and is_fractional(other.dtype):
+            result = result + other.sum().to(dtype)
     return result
 
 
 def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype) -> Tensor | float:
+    """Return the discount as a number from 0 to 1, or as a floating tensor beside the input."""
     discount: Tensor | float
     if isinstance(value, (Tensor, np.ndarray, list, tuple)):
-        given = arguments.tensor(op, "discount", value, empty=torch.float32)
-        if given.dtype == torch.bool:
+        tensor = arguments.tensor(op, "discount", value, empty=torch.float32)
+        if tensor.dtype == torch.bool:
             raise TypeError(
                 f"{op}: discount is bool. For flags that end an episode, pass gamma * ~done."
             )
-        if given.dtype in INTEGERS:
-            value = arguments.on_device(op, "discount", given, input.device).float()
+        if tensor.dtype in INTEGERS:
+            value = arguments.on_device(op, "discount", tensor, input.device).float()
         discount = factors(op, "discount", value, dtype, input.device)
     else:
         discount = arguments.real(op, "discount", value)
@@ -125,31 +135,36 @@ def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype)
 def _checked_initial(
     plan: Plan, value: TensorLike | None, dtype: torch.dtype, cast: bool
 ) -> Tensor | Scalar | None:
-    """None, a number, or each group's value with the input's rank."""
+    """Return ``initial`` as None, a number, or a tensor of the input's rank with a value a group.
+
+    A tensor of a narrower kind than ``dtype`` is converted only if ``cast`` allows it.
+    """
     op, (dim,), reduced = plan.op, plan.dims, plan.reduced
     if not isinstance(value, (Tensor, np.ndarray, list, tuple)):
         return None if value is None else arguments.number(op, "initial", value, dtype)
-    given = arguments.tensor(op, "initial", value, empty=dtype)
+    tensor = arguments.tensor(op, "initial", value, empty=dtype)
     narrower = (
-        is_fractional(given.dtype) <= is_fractional(dtype)
-        and given.is_complex() <= dtype.is_complex
+        is_fractional(tensor.dtype) <= is_fractional(dtype)
+        and tensor.is_complex() <= dtype.is_complex
     )
-    if given.dtype != dtype and not (narrower and (cast or not isinstance(value, Tensor))):
+    if tensor.dtype != dtype and not (narrower and (cast or not isinstance(value, Tensor))):
         raise TypeError(
-            f"{op}: initial is {given.dtype}, but needs {dtype}. Convert it with .to(dtype)."
+            f"{op}: initial is {tensor.dtype}, but needs {dtype}. Convert it with .to(dtype)."
         )
-    given = arguments.on_device(op, "initial", tensors.to(given, dtype), plan.device)
+    if not isinstance(value, Tensor):
+        tensor = arguments.cast_numbers(op, "initial", tensor, dtype)
+    tensor = arguments.on_device(op, "initial", tensors.to(tensor, dtype), plan.device)
     usual = reduced if plan.segmented else [*reduced[:dim], *reduced[dim + 1 :]]
-    shape = list(given.shape) if given.ndim else [1] * len(reduced)
+    shape = list(tensor.shape) if tensor.ndim else [1] * len(reduced)
     shape = [*shape[:dim], 1, *shape[dim:]] if len(shape) == len(usual) < len(reduced) else shape
     if len(shape) != len(reduced) or any(
         [a != 1 and a != b for a, b in zip(shape, reduced, strict=True)]
     ):
         raise ValueError(
-            f"{op}: initial has shape {tuple(given.shape)}, but needs one value for each group of "
+            f"{op}: initial has shape {tuple(tensor.shape)}, but needs one value for each group of "
             f"input {tuple(plan.shape)} along dim {dim}. Give it the shape {tuple(usual)}."
         )
-    return given.view(shape)
+    return tensor.view(shape)
 
 
 @public(sharding.RUNNING)
@@ -182,14 +197,12 @@ def masked_cumprod(
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
     groups, input, _ = make_elementwise_groups(op, input, selection, types)
     if 0 in input.shape:
-        return _nothing(input, types.result)
+        return _empty_result(input, types.result)
 
     values = tensors.to(input, types.acc)
-    recurrence = Recurrence(values, reverse, values.new_ones([1] * input.ndim), cuts=False)
-    products = groups.scan(torch.zeros_like(values), recurrence)
-    return _finished(
-        groups, groups.shift(products, -1 if reverse else 1, 1) if exclusive else products
-    )
+    if exclusive:  # Shifting before the scan keeps each group's last factor out of the gradient.
+        values = groups.shift(values, -1 if reverse else 1, 1)
+    return _fresh_result(groups, groups.running_product(values, reverse))
 
 
 @public(sharding.RUNNING)
@@ -221,12 +234,16 @@ def masked_shift(
     arguments.check_dense(op, "input", input)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
     distance = arguments.integer(op, "by", by)
-    arguments.number(op, "by", 2 * distance, torch.int64)
+    if not -_FARTHEST_SHIFT <= distance <= _FARTHEST_SHIFT:
+        raise ValueError(
+            f"{op}: by is {distance}, but must be less than 2**62 in size. Any shift by at least "
+            "the length of dim gives the same result."
+        )
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
     groups, input, _ = make_elementwise_groups(op, input, selection, dtypes.of_pick(op, input))
     start = _checked_initial(groups.plan, initial, input.dtype, cast=False)
     if 0 in input.shape:
-        return _nothing(input, input.dtype, start)
+        return _empty_result(input, input.dtype, start)
     if start is None:
         return groups.shift(input, distance, fill)
     groups = groups.beside(start) if isinstance(start, Tensor) else groups
