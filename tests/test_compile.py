@@ -222,3 +222,30 @@ print("survived")
 @pytest.mark.thorough
 def test_a_bad_index_under_inductor_is_a_catchable_error():
     assert "survived" in run_python("-c", BAD_VALUES).stdout
+
+
+@pytest.fixture(params=["ROCm", "setting"])
+def assertions_off(request, monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.setattr(torch.version, "hip", "7.0" if request.param == "ROCm" else None)
+    with config.patch(assert_indirect_indexing=request.param == "ROCm"):
+        yield
+
+
+@pytest.mark.parametrize("name", ["batch_scattering_", "batch_slice_update_"])
+def test_a_bad_write_fails_where_inductor_drops_assertions(name, assertions_off):
+    def without_assertions(graph, _):
+        for node in graph.graph.find_nodes(op="call_function", target=torch._assert_async):
+            graph.graph.erase_node(node)
+        graph.recompile()
+        return graph
+
+    write = torch.compile(getattr(torchops, name), backend=without_assertions, fullgraph=True)
+    cache, new = torch.zeros(1, 3), torch.ones(1, 1)
+    shape = (1, 1) if name == "batch_scattering_" else (1,)
+    for place in (1, 2):
+        write(cache, torch.full(shape, place), new).mul_(2)
+    with pytest.raises(RuntimeError, match=f"^{name}: .* is out of range"):
+        write(cache, torch.full(shape, 3), new)
+    assert cache.tolist() == [[0, 4, 2]]

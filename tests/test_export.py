@@ -15,6 +15,8 @@ from tests.table import BY_NAME, STATIC, Inputs
 pytestmark = pytest.mark.real_devices
 
 TRACED, OTHER = {"B": 9, "T": 14, "C": 17}, {"B": 20, "T": 8, "C": 11}
+OUT_OF_RANGE = r"(?i)out of (range|(data )?bounds)|invalid ind"
+aten = torch.ops.aten
 ONNX = [case for case in STATIC if not case.in_place]
 
 
@@ -100,25 +102,72 @@ def test_onnx(case, to_onnx):
     assert_close(
         [torch.from_numpy(np.array(each)) for each in run(*tensors)], listed(case(*tensors))
     )
+    for value in (-1, 1000) if case.checks else ():  # ONNX would count -1 from the end
+        with pytest.raises(Exception, match=OUT_OF_RANGE):
+            run(*spoiled(tensors, value))
 
 
-@pytest.mark.thorough
-@for_each(
-    [
-        BY_NAME[n]
-        for n in (
-            "batch_gathering",
-            "batch_gathering_nd",
-            "batch_scattering",
-            "batch_slice",
-            "batch_slice_update",
-        )
-    ]
-)
-def test_onnx_runtime_refuses_an_index_that_it_would_wrap(case, to_onnx):
-    run, tensors = to_onnx(case)
-    with pytest.raises(Exception, match=r"(?i)out of (range|data bounds)|invalid ind"):
-        run(*spoiled(tensors, -1))
+def segment_sums(make):
+    return lambda x, n: torchops.global_sum_pool(x[0], segments=make(n, len(x[0])))
+
+
+# Each call takes ones of shape (2, 3), and integers that are first valid and then not.
+BAD_POSITIONS = {
+    "length": (lambda x, n: torchops.global_avg_pool(x, dim=1, lengths=n), [3, 1], [6, 1]),
+    "start within a length": (
+        lambda x, n: torchops.batch_slice(x, n, 2, lengths=3 - n),
+        [0, 0],
+        [0, 1],
+    ),
+    "ragged write": (lambda x, n: torchops.batch_slice_update(x, n, x, lengths=n), [1, 0], [2, 0]),
+    "ring": (
+        lambda x, n: torchops.batch_slice_update(x[:, :2], n, x, lengths=n, out_of_range="wrap"),
+        [2, 0],
+        [3, 0],
+    ),
+    "row to repad": (lambda x, n: torchops.repad(x, n, size=2)[0], [[1, 0, 1]], [[1, 1, 1]]),
+    "mask to pad by": (lambda x, n: torchops.pad_packed(x, mask=n)[0], [[1, 0, 1]], [[1, 1, 1]]),
+    "segment id": (segment_sums(torchops.Segments.from_ids), [0, 2, -1], [0, 3, -2]),
+    "segment length": (segment_sums(torchops.Segments.from_lengths), [1, 2], [-1, 2]),
+    "segment offset": (segment_sums(torchops.Segments.from_offsets), [0, 1, 3], [0, 2, 1]),
+    "segment end": (segment_sums(torchops.Segments.from_offsets), [0, 1, 3], [0, 1, 4]),
+    "segment to pad": (
+        lambda x, n: torchops.pad_packed(x[0], torchops.Segments.from_ids(n, 2), size=2)[0],
+        [0, 1, 1],
+        [1, 1, 1],
+    ),
+}
+
+
+def check_fails_with_no_assertion(name, trace):
+    call, good, bad = BAD_POSITIONS[name]
+    x, good, bad = torch.ones(2, 3), torch.tensor(good), torch.tensor(bad)
+    traced = trace(call, (x, good))
+    assert_close(traced(x, good), call(x, good))
+    with pytest.raises(Exception, match=OUT_OF_RANGE):
+        traced(x, bad)
+
+
+@pytest.mark.parametrize("name", BAD_POSITIONS)
+def test_a_bad_position_fails_in_a_graph_without_its_assertions(name):
+    """ONNX drops them in the same way."""
+
+    def without_assertions(call, tensors):
+        module = torch.export.export(Model(call), (tensors,), strict=False).module()
+        for node in module.graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+            module.graph.erase_node(node)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return lambda *tensors: module(tensors)
+
+    check_fails_with_no_assertion(name, without_assertions)
+
+
+@pytest.mark.parametrize("name", [name for name in BAD_POSITIONS if "segment" not in name])
+@pytest.mark.filterwarnings("ignore")  # the tracer warns about every comparison of sizes
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+def test_a_bad_position_fails_after_jit_trace(name):
+    check_fails_with_no_assertion(name, torch.jit.trace)
 
 
 @pytest.mark.thorough

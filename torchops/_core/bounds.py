@@ -1,6 +1,10 @@
 """Checks of values, and what ``out_of_range`` does to a position.
 
 Check a tensor where the caller left it, and move it afterwards: on the host a check is free.
+
+Where values cannot be read, a check is an assertion. ONNX, ``torch.jit.trace`` and some builds of
+Inductor drop assertions, since no result depends on them. So a check of positions returns those
+positions, which then depend on an operator that does fail. Always go on with what it returns.
 """
 
 from collections.abc import Callable
@@ -10,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import custom_ops, runtime
 
 ReadPolicy: TypeAlias = Literal["raise", "fill", "wrap", "clamp", "reflect", "symmetric"]
 WritePolicy: TypeAlias = Literal["raise", "drop", "wrap"]
@@ -64,6 +68,36 @@ def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
         raise complaint((~condition).nonzero()[0].tolist()) from None
 
 
+def require_for(positions: Tensor, condition: Tensor, summary: str, complaint: Complaint) -> Tensor:
+    """``require`` the ``condition``, and return ``positions`` as ``after_check`` does."""
+    require(condition, summary, complaint)
+    return after_check(positions, condition, summary)
+
+
+def after_check(positions: Tensor, condition: Tensor, summary: str) -> Tensor:
+    """Return ``positions``, which a graph can only compute if ``condition`` is all true."""
+    if runtime.is_exporting() or runtime.is_jit_tracing():
+        # A single zero is read at the number of failures, which every runtime's gather checks.
+        failures = (~condition).long().sum().view(1)
+        zero = torch.zeros_like(failures).gather(0, failures).view(())
+    elif runtime.inductor_drops_assertions():
+        zero = _zero_if_all_true(condition, summary)
+    else:
+        return positions
+    return positions + zero.to(positions.device)
+
+
+def _eager_assertion(condition: Tensor, message: str) -> Tensor:
+    runtime.assert_all(condition, message)
+    return condition.new_zeros((), dtype=torch.int64)
+
+
+# Inductor calls a custom operator as it is, so the assertion runs in PyTorch's own kernel.
+_zero_if_all_true = custom_ops.define(
+    _eager_assertion, fake=lambda condition, message: condition.new_empty((), dtype=torch.int64)
+)
+
+
 def require_range(values: Tensor, highest: int, summary: str, complaint: Complaint) -> Tensor:
     """Fail unless ``0 <= values <= highest``. Index with the result, not with ``values``."""
     if not is_checked_in_python(values):
@@ -82,10 +116,10 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
     inside = (values >= 0) & (values <= highest)
     runtime.assert_all(inside, summary)
     # Inductor may run a read ahead of the assertion, and aborts the process on a bad one, so it
-    # gets a harmless position. ONNX and torch.jit.trace drop the assertion, so they get one that
-    # the read refuses.
-    drops_assertion = runtime.is_exporting() or runtime.is_jit_tracing()
-    return torch.where(inside, values, _FAR_OUTSIDE if drops_assertion else 0)
+    # gets a harmless position. ONNX Runtime's gather on CUDA skips a bad index and does not fail,
+    # so an exported graph gets a position that no write can land on.
+    harmless = _FAR_OUTSIDE if runtime.is_exporting() else 0
+    return after_check(torch.where(inside, values, harmless), inside, summary)
 
 
 def are_within(values: Tensor, highest: int) -> bool:

@@ -111,8 +111,7 @@ def check_lengths(
         return ValueError(message)
 
     summary = f"{op}: a length is negative or exceeds the padded size."
-    bounds.require_range(values, size, summary + " Check dim." * bool(dims), complaint)
-    return values
+    return bounds.require_range(values, size, summary + " Check dim." * bool(dims), complaint)
 
 
 def _other_dims_advice(lengths: Tensor, shape: Shape, dims: Dims) -> str:

@@ -124,6 +124,15 @@ def may_call_operator() -> bool:
     return is_compiled() and not is_transformed()
 
 
+def inductor_drops_assertions() -> bool:
+    """Whether this graph is for ``torch.compile``, whose Triton kernels would assert nothing."""
+    if not may_call_operator():
+        return False
+    from torch._inductor import config  # slow to import
+
+    return torch.version.hip is not None or not config.assert_indirect_indexing
+
+
 def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether ``torch.func`` is active, or one of ``tensors`` has a forward-mode tangent."""
     if _are_transforms_active():

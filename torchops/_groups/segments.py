@@ -84,7 +84,7 @@ class Segments(Parts):
         """
         op = "Segments.from_lengths"
         given = _checked(op, "lengths", lengths)
-        _require(
+        given = _require(
             op,
             "lengths",
             given,
@@ -110,7 +110,8 @@ class Segments(Parts):
         first, starts = given.narrow(-1, 0, 1), given.narrow(-1, 0, count)
         ends = given.narrow(-1, 1, count)
         rule = "offsets must start at 0 and never fall"
-        _require(op, "offsets", given, torch.cat([first == 0, ends >= starts], -1), rule)
+        given = _require(op, "offsets", given, torch.cat([first == 0, ends >= starts], -1), rule)
+        ends = given.narrow(-1, 1, count)
         return _runs(op, ends - starts, ends, size)
 
     @staticmethod
@@ -137,8 +138,8 @@ class Segments(Parts):
             last = arguments.on_device(op, "ends", last, first.device)
         arguments.check_same_device(op, "ends", last, "starts", first.device)
         rule = "a span needs 0 <= start <= end <= size"
-        _require(op, "starts", first, first >= 0, rule)
-        _require(op, "ends", last, (first <= last) & (last <= extent), rule)
+        first = _require(op, "starts", first, first >= 0, rule)
+        last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
         totals = (last - first).cumsum(-1)
         runs = _runs(op, last - first, totals, None)
         shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
@@ -187,7 +188,8 @@ class Segments(Parts):
         starts = (seen == 1) | (given != previous + 1)
         numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
         total = _size(op, "count", largest(numbers) if count is None else count, given)
-        bounds.require(
+        slots = bounds.require_for(
+            (numbers - 1).clamp_max(total),
             numbers <= total,
             f"{op}: the position ids hold more than count sequences.",
             lambda at: ValueError(
@@ -195,7 +197,6 @@ class Segments(Parts):
                 f"count is {total}. Pass a larger count, and a mask if there is padding."
             ),
         )
-        slots = (numbers - 1).clamp_max(total)
         slots = slots if keep is None else torch.where(keep, slots, total)
         return of_slots(slots, total, ordered=keep is None)
 
@@ -372,8 +373,9 @@ def _checked(op: str, name: str, value: TensorLike) -> Tensor:
     return given
 
 
-def _require(op: str, name: str, values: Tensor, condition: Tensor, rule: str) -> None:
-    bounds.require(
+def _require(op: str, name: str, values: Tensor, condition: Tensor, rule: str) -> Tensor:
+    return bounds.require_for(
+        values,
         condition,
         f"{op}: {rule}.",
         lambda at: ValueError(
@@ -401,16 +403,19 @@ def _steps(like: Tensor) -> Tensor:
 
 def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segments:
     total = _size(op, "size", largest(ends) if size is None else size, ends)
-    bounds.require(
-        ends <= total,
-        f"{op}: the segments end beyond size.",
+    fits, summary = ends <= total, f"{op}: the segments end beyond size."
+    lengths = bounds.require_for(
+        lengths,
+        fits,
+        summary,
         lambda at: ValueError(
             f"{op}: segment {at[-1]} ends at {int(ends[tuple(at)])}, but size is {total}. "
             "Nothing is truncated: pass a larger size."
         ),
     )
     # A position's segment is the number of segments that end at or before it.
-    slots = tensors.histogram(ends.clamp(0, total), total).cumsum(-1)
+    ends = bounds.after_check(ends.clamp(0, total), fits, summary)
+    slots = tensors.histogram(ends, total).cumsum(-1)
     return new({"_slots": slots, "_lengths": lengths}, ordered=True)
 
 
@@ -431,7 +436,7 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
         count = largest(given.clamp_max(2**62) + 1)
     total = _size(op, "count", count, given)
     rule = "an id must be within -1..count - 1, where -1 is in no segment"
-    bounds.require_range(
+    ids_from_one = bounds.require_range(
         given + 1,
         total,
         f"{op}: {rule}.",
@@ -441,7 +446,7 @@ def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments
         ),
     )
     # A compiled graph may run ahead of the check, and must not write out of bounds.
-    return of_slots(torch.where(given < 0, total, given.clamp_max(total)), total)
+    return of_slots(torch.where(ids_from_one == 0, total, given.clamp(0, total)), total)
 
 
 def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:

@@ -83,18 +83,23 @@ def repad(
     size, lengths = batch.shape[1], mask.sum(1)
     if not runtime.is_traced():
         shapes.check_affordable(op, (len(batch), width, *batch.shape[2:]), batch.itemsize, "size")
+    moved_mask = arguments.on_device(op, "mask", mask, batch.device)
+    moved_lengths = arguments.on_device(op, "mask", lengths, batch.device)
+    columns = _kept_columns(moved_mask, width - moved_lengths.unsqueeze(1) if left else 0, width)
     if not runtime.is_surely(width >= size):
-        _check_fit(op, "row", lengths, width, "pass a larger size")
-    mask, lengths = (arguments.on_device(op, "mask", t, batch.device) for t in (mask, lengths))
-    columns = _kept_columns(mask, width - lengths.unsqueeze(1) if left else 0, width)
+        columns = _check_fit(op, columns, "row", lengths, width, "pass a larger size")
     kept = columns < size
     if runtime.is_surely(2 * width < size):
         return _read_or_fill(batch, columns, kept, 1, fill), kept
     return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), kept
 
 
-def _check_fit(op: str, noun: str, lengths: Tensor, width: int, fix: str) -> None:
-    bounds.require(
+def _check_fit(
+    op: str, positions: Tensor, noun: str, lengths: Tensor, width: int, fix: str
+) -> Tensor:
+    """Check that no length exceeds ``width``, and return the ``positions`` that rely on it."""
+    return bounds.require_for(
+        positions,
         lengths <= width,
         f"{op}: a {noun} is longer than size.",
         lambda at: ValueError(
@@ -106,7 +111,9 @@ def _check_fit(op: str, noun: str, lengths: Tensor, width: int, fix: str) -> Non
 
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
     count = values.shape[0]
-    bounds.require(
+    keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
+    source = bounds.require_for(
+        keep.flatten().long().cumsum(0).view(keep.shape) - 1,
         mask.sum() == count,
         f"{op}: the mask must keep one position for each of the values.",
         lambda at: ValueError(
@@ -114,8 +121,6 @@ def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tenso
             f"{count}. Pass the mask that they were packed with."
         ),
     )
-    keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
-    source = keep.flatten().long().cumsum(0).view(keep.shape) - 1
     return _read_or_fill(values, source, keep, 0, fill), keep
 
 
@@ -139,10 +144,11 @@ def pad_by_segments(
     if not runtime.is_traced():
         shape = (*lengths.shape, width, *values.shape[dim + 1 :])
         shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
-    if not truncate:
-        _check_fit(op, "segment", lengths, width, "pass a larger size, or truncate=True")
     moved = segments.on_device(op, given, values.device)
     lengths = moved._lengths.unsqueeze(-1)
+    if not truncate:
+        fix = "pass a larger size, or truncate=True"
+        lengths = _check_fit(op, lengths, "segment", given._lengths, width, fix)
     rank = torch.arange(width, device=values.device)
     rank = rank - (width - lengths).clamp_min(0) if left else rank
     mask = (rank >= 0) & (rank < lengths)
@@ -164,7 +170,8 @@ def unpad(op: str, batch: Tensor, mask: Tensor, given: Segments) -> Tensor:
     )
     on_host = mask.is_cpu and given._lengths.is_cpu
     kept, lengths = (mask.sum(-1), given._lengths) if on_host else (keep.sum(-1), moved._lengths)
-    bounds.require(
+    slots = bounds.require_for(
+        tensors.savable(moved._slots),
         kept <= lengths,
         f"{op}: a row of the mask keeps more positions than its segment has.",
         lambda at: ValueError(
@@ -174,7 +181,7 @@ def unpad(op: str, batch: Tensor, mask: Tensor, given: Segments) -> Tensor:
     )
     # A spare row and a spare column take the positions in no segment, and those that were cut off.
     columns = tensors.with_spare(_kept_columns(keep, 0, width), (dim, dim + 1), width)
-    slots, ranks = tensors.savable(moved._slots), moved.positions.clamp(0, width)
+    ranks = moved.positions.clamp(0, width)
     column = columns.flatten(-2).gather(-1, slots * (width + 1) + ranks)
     return _read_or_fill(
         batch.flatten(dim, dim + 1), slots * width + column, column < width, dim, 0

@@ -15,7 +15,7 @@ from torchops._slices.plan import Plan
 
 def read(plan: Plan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
     (input, given, lengths, _), policy = operands, plan.policy
-    rooms = None if lengths is None else _checked_rooms(given, lengths, plan)
+    given, rooms = (given, None) if lengths is None else _checked_rooms(given, lengths, plan)
     # On an accelerator, a gather along one dim is its own check.
     trusted = not given.is_cpu and plan.route == "eager" and len(plan.dims) == 1
     trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
@@ -33,8 +33,11 @@ def read(plan: Plan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
     return result if keep is None else tensors.where(keep, result, fill)
 
 
-def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> list[Tensor]:
-    """Each row's true size in each window dim, lined up with the starts, on the input's device."""
+def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> tuple[Tensor, list[Tensor]]:
+    """Return the checked starts, and each row's length in each window dim.
+
+    The lengths are on the input's device, and broadcast against the starts of one dim.
+    """
     flat, rooms = len(plan.dims) == 1 and given.ndim < 2, []
     arguments.check_per_row(
         plan.op, "lengths", given.shape, plan.shape[0], None if flat else len(plan.dims)
@@ -47,9 +50,9 @@ def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> list[Tensor]:
         ).flatten()
         room = room if plan.count is None else room.unsqueeze(1)
         if plan.policy != "fill" and plan.has_positions:
-            _check_room(starts, room, plan, number)
+            starts = _check_room(starts, room, plan, number)
         rooms.append(arguments.on_device(plan.op, "lengths", room, plan.device))
-    return rooms
+    return starts, rooms
 
 
 def _overhang_advice(policy: str, start: Tensor | None = None) -> str:
@@ -60,7 +63,7 @@ def _overhang_advice(policy: str, start: Tensor | None = None) -> str:
     return advice
 
 
-def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> None:
+def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> Tensor:
     dim, size, column = plan.dims[number], plan.sizes[number], plan.columns[number]
     start = given if column is None else given.select(-1, column)
     if start.device != room.device:
@@ -68,7 +71,8 @@ def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> None:
             arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, room)
         )
     start, room = torch.broadcast_tensors(start, room)
-    bounds.require(
+    return bounds.require_for(
+        given,
         (start >= 0) & (start <= room - size) if plan.policy == "raise" else room > 0,
         f"{plan.op}: a window does not fit its row's length. {_overhang_advice('fill')}",
         lambda at: IndexError(
@@ -139,7 +143,8 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
     lengths = masks.check_lengths(plan.op, given, size).flatten()
     moved = arguments.on_device(plan.op, "lengths", lengths, plan.device)
     if plan.policy == "wrap" and plan.has_positions:
-        bounds.require(
+        moved = bounds.require_for(
+            moved,
             lengths <= room,
             f"{plan.op}: a write would overwrite itself in the ring.",
             lambda at: ValueError(
@@ -153,7 +158,8 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
         if first.device != count.device:
             first, count = arguments.on_device(plan.op, "starts", first, plan.device), moved
         first, count = torch.broadcast_tensors(first, count)
-        bounds.require(
+        moved = bounds.require_for(
+            moved,
             (count == 0) | ((first >= 0) & (first <= room - count)),
             f"{plan.op}: a window is out of range. {_overhang_advice('drop')}",
             lambda at: IndexError(

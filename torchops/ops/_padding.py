@@ -47,7 +47,7 @@ def sequence_mask(
         width = int(segments.largest(ends))
     if not runtime.is_traced():
         shapes.check_affordable(op, (*ends.shape, width), 1, "lengths and size")
-    masks.check_lengths(op, ends, width)
+    ends = masks.check_lengths(op, ends, width)
     steps, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
     return steps < ends if side == "right" else steps >= width - ends
 
