@@ -339,6 +339,31 @@ def test_label_log_probabilities_stay_within_their_budget(batch, entropy):
     assert forward <= 0.5 * logits.nbytes and peak.most <= 1.5 * logits.nbytes
 
 
+@pytest.mark.parametrize(
+    ("batch", "head"),
+    [((1200,), False), ((9, 256), False), ((41, 50), False), ((4, 513), False), ((3, 540), True)],
+    ids=str,
+)
+def test_each_block_of_log_probabilities_fills_an_h100(batch, head):
+    """CUDA's softmax gives each row about one of the 132 multiprocessors."""
+    rows = []
+
+    class SoftmaxRows(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "softmax" in func.__name__:
+                rows.append(args[0].shape[:-1].numel())
+            return func(*args, **(kwargs or {}))
+
+    x = meta(*batch, 64 if head else 131_072).requires_grad_()
+    with SoftmaxRows():
+        if head:
+            result = torchops.linear_gathering_log_softmax(x, meta(131_072, 64), ints(*batch))
+        else:
+            result = torchops.gathering_log_softmax(x, ints(*batch))
+        result.sum().backward()
+    assert sum(rows) == 2 * result.numel() and min(rows) >= 132
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["mask", "segments"])
 def test_a_discounted_cumsum_grows_with_the_logarithm_of_the_length(packed):
     def counts(size):

@@ -27,16 +27,26 @@ _MIN_CPU_BLOCKS = 48
 # An accelerator gets this many blocks, or up to twice as many where the rows divide badly.
 _DEVICE_BLOCKS = 10
 _MIN_DEVICE_BLOCK_NUMEL = 2**20
+# CUDA's softmax gives each row about one multiprocessor, and an H100 has this many.
+_MULTIPROCESSORS = 132
+# To fill them, blocks grow until the two buffers take this share of the logits' memory.
+_MAX_BUFFER_SHARE = 0.48
 
 
-def _max_block_rows(logits: Tensor) -> int:
+def _max_block_rows(logits: Tensor, dtype: torch.dtype, save_memory: bool) -> int:
+    """Choose the size of a block whose buffers have ``dtype``.
+
+    Without ``save_memory``, an accelerator's buffers may be larger than ``logits``.
+    """
     rows, classes = logits.shape[:-1].numel(), logits.shape[-1]
     if runtime.route(logits) == "cpu":
         limit = min(_MAX_CPU_BLOCK_NUMEL // classes, rows // _MIN_CPU_BLOCKS)
         limit = max(limit - limit % torch.get_num_threads(), _MIN_CPU_BLOCK_NUMEL // classes, 1)
-    else:
-        limit = max(-(-rows // _DEVICE_BLOCKS), _MIN_DEVICE_BLOCK_NUMEL // classes)
-    return min(limit, rows)
+        return min(limit, rows)
+    limit = 2 * _MULTIPROCESSORS - 1  # Any more rows can be cut in two, and still fill the device.
+    if save_memory:
+        limit = min(limit, int(_MAX_BUFFER_SHARE * rows * logits.itemsize / (2 * dtype.itemsize)))
+    return min(max(limit, -(-rows // _DEVICE_BLOCKS), _MIN_DEVICE_BLOCK_NUMEL // classes), rows)
 
 
 class _Buffer:
@@ -78,19 +88,20 @@ def _tempered(logits: Tensor, peak: Tensor, temperature: Tensor | None, buffer: 
     return torch.sub(logits, peak, out=buffer.like(logits)).div_(temperature)
 
 
-def forward(operands: Operands, scores: Scores) -> None:
+def forward(operands: Operands, scores: Scores, *, save_memory: bool = True) -> None:
     """Fill in ``scores``, which must hold zeros."""
     logits, on_cpu = operands.input, runtime.route(operands.input) == "cpu"
+    max_rows = _max_block_rows(logits, scores.peak.dtype, save_memory)
     uses_of_peak = operands.temperature, scores.entropy, scores.log_total
     needs_peak = any(use is not None for use in uses_of_peak)
     # log_softmax gives NaN for a row of nothing but -inf, as it does for a row that holds NaN. The
     # peak tells the two apart, but costs a pass over the logits, which the other branches avoid.
     if needs_peak or operands.softcap is not None:  # A softcap leaves no logit at -inf.
-        _score_blocks(operands, scores, find_peak=needs_peak)
+        _score_blocks(operands, scores, max_rows, find_peak=needs_peak)
     elif not on_cpu and logits.dtype != scores.peak.dtype:
-        _score_blocks_with_finite_labels(operands, scores)
+        _score_blocks_with_finite_labels(operands, scores, max_rows)
     else:
-        _score_blocks(operands, scores)
+        _score_blocks(operands, scores, max_rows)
         if not on_cpu or tensors.may_hold_nan(scores.log_probs):
             scores.peak.copy_(logits.amax(-1, True))
     all_minus_inf = scores.peak == -torch.inf
@@ -101,10 +112,15 @@ def forward(operands: Operands, scores: Scores) -> None:
 
 
 def _score_blocks(
-    operands: Operands, scores: Scores, *, find_peak: bool = False, replace_labels: bool = False
+    operands: Operands,
+    scores: Scores,
+    max_rows: int,
+    *,
+    find_peak: bool = False,
+    replace_labels: bool = False,
 ) -> None:
     """Score each block. With ``replace_labels``, ``log_probs`` brings the labels' new logits."""
-    max_rows, dtype = _max_block_rows(operands.input), scores.peak.dtype
+    dtype = scores.peak.dtype
     logits_buffer, softmax_buffer = _Buffer(max_rows, dtype), _Buffer(max_rows, dtype)
     for block, out in in_blocks(max_rows, operands, outputs=scores):
         logits = _capped_logits(block, dtype, logits_buffer)
@@ -125,7 +141,7 @@ def _score_blocks(
             torch.addcdiv(total.log(), weighted, total, value=-1, out=out.entropy)
 
 
-def _score_blocks_with_finite_labels(operands: Operands, scores: Scores) -> None:
+def _score_blocks_with_finite_labels(operands: Operands, scores: Scores, max_rows: int) -> None:
     """Score logits that get widened, and find the rows of nothing but -inf with no extra pass.
 
     In the wide copy, a label's -inf is replaced by the lowest finite number, which is far below
@@ -134,23 +150,26 @@ def _score_blocks_with_finite_labels(operands: Operands, scores: Scores) -> None
     """
     label_logits = operands.input.gather(-1, operands.labels)
     scores.log_probs.copy_(label_logits).clamp_min_(torch.finfo(scores.log_probs.dtype).min)
-    _score_blocks(operands, scores, replace_labels=True)
+    _score_blocks(operands, scores, max_rows, replace_labels=True)
     replaced, likely = label_logits == -torch.inf, scores.log_probs > EXP_UNDERFLOW
     scores.peak.masked_fill_((replaced & likely).any(-1, True), -torch.inf)
     scores.log_probs.masked_fill_(replaced & ~scores.log_probs.isnan(), -torch.inf)
 
 
-def backward(operands: Operands, inputs: BackwardInputs, gradients: Gradients) -> None:
+def backward(
+    operands: Operands, inputs: BackwardInputs, gradients: Gradients, *, save_memory: bool = True
+) -> None:
     """Fill in ``gradients``, whose ``input`` is required and may be the logits themselves.
 
     Rows that the CPU skips are not written. Other masked rows get 0.
     """
+    max_rows = _max_block_rows(operands.input, inputs.peak.dtype, save_memory)
     extras = operands.temperature, operands.softcap, operands.class_mask
     is_plain = all(extra is None for extra in (*extras, inputs.grad_entropy, inputs.grad_log_total))
     if is_plain and operands.labels.shape[-1] == 1:
-        _cross_entropy_backward(operands, inputs, gradients)
+        _cross_entropy_backward(operands, inputs, gradients, max_rows)
     else:
-        _general_backward(operands, inputs, gradients)
+        _general_backward(operands, inputs, gradients, max_rows)
     if operands.row_mask is not None and not skips_masked_rows(operands):
         for gradient in (gradients.input, gradients.temperature):
             if gradient is not None:
@@ -158,10 +177,10 @@ def backward(operands: Operands, inputs: BackwardInputs, gradients: Gradients) -
 
 
 def _cross_entropy_backward(
-    operands: Operands, inputs: BackwardInputs, gradients: Gradients
+    operands: Operands, inputs: BackwardInputs, gradients: Gradients, max_rows: int
 ) -> None:
     """Write ``(softmax - one_hot) * -grad``, in one pass fewer than the general formula takes."""
-    max_rows, dtype = _max_block_rows(operands.input), inputs.peak.dtype
+    dtype = inputs.peak.dtype
     logits_buffer, softmax_buffer = _Buffer(max_rows, dtype), _Buffer(max_rows, dtype)
     minus_one = inputs.peak.new_full((), -1)
     inputs = inputs._replace(grad_log_probs=-inputs.grad_log_probs)
@@ -172,9 +191,11 @@ def _cross_entropy_backward(
         torch.mul(probs, negated.grad_log_probs, out=out.input)
 
 
-def _general_backward(operands: Operands, inputs: BackwardInputs, gradients: Gradients) -> None:
+def _general_backward(
+    operands: Operands, inputs: BackwardInputs, gradients: Gradients, max_rows: int
+) -> None:
     """Apply the chain rule from the softmax back through the temperature and the softcap."""
-    max_rows, dtype = _max_block_rows(operands.input), inputs.peak.dtype
+    dtype = inputs.peak.dtype
     logits_buffer, softmax_buffer = _Buffer(max_rows, dtype), _Buffer(max_rows, dtype)
 
     def softmax_input(block: Operands, peak: Tensor) -> Tensor:

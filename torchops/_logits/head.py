@@ -53,8 +53,9 @@ def forward(operands: Operands, scores: Scores, matmul_dtype: torch.dtype) -> No
     """Fill in ``scores``, which must hold zeros."""
     operands, weight, bias = _take_head(operands, matmul_dtype)
     for block, out in in_blocks(_max_block_rows(operands.input), operands, outputs=scores):
-        logits = _linear(_hidden_matrix(block, matmul_dtype), weight, bias)
-        blockwise.forward(block._replace(input=logits.view(*block.input.shape[:-1], -1)), out)
+        hidden = _hidden_matrix(block, matmul_dtype)
+        logits = _linear(hidden, weight, bias).view(*block.input.shape[:-1], -1)
+        blockwise.forward(block._replace(input=logits), out, save_memory=False)
         del logits  # Otherwise two blocks of logits would exist at once.
 
 
@@ -68,7 +69,9 @@ def backward(
     for block, upstream, out in in_blocks(max_rows, operands, inputs, outputs=row_gradients):
         hidden = _hidden_matrix(block, matmul_dtype)
         logits = _linear(hidden, weight, bias).view(*block.input.shape[:-1], -1)
-        blockwise.backward(block._replace(input=logits), upstream, out._replace(input=logits))
+        blockwise.backward(
+            block._replace(input=logits), upstream, out._replace(input=logits), save_memory=False
+        )
         grad_logits = logits.view(len(hidden), -1)
         with runtime.without_autocast(hidden):
             if out.input is not None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, tensors
+from torchops._core import runtime
 
 
 class Operands(NamedTuple):
@@ -119,6 +119,17 @@ def _split(records: Sequence[Any], max_rows: int) -> Iterator[Sequence[Any]]:
         return
     dim = next(dim for dim, size in enumerate(batch) if size > 1)
     step = max(max_rows * batch[dim] // batch.numel(), 1)
-    pieces = [map(record._make, tensors.split(record, dim, batch[dim], step)) for record in records]
-    for block in zip(*pieces, strict=True):
+    starts = range(0, batch[dim], step)
+    if records[0].input.is_cpu:  # Full blocks divide well among the threads.
+        sizes = [min(step, batch[dim] - start) for start in starts]
+    else:  # A small last block would leave most of an accelerator idle.
+        sizes = [(batch[dim] + extra) // len(starts) for extra in range(len(starts))]
+
+    def pieces(tensor: Tensor | None) -> Sequence[Tensor | None]:
+        if tensor is None or tensor.shape[dim] == 1:
+            return [tensor] * len(sizes)
+        return tensor.split(sizes, dim)
+
+    cut = [map(record._make, zip(*map(pieces, record), strict=True)) for record in records]
+    for block in zip(*cut, strict=True):
         yield from _split(block, max_rows)
