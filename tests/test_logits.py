@@ -4,9 +4,12 @@ import math
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 import torchops
+from tests.helpers import on_route, with_gradients
 from tests.table import Inputs
 
 LAYOUTS = {
@@ -115,3 +118,27 @@ def test_a_label_of_minus_infinity_hides_no_nan(dtype, labels, target):
     (grad,) = torch.autograd.grad(log_probs, logits, torch.ones(5))
     assert grad[:2].isnan().any(1).all()
     assert grad[2:].tolist() == [[0, 0, 0], [-0.5, 1, -0.5], [-0.5, 1, -0.5]]
+
+
+def test_the_graph_for_an_accelerator_neither_scatters_nor_saves_a_softmax():
+    """Either would make the compiler build a float32 tensor of the logits' size."""
+    inputs, saved = Inputs(dtype=torch.float32), []
+    logits, labels = inputs.data(6, 40), inputs.index(-1, 3, 6)
+
+    def score(x):
+        options = {"ignore_index": -1, "temperature": 0.7, "return_entropy": True}
+        return torchops.gathering_log_softmax(x, labels, **options)
+
+    def inspecting(graph, example_inputs):
+        assert "scatter" not in graph.code
+        return make_boxed_func(graph.forward)
+
+    backend = aot_autograd(fw_compiler=inspecting, partition_fn=min_cut_rematerialization_partition)
+    expected = with_gradients(score, [logits])
+    torch.compiler.reset()
+    compiled = torch.compile(score, backend=backend, fullgraph=True)
+    with on_route("portable"):
+        assert_close(with_gradients(compiled, [logits]), expected)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            compiled(logits.requires_grad_())[0].mul_(2)
+    assert [t.data_ptr() for t in saved if t.shape == logits.shape] == [logits.data_ptr()]

@@ -5,9 +5,12 @@ accelerator fuses it. Masked rows and logits of -inf are replaced before any ari
 turn them into a gradient of NaN.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 
 from torchops._core import runtime, tensors
 from torchops._core.dtypes import EXP_UNDERFLOW
@@ -15,31 +18,61 @@ from torchops._logits.rows import Operands, Options, Scores
 from torchops._reduce.reference import accurate_sum
 
 
+class _RowSums(NamedTuple):
+    """The reductions along each row, where ``x`` is ``(logits - peak) / temperature``."""
+
+    peak: Tensor
+    at_labels: Tensor  # This is x at the labels.
+    total: Tensor  # This is sum(exp(x)).
+    weighted_total: Tensor | None  # This is sum(x * exp(x)), which only the entropy needs.
+
+
 def score(operands: Operands, options: Options) -> Scores:
     """Score all rows at once."""
+    if runtime.may_call_operator() and runtime.records_grad(operands.input):
+        # Left to itself, the compiler would keep a float32 tensor of the logits' size for backward.
+        sums = checkpoint(lambda: _row_sums(operands, options), use_reentrant=False)
+    else:
+        sums = _row_sums(operands, options)
+    all_minus_inf, log_total, entropy = sums.peak == -torch.inf, sums.total.log(), None
+    if sums.weighted_total is not None:
+        entropy = (log_total - sums.weighted_total / sums.total).masked_fill(all_minus_inf, 0)
+    return Scores(
+        log_probs=(sums.at_labels - log_total).masked_fill(all_minus_inf, -torch.inf),
+        peak=sums.peak,
+        entropy=entropy,
+        log_total=log_total if options.with_log_total else None,
+    )
+
+
+def _row_sums(operands: Operands, options: Options) -> _RowSums:
     logits, temperature = _logits(operands, options), operands.temperature
     peak = logits.detach().amax(-1, True)
-    all_minus_inf = peak == -torch.inf
-    shifted = torch.where(all_minus_inf, 0, logits - peak)
-    at_labels = shifted.gather(-1, operands.labels)
+    shifted = torch.where(peak == -torch.inf, 0, logits - peak)
+    at_labels = _pick_labels(shifted, operands.labels)
     if temperature is not None:  # Dividing -inf would make the temperature's gradient NaN.
         floor = EXP_UNDERFLOW * temperature.detach()
         shifted = torch.where(shifted < floor, floor, shifted) / temperature
         divisor = torch.where(at_labels == -torch.inf, temperature.detach(), temperature)
         at_labels = at_labels / divisor
     exponentials, class_dim = shifted.exp(), (shifted.ndim - 1,)
-    total = accurate_sum(exponentials, class_dim, options.dtype)
-    log_total, entropy = total.log(), None
+    total, weighted_total = accurate_sum(exponentials, class_dim, options.dtype), None
     if options.with_entropy:
         weighted = exponentials * shifted.clamp_min(EXP_UNDERFLOW)
-        entropy = log_total - accurate_sum(weighted, class_dim, options.dtype) / total
-        entropy = entropy.masked_fill(all_minus_inf, 0)
-    return Scores(
-        log_probs=(at_labels - log_total).masked_fill(all_minus_inf, -torch.inf),
-        peak=peak,
-        entropy=entropy,
-        log_total=log_total if options.with_log_total else None,
-    )
+        weighted_total = accurate_sum(weighted, class_dim, options.dtype)
+    return _RowSums(peak, at_labels, total, weighted_total)
+
+
+def _pick_labels(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return ``logits.gather(-1, labels)``, in a form whose gradient a compiler can fuse.
+
+    The gradient of ``gather`` is a scatter, for which Inductor builds a tensor of the logits' size.
+    That of a comparison is pointwise, but costs a pass over the logits for each label.
+    """
+    if not (runtime.is_compiled() and labels.shape[-1] == 1):
+        return logits.gather(-1, labels)
+    classes = torch.arange(logits.shape[-1], device=logits.device)
+    return torch.where(classes == labels, logits, 0).sum(-1, True)
 
 
 def _logits(operands: Operands, options: Options) -> Tensor:
