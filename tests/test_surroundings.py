@@ -29,14 +29,13 @@ def test_a_cache_made_in_inference_mode_is_refused_unchanged_outside_it(case):
     assert torch.equal(cache, first)
 
 
-SAVED = [aten.sum.dim_IntList, aten.mul.Tensor, aten.div.Tensor, aten.bmm.default]
-SAVED += [aten.where.self, aten.gather.default, aten.sub.Tensor, aten.scatter_add.default]
-
-
 @for_each(DIFFERENTIABLE)
 @pytest.mark.real_devices
 def test_selective_checkpointing(case, device):
-    contexts = functools.partial(create_selective_checkpoint_contexts, SAVED)
+    """The policy saves ``out=`` overloads too: all but the clone that an in-place case edits."""
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, lambda _, op, *__, **___: op != aten.clone.default
+    )
     tensors = case.make(Inputs(device=device, **REAL))
 
     def selective(*tensors):

@@ -32,6 +32,10 @@ def public(
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given, compiling = (*args, *kwargs.values()), runtime.is_compiling()
+            if not compiling and runtime.in_selective_checkpoint():
+                # A policy would save our buffers and blocks, which we overwrite or mean to free.
+                with runtime.without_selective_checkpointing():
+                    return wrapper(*args, **kwargs)
             special = None
             if compiling or not _ORDINARY.issuperset(map(type, given)):
                 special = _first_special(given)

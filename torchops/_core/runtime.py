@@ -5,8 +5,8 @@ Every private PyTorch name that the package uses is in this file.
 
 import functools
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing
+from torch.utils import _python_dispatch, checkpoint
 
 from torchops._core import dtypes
 
@@ -33,6 +34,7 @@ _HAS_MPS_BAGS = torch.__version__ >= "2.10"
 _MODES = torch._C._TorchDispatchModeKey
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _is_batched_gradient: Any = torch._C._functorch.is_legacy_batchedtensor
+_CHECKPOINT_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -88,6 +90,36 @@ def is_watched() -> bool:
 def unwatched() -> AbstractContextManager[Any]:
     """For operators that are no part of the user's program."""
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def in_selective_checkpoint() -> bool:
+    """Return whether eager selective checkpointing is saving or replaying operators' results."""
+    if _count_dispatch_modes() == 0 or is_traced():
+        return False
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, _CHECKPOINT_MODES) for mode in modes)
+
+
+@contextmanager
+def without_selective_checkpointing() -> Iterator[None]:
+    """Hide operators from selective checkpointing, which then recomputes them in backward.
+
+    Other dispatch modes stay in force.
+    """
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    others = [mode for mode in modes if not isinstance(mode, _CHECKPOINT_MODES)]
+    _replace_dispatch_modes(others)
+    try:
+        yield
+    finally:
+        _replace_dispatch_modes(modes)
+
+
+def _replace_dispatch_modes(modes: Sequence[Any]) -> None:
+    while _count_dispatch_modes():
+        _python_dispatch._pop_mode()
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
 
 
 def is_jit_tracing() -> bool:

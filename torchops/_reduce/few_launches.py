@@ -1,7 +1,4 @@
-"""Sums in the fewest launches and bytes, for accelerators. None makes two float32 temporaries.
-
-They write only to tensors from ``empty``: selective checkpointing may have saved any other.
-"""
+"""Sums in the fewest launches and bytes, for accelerators. None makes two float32 temporaries."""
 
 from typing import Any
 
