@@ -1,11 +1,14 @@
 """``torch.compile``: one graph for all sizes, the same numbers, and catchable errors."""
 
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.helpers import for_each, loss, peak, run_python, some, spoiled, with_gradients
+from tests.helpers import ROOT, for_each, loss, peak, run_python, some, spoiled, with_gradients
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
 pytestmark = pytest.mark.real_devices
@@ -249,3 +252,53 @@ def test_a_bad_write_fails_where_inductor_drops_assertions(name, assertions_off)
     with pytest.raises(RuntimeError, match=f"^{name}: .* is out of range"):
         write(cache, torch.full(shape, 3), new)
     assert cache.tolist() == [[0, 4, 2]]
+@pytest.mark.parametrize("name", ["global_sum_pool", "global_avg_pool", "global_max_pool"])
+@pytest.mark.parametrize("gathered", [False, True], ids=["segments", "indices"])
+def test_the_custom_operators_and_their_gradients(name, gathered):
+    inputs = Inputs()
+    segments = torchops.Segments.from_ids(inputs.index(-1, 9, 300), 10)
+    mask, indices = inputs.mask(1, 300)[0], inputs.index(0, 300, 300) if gathered else None
+    options = {"segments": segments, "indices": indices}
+
+    def pool(x, *weights):
+        weighted = {"weights": weights[0]} if weights else {}
+        return getattr(torchops, name)(x, mask, **options, **weighted)
+
+    compiled = torch.compile(pool, backend="aot_eager", fullgraph=True, dynamic=False)
+    tensors = [inputs.data(300, 16), inputs.weights(300)][: 1 + (name == "global_sum_pool")]
+    for _ in range(2):
+        found = with_gradients(lambda *ts: compiled(*ts).mul_(1), tensors)
+        assert_close(found, with_gradients(pool, tensors))
+
+
+def test_a_variance_inside_and_outside_a_checkpoint_compiles():
+    def model(x, mask):
+        inside = checkpoint(torchops.global_var_pool, x, mask, use_reentrant=False)
+        return inside + torchops.global_var_pool(2 * x, mask)
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    tensors = BY_NAME["global_avg_pool"].make(Inputs(**SIZES[2]))
+    for _ in range(2):
+        found = with_gradients(lambda *ts: compiled(*ts).mul_(1), tensors)
+        assert_close(found, with_gradients(model, tensors))
+
+
+SEGMENT_AVERAGE = """
+import os, sys
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = sys.argv[1] + "/cache"
+sys.path.insert(0, sys.argv[1])
+import torch, torchops
+
+segments, x = torchops.Segments.from_lengths([256]), torch.ones(256, 16, requires_grad=True)
+torch.compile(lambda x: torchops.global_avg_pool(x, segments=segments))(x).sum().backward()
+print(x.grad.sum().item())
+"""
+
+
+@pytest.mark.thorough
+def test_an_upgrade_gets_no_old_backward_pass_from_the_disk_cache(tmp_path):
+    shutil.copytree(ROOT / "torchops", tmp_path / "torchops")
+    assert run_python("-c", SEGMENT_AVERAGE, str(tmp_path)).stdout.strip() == "16.0"
+    source = tmp_path / "torchops" / "_groups" / "segmented.py"
+    source.write_text(source.read_text().replace("return grad_input,", "return 2 * grad_input,"))
+    assert run_python("-c", SEGMENT_AVERAGE, str(tmp_path)).stdout.strip() == "32.0"

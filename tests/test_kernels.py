@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,17 +142,25 @@ def test_an_unmasked_pool_is_pytorch_s_own_operator(name, operator, dim):
     assert ours == operators(lambda: getattr(torch, operator)(x, dim or 1))
 
 
-def test_a_compiled_average_calls_the_eager_kernels():
+@pytest.mark.parametrize(
+    ("options", "operator"),
+    [
+        ({"mask": torch.ones(256, 1, dtype=torch.bool), "dim": 0}, None),
+        ({"segments": torchops.Segments.from_lengths([200, 56])}, "segment_reduce"),
+        ({"indices": torch.arange(256).view(8, 32)}, "gathered_reduce"),
+    ],
+    ids=["mask", "segments", "indices"],
+)
+def test_which_operator_a_compiled_average_calls(options, operator):
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(
-        torchops.global_avg_pool,
+        lambda x: torchops.global_avg_pool(x, **options),
         backend=lambda graph, _: graphs.append(graph) or graph,
-        dynamic=False,
     )
-    for shape in ((16, 256, 256), (4, 20, 96)):
-        compiled(data(*shape), torch.ones(shape[:2], dtype=torch.bool))
-    assert ["torchops._call" in graph.code for graph in graphs] == [True, False]
+    x = data(256, 64)
+    torch.testing.assert_close(compiled(x), torchops.global_avg_pool(x, **options))
+    assert re.findall(r"torchops\.(\w+)", graphs[0].code) == [operator] * bool(operator)
 
 
 def test_forcing_a_kernel_that_does_not_exist_fails():

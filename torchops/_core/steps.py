@@ -16,38 +16,53 @@ Result_co = TypeVar("Result_co", covariant=True)
 _MOST_CACHED = 4096
 # Equal values of one of these types are the same option, as 0.0 and -0.0 are not.
 _EXACT = frozenset({type(None), bool, int, str, torch.dtype})
-CACHE: dict[Hashable, Callable[..., Any]] = {}
+CACHE: dict[Hashable, Any] = {}
 
 
 class Call(Protocol[Result_co]):
     def __call__(self, tensors: Sequence[object], *options: object) -> Result_co: ...
 
 
+def lookup(
+    prepare: Callable[..., Result],
+    convert: Callable[..., Sequence[Any]] | None,
+    tensors: Sequence[Any],
+    options: Sequence[object],
+) -> tuple[Result, Sequence[Any]]:
+    """Return ``prepare(tensors, *options)``, from the cache if possible, and the clean tensors.
+
+    Args:
+        prepare: Checks all that the tensors' metadata shows, and returns a plan. It runs no
+            operator, and the plan keeps no tensor.
+        convert: Takes the same arguments, and turns lists, arrays and other dtypes into the
+            tensors that ``prepare`` expects. Tensors that need no change are returned as they are.
+        tensors: The tensor arguments as the user gave them, with the input first.
+        options: All other arguments that the plan depends on.
+    """
+    key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
+    plan = None if key is None else CACHE.get(key)
+    if plan is None and convert is not None:
+        tensors = convert(tensors, *options)
+        key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
+        plan = None if key is None else CACHE.get(key)
+    if plan is None:
+        plan = prepare(tensors, *options)
+        if key is not None:
+            if len(CACHE) >= _MOST_CACHED:
+                CACHE.clear()
+            CACHE[key] = plan
+    return plan, tensors
+
+
 def cached(
     prepare: Callable[..., Callable[..., Result]],
     convert: Callable[..., Sequence[object]] | None = None,
 ) -> Call[Result]:
-    """Both take ``(tensors, *options)``, as the result does.
-
-    ``convert`` returns the tensors clean, and those that were so already as they are. ``prepare``
-    checks all that their metadata shows, and returns the steps: a function of the clean tensors,
-    which checks their values. It runs no operator, and its steps keep no tensor of its own.
-    """
+    """Wrap ``lookup`` for a plan that is a function of the clean tensors, and call that."""
 
     def call(tensors: Sequence[object], *options: object) -> Result:
-        key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
-        steps = None if key is None else CACHE.get(key)
-        if steps is None and convert is not None:
-            tensors = convert(tensors, *options)
-            key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
-            steps = None if key is None else CACHE.get(key)
-        if steps is None:
-            steps = prepare(tensors, *options)
-            if key is not None:
-                if len(CACHE) >= _MOST_CACHED:
-                    CACHE.clear()
-                CACHE[key] = steps
-        return steps(tensors)
+        run, tensors = lookup(prepare, convert, tensors, options)
+        return run(tensors)
 
     return call
 

@@ -1,22 +1,22 @@
 """Groups whose positions are rows of a table, which are read only as they are reduced."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, bounds, kernels, runtime, shapes, steps, tensors
+from torchops._core import accuracy, bounds, custom_ops, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._gather.eager import add_at
 from torchops._groups import segments, sparse
 from torchops._groups.local import Grouped, Local
-from torchops._groups.plan import Dtypes, Shapes, make_plan
+from torchops._groups.padded import Padded
+from torchops._groups.plan import plan_lined_up
 from torchops._groups.segmented import Segmented
+from torchops._reduce import gradients
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import How, Job, is_constant
 from torchops._reduce.table import LISTED, SUMS
@@ -86,6 +86,10 @@ class Gathered(Groups):
         if job.grad and job.route != "traced" and _TABLE.choose(job) is not _TABLE.portable:
             return _Sum.apply(table, weights, job, self)
         return _TABLE.run(job, job, self, table, weights, None)
+
+    def reduce_by_operator(self, job: Job, table: Tensor, weights: Tensor | None) -> Tensor:
+        operands = table, weights, self.index, self.given_mask(), *self.leaves()
+        return _GATHERED_REDUCE(*operands, list(job.dims), job.how, job.operator_dtype)
 
     def pick(self, table: Tensor, position: Tensor) -> Tensor:
         leading, count = self.index.shape[: self.index_dims], self.index_dims
@@ -159,8 +163,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (table, weights, index, mask), job = ctx.saved_tensors, ctx.job
-        groups, grad = ctx.groups.for_backward(mask, grad), tensors.to(grad, job.acc_dtype)
-        grad = grad / groups.divisor() if job.how == "mean" else grad
+        groups = ctx.groups.for_backward(mask, grad)
+        grad = _gradient_of_sums(groups, grad, job.how)
         reads, each = reads_of(groups, index, job.index_dims, grad, weights)
         grad_table = grad_weights = None
         if ctx.needs_input_grad[0]:
@@ -170,6 +174,12 @@ class _Sum(torch.autograd.Function):
             products = _products(reads, table, channels).view(*leading, *channels)
             grad_weights = groups.fill(products).sum_to_size(weights.shape)
         return grad_table, grad_weights, None, None
+
+
+def _gradient_of_sums(groups: Groups, grad: Tensor, how: How) -> Tensor:
+    """Turn the gradient of each group's sum or mean into that of its sum, in the sums' dtype."""
+    grad = tensors.to(grad, groups.sum_dtype(grad.dtype))
+    return grad / groups.divisor() if how == "mean" else grad
 
 
 class Reads(NamedTuple):
@@ -202,29 +212,16 @@ def transposed(reads: Reads, weights: Tensor | None, shape: Shape) -> Tensor:
     rows, owners, kept, slopes = reads
     if _MIN_ROWS_PER_READ * len(rows) >= shape[0]:
         readers = segments.of_slots(rows if kept is None else rows.where(kept, shape[0]), shape[0])
-        return _swapped((slopes, owners, weights, readers))
+        plan = plan_lined_up(
+            slopes, (0,), weights=weights, mask=None, segments=readers, index=owners
+        )
+        index = owners.view(-1, *[1] * (slopes.ndim - 1))
+        swapped = of_table(Segmented(plan, readers, None), slopes, index, weights)
+        return swapped.groups.reduce(swapped.input, "sum", weights)
     terms, lined_up = slopes.index_select(0, owners), shapes.along(len(shape), 0, len(rows))
     terms = terms if weights is None else terms * weights
     terms = terms if kept is None else terms.where(kept.view(lined_up), 0)
     return add_at(terms, rows.view(lined_up), 0, shape[0])
-
-
-@steps.cached
-def _swapped(given: Sequence[Any]) -> Callable[..., Tensor]:
-    """The weighted sum of the rows of ``slopes`` at ``owners``, over the segments ``readers``."""
-    slopes, owners, weights, readers = given
-    call = kernels.describe(slopes, weights, owners)
-    call = call._replace(shape=(*owners.shape, *slopes.shape[1:]), strides=())
-    sizes = Shapes(segments=(readers._lengths.shape, readers.size))
-    plan = replace(make_plan("", call, Dtypes(call.dtype, call.dtype), 0, sizes), lazy=True)
-
-    def run(given: Sequence[Any]) -> Tensor:
-        slopes, owners, weights, readers = given
-        index = owners.view(-1, *[1] * (slopes.ndim - 1))
-        groups, table, _ = of_table(Segmented(plan, readers, None), slopes, index, weights)
-        return groups.reduce(table, "sum", weights)
-
-    return run
 
 
 def _products(reads: Reads, table: Tensor, channels: Shape) -> Tensor:
@@ -237,6 +234,98 @@ def _products(reads: Reads, table: Tensor, channels: Shape) -> Tensor:
         products = values.conj() * reads.slopes.index_select(0, owners)
         parts.append(products.real.sum_to_size(len(rows), *channels))
     return torch.cat(parts)
+
+
+def _operator_groups(
+    table: Tensor,
+    weights: Tensor | None,
+    index: Tensor,
+    mask: Tensor | None,
+    slots: Tensor | None,
+    lengths: Tensor | None,
+    dims: list[int],
+) -> Local:
+    """Make the groups of positions again from the tensors that the operator was given."""
+    rebuilt = None if slots is None or lengths is None else segments.of_members(slots, lengths)
+    rows = _without_channels(index, table)
+    plan = plan_lined_up(table, dims, weights=weights, mask=mask, segments=rebuilt, index=rows)
+    return Padded(plan, mask) if rebuilt is None else Segmented(plan, rebuilt, mask)
+
+
+def _without_channels(index: Tensor, table: Tensor) -> Tensor:
+    """Drop the dims of size 1 that a lined-up index has for the table's channels."""
+    return index.view(index.shape[: index.ndim - table.ndim + 1])
+
+
+def gathered_reduce(
+    table: Tensor,
+    weights: Tensor | None,
+    index: Tensor,
+    mask: Tensor | None,
+    slots: Tensor | None,
+    lengths: Tensor | None,
+    dims: list[int],
+    reduction: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The operator ``torchops::gathered_reduce``: ``Gathered.reduce`` with the eager kernels."""
+    positions = _operator_groups(table, weights, index, mask, slots, lengths, dims)
+    groups, input, _ = of_table(positions, table, index, weights)
+    result = groups.reduce(input, cast(How, reduction), weights, dtype == table.dtype)
+    return tensors.to(result, dtype)
+
+
+def _gathered_reduce_fake(*arguments: Any) -> Tensor:
+    table, _weights, index, _mask, _slots, lengths, dims, _reduction, dtype = arguments
+    shape = *_without_channels(index, table).shape, *table.shape[1:]
+    sizes = [1] * len(dims) if lengths is None else lengths.shape[-1:]
+    return table.new_empty(shapes.resized(shape, dims, sizes), dtype=dtype)
+
+
+def _gathered_reduce_setup(ctx: Any, inputs: Any, output: Tensor) -> None:
+    *operands, ctx.dims, ctx.reduction, _dtype = inputs
+    ctx.save_for_backward(*operands)
+
+
+def _gathered_reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The compiler traces this, and fuses away the rows that the weights' gradient reads."""
+    table, weights, index, mask, slots, lengths = ctx.saved_tensors
+    groups = _operator_groups(table, weights, index, mask, slots, lengths, ctx.dims)
+    grad, rows = _gradient_of_sums(groups, grad, ctx.reduction), _without_channels(index, table)
+    grad_table = grad_weights = None
+    if ctx.needs_input_grad[0]:
+        reads, read_weights = reads_of(groups, index, rows.ndim, grad, weights)
+        grad_table = _TABLE_GRADIENT(*reads, read_weights, list(table.shape), table.dtype)
+    if weights is not None and ctx.needs_input_grad[1]:
+        grad_weights = gradients.weights_gradient(groups, grad, table[rows], weights)
+    return grad_table, grad_weights, None, None, None, None, None, None, None
+
+
+def gathered_sum_backward(
+    rows: Tensor,
+    owners: Tensor,
+    kept: Tensor | None,
+    slopes: Tensor,
+    weights: Tensor | None,
+    table_shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """The operator ``torchops::gathered_sum_backward``: the table's gradient, from ``Reads``."""
+    return transposed(Reads(rows, owners, kept, slopes), weights, table_shape).to(dtype)
+
+
+def _gathered_sum_backward_fake(*arguments: Any) -> Tensor:
+    _rows, _owners, _kept, slopes, _weights, table_shape, dtype = arguments
+    return slopes.new_empty(table_shape, dtype=dtype)
+
+
+_GATHERED_REDUCE = custom_ops.define(
+    gathered_reduce,
+    fake=_gathered_reduce_fake,
+    setup_context=_gathered_reduce_setup,
+    backward=_gathered_reduce_backward,
+)
+_TABLE_GRADIENT = custom_ops.define(gathered_sum_backward, fake=_gathered_sum_backward_fake)
 
 
 def lined_up_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:

@@ -1,22 +1,18 @@
 """Each group's mean, and its squared deviations from it: exactly 0 if it is constant, accurate far
 from 0, and free of overflow where their root is."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, opaque, runtime, shapes, tensors
+from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
-from torchops._core.opaque import Tensors
-from torchops._groups.operator import rebuilt
 from torchops._groups.pooling import or_one
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
 from torchops._reduce.reference import accurate_sum
-from torchops._reduce.table import MIN_OPERATOR_NUMEL
 
 # A mean within this many standard deviations of 0 has a rounding error too small to show.
 _MAX_OFFSET = 16
@@ -171,66 +167,6 @@ def _few_passes_can(plan: Plan) -> bool:
     return padded and counted and plan.dtype.is_floating_point and 0 not in plan.shape
 
 
-def _by_operator(
-    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: Units
-) -> Moments:
-    given = input, weights, groups.given_mask(), *groups.leaves(), None, mass
-    options = [int(math.log2(each)) for each in units]
-    center, shift, squares, unit = opaque.call("moments", given, (*options, *groups.plan.dims))
-    return Moments(center.detach(), shift, squares, unit.detach())
-
-
-def _eagerly(given: Tensors, tiny: int, huge: int, *dims: int) -> list[Tensor]:
-    found = measure(*rebuilt(given[:-1], dims), given[-1], Units(2.0**tiny, 2.0**huge))
-    found = found._replace(unit=found.squares.new_ones(())) if found.unit is None else found
-    return [out.copy_(each) for out, each in zip(_blank(given, 0, 0, *dims), found, strict=True)]  # type: ignore[arg-type]
-
-
-def _blank(given: Tensors, tiny: int, huge: int, *dims: int) -> list[Tensor]:
-    input, lengths = given[0], given[4]
-    count = 1 if lengths is None else lengths.shape[-1]
-    shape = shapes.resized(input.shape, dims, [count] * len(dims))
-    return [input.new_empty(shape, dtype=dtypes.accumulator(input.dtype)) for _ in Moments._fields]
-
-
-def _graph_backward(
-    given: Tensors, results: Tensors, grads: Tensors, needs: Tensors, *options: int
-) -> Tensors:
-    """For deviations ``d``, the shift is ``sum(w * d) / mass``, and the squares are
-    ``sum(w * d**2) - mass * shift**2``."""
-    input, weights, *selection, mass = given
-    groups, found = rebuilt((input, None, *selection), options[2:]).groups, Moments(*results)
-    deviations = found.deviations(groups, input)
-    level = grads[1] / mass - 2 * grads[2] * found.shift
-    slope = groups.broadcast(level * found.unit)
-    slope = slope + groups.broadcast(2 * grads[2] * found.unit) * deviations
-    grad_input = groups.fill(slope if weights is None else slope * weights)
-    grad_weights = grad_mass = None
-    if needs[1]:
-        terms = deviations * (groups.broadcast(level) + groups.broadcast(grads[2]) * deviations)
-        grad_weights = groups.fill(terms).sum_to_size(weights.shape)
-    if needs[-1]:
-        grad_mass = (found.shift * (grads[2] * found.shift - grads[1] / mass)).sum_to_size(
-            mass.shape
-        )
-    return grad_input, grad_weights, *[None] * len(selection), grad_mass
-
-
-opaque.ROUTINES["moments"] = opaque.Routine(_eagerly, _blank, _graph_backward)
-
-
-def _operator_can(plan: Plan) -> bool:
-    plain = not plan.across and 0 not in (*plan.shape, *plan.reduced)
-    usual = plan.dtype.is_floating_point and plan.acc_dtype == dtypes.accumulator(plan.dtype)
-    return plain and usual and runtime.may_call_operator()
-
-
-def _operator_pays(plan: Plan) -> bool:
-    """Inductor's CPU loops select slowly, and the reference selects in every pass."""
-    small = runtime.is_surely(shapes.product(plan.shape) < MIN_OPERATOR_NUMEL // 8)
-    return plan.device.type == "cpu" and not small
-
-
 _MOMENTS: Table[Plan] = Table(
     "moments",
     Kernel(
@@ -245,7 +181,6 @@ _MOMENTS: Table[Plan] = Table(
         _few_passes_can,
         lambda plan: plan.route != "cpu",
     ),
-    Kernel("operator", _by_operator, ("traced",), _operator_can, _operator_pays),
     portable=_reference,
 )
 

@@ -1,12 +1,15 @@
 """The shape rules of every op over groups: integers in, integers out."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
-from torchops._core import arguments, runtime, shapes
+from torchops._core import arguments, runtime, shapes, steps
 from torchops._core.arguments import Integers
-from torchops._core.kernels import Described
+from torchops._core.dtypes import accumulator
+from torchops._core.kernels import Described, describe
 from torchops._core.shapes import Dims, Shape
 from torchops._reduce.groups import Plan
 
@@ -65,6 +68,37 @@ def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes)
         weights=scale,
         segmented=segments is not None,
     )
+
+
+def plan_lined_up(
+    input: Tensor,
+    dims: Sequence[int],
+    *,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    segments: Any,
+    index: Tensor | None = None,
+) -> Plan:
+    """Plan a reduction whose operands were checked and lined up before, as an operator's are.
+
+    With ``index``, the input is a table, and what is reduced is ``input[index]``.
+    """
+    return steps.lookup(_plan_lined_up, None, (input, weights, mask, segments, index), dims)[0]
+
+
+def _plan_lined_up(operands: Sequence[Any], *dims: int) -> Plan:
+    input, weights, mask, segments, index = operands
+    call = describe(input, weights, mask, index)
+    if index is not None:
+        call = call._replace(shape=(*index.shape, *input.shape[1:]), strides=())
+    operand_shapes = Shapes(
+        mask=None if mask is None else mask.shape,
+        segments=None if segments is None else (segments._lengths.shape, segments.size),
+        weights=None if weights is None else weights.shape,
+    )
+    plan = make_plan("", call, Dtypes(input.dtype, accumulator(input.dtype)), dims, operand_shapes)
+    plan.lazy = True
+    return plan
 
 
 def pooled_dims(op: str, shape: Shape, dim: Integers | None, mask: Shape | None) -> Dims:

@@ -11,7 +11,7 @@ from torchops._core import arguments, bounds, steps, tensors
 from torchops._core.arguments import Number, Scalar
 from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
-from torchops._groups import operator, shortcuts  # noqa: F401
+from torchops._groups import shortcuts
 from torchops._groups.jagged import pool_jagged
 from torchops._groups.plan import Dtypes, check_has_positions
 from torchops._groups.selection import Operands, converted, grouped, plan_groups

@@ -1,18 +1,22 @@
 """Groups that are the segments of one dim."""
 
+from typing import Any, cast
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, bounds, dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, bounds, custom_ops, dtypes, runtime, shapes, tensors
 from torchops._core.arguments import Scalar
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.local import Local
+from torchops._groups.plan import plan_lined_up
 from torchops._groups.segments import Segments
 from torchops._reduce import gradients, scatter
 from torchops._reduce.groups import Plan
+from torchops._reduce.job import How, Job
 from torchops._sequences import order
 
 
@@ -103,6 +107,10 @@ class Segmented(Local):
     def leaves(self) -> tuple[Tensor, Tensor]:
         return self._given._slots, self._given._lengths
 
+    def reduce_by_operator(self, job: Job, input: Tensor, weights: Tensor | None) -> Tensor:
+        operands = input, weights, self._mask, *self.leaves()
+        return _SEGMENT_REDUCE(*operands, self._dim, job.how, job.operator_dtype)
+
     def sequence(self) -> Tensor | None:
         slots, dim = self.slots(), self._dim
         if self._mask is None and self._given._ordered:
@@ -128,3 +136,61 @@ class Segmented(Local):
         sources = moves.restored(places)
         found = moves.restored(found > 0) & (scatter.read(own, sources, dim) == own)
         return order.selected(whole, found, order.read_often(values, sources, dim), before)
+
+
+def _operator_groups(
+    input: Tensor, weights: Tensor | None, mask: Tensor | None, *leaves: Tensor, dim: int
+) -> Segmented:
+    """Make the groups again from the tensors that the operator was given."""
+    rebuilt = segments.of_members(*leaves)
+    plan = plan_lined_up(input, (dim,), weights=weights, mask=mask, segments=rebuilt)
+    return Segmented(plan, rebuilt, mask)
+
+
+def segment_reduce(
+    input: Tensor,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    slots: Tensor,
+    lengths: Tensor,
+    dim: int,
+    reduction: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The operator ``torchops::segment_reduce``: ``Segmented.reduce`` with the eager kernels."""
+    groups = _operator_groups(input, weights, mask, slots, lengths, dim=dim)
+    result = groups.reduce(input, cast(How, reduction), weights, dtype == input.dtype)
+    return tensors.to(result, dtype)
+
+
+def _segment_reduce_fake(*arguments: Any) -> Tensor:
+    input, _weights, _mask, _slots, lengths, dim, _reduction, dtype = arguments
+    return input.new_empty(shapes.resized(input.shape, (dim,), lengths.shape[-1:]), dtype=dtype)
+
+
+def _segment_reduce_setup(ctx: Any, inputs: Any, output: Tensor) -> None:
+    *operands, ctx.dim, ctx.reduction, _dtype = inputs
+    ctx.save_for_backward(*operands)
+
+
+def _segment_reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """This is plain arithmetic for the compiler to fuse. Only sums and means get here."""
+    input, weights, mask, slots, lengths = ctx.saved_tensors
+    groups = _operator_groups(input, weights, mask, slots, lengths, dim=ctx.dim)
+    grad, grad_input, grad_weights = tensors.to(grad, groups.plan.acc_dtype), None, None
+    if ctx.needs_input_grad[0]:
+        divisor = groups.divisor() if ctx.reduction == "mean" else None
+        grad_input = gradients.input_gradient(
+            groups, grad, input.dtype, weights=weights, divisor=divisor
+        ).expand(input.shape)
+    if weights is not None and ctx.needs_input_grad[1]:
+        grad_weights = gradients.weights_gradient(groups, grad, input, weights)
+    return grad_input, grad_weights, None, None, None, None, None, None
+
+
+_SEGMENT_REDUCE = custom_ops.define(
+    segment_reduce,
+    fake=_segment_reduce_fake,
+    setup_context=_segment_reduce_setup,
+    backward=_segment_reduce_backward,
+)

@@ -18,6 +18,44 @@ from torchops._reduce.job import MOMENTS, Job
 _ACCELERATOR_PIECES = 4
 
 
+def input_gradient(
+    groups: Groups,
+    grad: Tensor,
+    dtype: torch.dtype,
+    *,
+    weights: Tensor | None = None,
+    divisor: Tensor | None = None,
+    grad_is_finite: bool = False,
+) -> Tensor:
+    """Return the gradient of ``sum(weights * input) / divisor`` with respect to the input.
+
+    Each kept position gets its group's gradient times its own weight, and padding gets 0. The
+    result broadcasts to the input's shape.
+
+    Args:
+        groups: The groups that were added up.
+        grad: The gradient of each group's result.
+        dtype: The input's dtype.
+        weights: The weights, if there were any.
+        divisor: Each group's count, for a mean.
+        grad_is_finite: If so, a weight of 0 clears the padding, which saves a pass.
+    """
+    if divisor is not None:
+        in_one_launch = groups.plan.route == "eager"
+        grad = few_launches.divide(grad, divisor, dtype) if in_one_launch else grad / divisor
+    if weights is None:
+        slopes = groups.broadcast(tensors.to(grad, dtype))
+        # Segments broadcast a 0 to the positions that they do not keep.
+        return slopes if groups.plan.segmented else groups.fill(slopes)
+    slopes = tensors.to(groups.broadcast(grad) * groups.fill(weights), dtype)
+    return slopes if grad_is_finite else groups.fill(slopes)
+
+
+def weights_gradient(groups: Groups, grad: Tensor, input: Tensor, weights: Tensor) -> Tensor:
+    """Return the gradient of ``sum(weights * input)`` with respect to the weights."""
+    return groups.fill(input * groups.broadcast(grad)).sum_to_size(weights.shape)
+
+
 class _Backward(NamedTuple):
     job: Job
     groups: Groups
@@ -47,26 +85,18 @@ class Sums(torch.autograd.Function):
         input, weights, center, mask, divisor = ctx.saved_tensors
         job, groups = ctx.job, ctx.groups.for_backward(mask, *grads)
         if weights is None and center is None:
-            return None, None, _of_plain_sum(job, groups, grads[0], divisor), None, None
+            grad_input = input_gradient(groups, grads[0], job.dtype, divisor=divisor)
+            return None, None, grad_input.expand(job.shape), None, None
         back = _Backward(job, groups, input, weights, center, grads, *ctx.needs_input_grad[2:4])
         way = _higher_order if groups.plan.route == "traced" else _first_order
         return None, None, *way(back), None
-
-
-def _of_plain_sum(job: Job, groups: Groups, grad: Tensor, divisor: Tensor | None) -> Tensor:
-    if divisor is not None:
-        fused = groups.plan.route == "eager"
-        grad = few_launches.divide(grad, divisor, job.dtype) if fused else grad / divisor
-    slope = groups.broadcast(tensors.to(grad, job.dtype))
-    return (slope if job.segments is not None else groups.fill(slope)).expand(job.shape)
 
 
 def _higher_order(back: _Backward) -> Sequence[Tensor | None]:
     """For a second derivative or batched gradients, differentiate the reference."""
     job, groups, input, weights, center, grads, _, _ = back
     if input is None:
-        slope = groups.broadcast(grads[0]) * groups.fill(weights)
-        return groups.fill(slope).expand(job.shape), None
+        return input_gradient(groups, grads[0], job.dtype, weights=weights).expand(job.shape), None
     return by_autograd(partial(reference.run, job, groups, center=center), (input, weights), grads)
 
 
@@ -75,13 +105,13 @@ def _first_order(back: _Backward) -> Sequence[Tensor | None]:
     linear = center is None and groups.plan.route == "cpu" and job.dtype == job.acc_dtype
     same = input is None or input.stride() == job.strides  # a saved-tensor hook may repack it
     by_bmm = job.matrices is not None and same and runtime.has_exact_matmul()
-    # With a finite gradient, a weight of 0 gives a gradient of 0.
     if not (linear and (by_bmm or not needs_weights) and math.isfinite(grads[0].sum())):
         return _in_pieces(back)
     grad_input = grad_weights = None
     if needs_input:
-        factors = tensors.to(groups.fill(weights), job.dtype)
-        grad_input = (groups.broadcast(grads[0]) * factors).expand(job.shape)
+        grad_input = input_gradient(
+            groups, grads[0], job.dtype, weights=weights, grad_is_finite=True
+        ).expand(job.shape)
     if needs_weights:
         products = groups.fill(bmm.weights_gradient(job, input, grads[0]))
         grad_weights = products.sum_to_size(weights.shape)

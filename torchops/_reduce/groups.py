@@ -141,6 +141,10 @@ class Groups:
         """
         raise NotImplementedError
 
+    def reduce_by_operator(self, job: Job, input: Tensor, weights: Tensor | None) -> Tensor:
+        """Run ``job`` in a compiled graph by a custom operator, which calls the eager kernels."""
+        raise NotImplementedError
+
     def sum_terms(
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
     ) -> Sequence[Tensor]:
@@ -156,6 +160,10 @@ class Groups:
         if self._divisor is None:
             self._divisor = self.count().clamp_min(1).to(dtypes.real(self.plan.acc_dtype))
         return self._divisor
+
+    def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype in which this call adds up values of ``dtype``."""
+        return self.plan.acc_dtype if dtype.is_complex else dtypes.real(self.plan.acc_dtype)
 
     def mass(self, weights: Tensor) -> Tensor:
         """The sum of each group's kept weights."""
@@ -208,7 +216,7 @@ class Groups:
                 *kernels.Described(plan.route, plan.device, dtype, grad, shape, strides),
                 how=how,
                 terms=terms,
-                acc_dtype=plan.acc_dtype if dtype.is_complex else dtypes.real(plan.acc_dtype),
+                acc_dtype=self.sum_dtype(dtype),
                 rounded=rounded,
                 dims=plan.dims,
                 mask=self.mask_shape,

@@ -84,6 +84,13 @@ class Job(kernels.Plan):
             if not self.numel or 0 in self.reduced:
                 self.kind = "nothing"
 
+    @property
+    def operator_dtype(self) -> torch.dtype:
+        """The dtype of the result when a custom operator runs this job."""
+        if self.how in ("argmax", "argmin"):
+            return torch.int64
+        return self.acc_dtype if self.how in ("sum", "mean") and not self.rounded else self.dtype
+
     @cached_property
     def rows(self) -> Rows:
         shape, strides, channels = self.shape, self.strides, _channels(self)

@@ -5,12 +5,11 @@ A reduction's kernel takes ``(job, groups, input, weights, center)``.
 
 import math
 from dataclasses import replace
-from typing import get_args
 
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, opaque, runtime, shapes, tensors
+from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS, max_terms_in_float32
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
@@ -26,7 +25,7 @@ from torchops._reduce import (
     sparse_mm,
 )
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import How, Job, is_constant
+from torchops._reduce.job import Job, is_constant
 
 # Up to this many elements, the way with the fewest operator calls is the fastest.
 SMALL_INPUT_NUMEL = 2**15
@@ -50,8 +49,6 @@ MIN_BMM_MATRIX_NUMEL = 400
 MIN_BITWISE_NUMEL = 2**13
 # On an accelerator, bags take some 16 launches more than a scatter, which a smaller input feels.
 MIN_DEVICE_BAG_NUMEL = 2**22
-# Under torch.compile, a smaller input is summed faster than an operator of ours is called.
-MIN_OPERATOR_NUMEL = 2**18
 
 SUMS, EXTREMES, POSITIONS = ("sum", "mean"), ("amax", "amin"), ("argmax", "argmin")
 
@@ -166,30 +163,25 @@ def _device_bags_pay(job: Job) -> bool:
 
 
 def _operator_can(job: Job) -> bool:
-    if not (job.terms is None and job.dtype.is_floating_point and runtime.may_call_operator()):
+    """Only segments and the rows of a table have an operator. Inductor does as well on padding."""
+    if not (job.is_listed and job.terms is None and runtime.may_call_operator()):
         return False
-    usual = job.acc_dtype == dtypes.accumulator(job.dtype) and 0 not in (*job.shape, *job.reduced)
-    return usual and (job.device.type == "cpu" or (job.index_dims > 0 and job.how in SUMS))
+    usual_dtypes = job.dtype.is_floating_point and job.acc_dtype == dtypes.accumulator(job.dtype)
+    has_kernel = job.device.type == "cpu" or (job.index_dims > 0 and job.how in SUMS)
+    return usual_dtypes and has_kernel and 0 not in (*job.shape, *job.reduced)
 
 
 def _operator_pays(job: Job) -> bool:
-    """Inductor reads padding, needs float64 to add accurately, and builds what a scatter takes."""
-    masked = job.mask is not None and (job.how not in SUMS or job.dtype == torch.float32)
-    if not (runtime.is_compiled() and (masked or job.is_listed)):
-        return False
-    least = MIN_LISTED_SEGMENTS_NUMEL if job.is_listed else MIN_OPERATOR_NUMEL
-    return not runtime.is_surely(shapes.product(job.shape) < least)
+    """Inductor's scatter needs float64 to add accurately, and builds the gathered tensor."""
+    return not runtime.is_surely(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
 
 
 def _by_operator(
-    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: None
 ) -> Tensor:
-    given = input, weights, groups.given_mask(), *groups.leaves(), groups.index
-    rounded = job.rounded or job.how not in SUMS
-    return opaque.call("reduce", given, (_HOWS.index(job.how), int(rounded), *job.dims))[0]
+    return groups.reduce_by_operator(job, input, weights)
 
 
-_HOWS = get_args(How)
 _ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
 
 _BAG = Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can)
