@@ -50,6 +50,11 @@ def is_known_ordinary(values: Tensor) -> bool:
     return runtime.is_readable(values) and is_known_true(values / values == 1)
 
 
+def or_one(divisors: Tensor, valid: Tensor) -> Tensor:
+    """Return ``divisors`` with 1 wherever they are not ``valid``, which is safe to divide by."""
+    return divisors if is_known_true(valid) else divisors.masked_fill(~valid, 1)
+
+
 def is_checked_in_python(values: Tensor) -> bool:
     """MPS lacks assertions, or reports them only after later writes, so there we wait."""
     return (values.is_cpu or values.is_mps) and runtime.is_eager(values)

@@ -1,5 +1,17 @@
-"""Each group's mean, and its squared deviations from it: exactly 0 if it is constant, accurate far
-from 0, and free of overflow where their root is."""
+"""The mean and the squared deviations of each group, for variances and normalisation.
+
+The result is exactly 0 for a constant group, stays accurate when the mean is far from 0, and does
+not overflow wherever the standard deviation itself would not. Two passes achieve that:
+
+1. The first finds a *center* close to the mean, as one of the group's own values plus the mean
+   distance from it, so that a constant group's center is its value. It also finds the group's
+   range. A range that is too large or too small to square gets a *unit*: a power of two by which
+   the values are scaled, which is exact.
+2. The second adds up the deviations from the center, and their squares. The first of these sums
+   gives the *shift* from the center to the true mean, and corrects the second for it.
+
+Graphs run just that. The eager kernels take shortcuts to the same result.
+"""
 
 from typing import NamedTuple
 
@@ -8,210 +20,260 @@ from torch import Tensor
 
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
-from torchops._groups.pooling import or_one
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
-from torchops._reduce.reference import accurate_sum
+
+# These constants are integers, since torch.compile(dynamic=True) takes a global float for an
+# input of the graph, and then fails if a checkpoint uses it too.
 
 # A mean within this many standard deviations of 0 has a rounding error too small to show.
-_MAX_OFFSET = 16
-_MIN_STEADY_COUNT = 8
-# A group is measured in another unit if its values span less or more than these.
-_TINY, _HUGE = 2.0**-36, 2.0**48
+_MAX_MEAN_IN_DEVIATIONS = 16
+# Fewer values than this often lie so close together by chance that the mean fails that test.
+_MIN_COUNT_FOR_PLAIN_MEAN = 8
+# A group gets a unit if its range is below, or above, 2 to these powers.
+_TINY_RANGE_EXPONENT, _HUGE_RANGE_EXPONENT = -36, 48
 
 
-class Units(NamedTuple):
-    """Powers of two, so that scaling is exact. Their gradients stay finite in float32 too."""
+class UnitExponents(NamedTuple):
+    """The powers of two that scale a group with a tiny range, and one with a huge range.
 
-    tiny: float
-    huge: float
+    They are chosen so that the result's gradient stays finite in float32 too.
+    """
+
+    tiny: int
+    huge: int
 
 
-ROOT_UNITS, SQUARE_UNITS = Units(2.0**64, 2.0**-74), Units(1.0, 2.0**-24)
+FOR_DEVIATION = UnitExponents(tiny=64, huge=-74)
+FOR_VARIANCE = UnitExponents(tiny=0, huge=-24)
 
 
 class Moments(NamedTuple):
-    """Of ``input * unit``. Its mean is ``center + shift``, to more digits than one number holds."""
+    """The moments of ``input * unit``, whose mean is ``center + shift``.
 
-    center: Tensor  # which has no derivative
+    The two parts give the mean to more digits than one number holds.
+    """
+
+    center: Tensor  # It has no derivative.
     shift: Tensor
-    squares: Tensor  # sum(w * (x - mean) ** 2)
-    unit: Tensor | None = None
+    squares: Tensor  # This is sum(weights * (x - mean) ** 2).
+    unit: Tensor | None = None  # None stands for 1 in every group.
 
     def deviations(self, groups: Groups, input: Tensor) -> Tensor:
-        """From the center, in its dtype."""
+        """Return ``input * unit - center`` at each position, in the center's dtype."""
         if self.unit is None:
             return input - groups.broadcast(self.center)
         return torch.addcmul(groups.broadcast(-self.center), input, groups.broadcast(self.unit))
 
 
-def _unit(spread: Tensor, units: Units, dtype: torch.dtype) -> Tensor:
-    """For groups whose values span ``spread``. A constant one keeps its own unit."""
-    unit = torch.where(spread > _HUGE, units.huge, spread.new_ones((), dtype=dtype))
-    if units.tiny == 1:
-        return unit
-    return torch.where(torch.threshold(spread, 0, 1) < _TINY, units.tiny, unit)
+def measure(
+    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: UnitExponents
+) -> Moments:
+    """Return each group's moments. In eager mode, only ``squares`` is sure to have a derivative.
+
+    ``mass`` is each group's count or total weight, and is never 0.
+    """
+    return _MOMENTS.run(groups.plan, groups, input, weights, mass, units)
 
 
-def _spread(groups: Groups, input: Tensor) -> Tensor:
+class Divisors(NamedTuple):
+    """What a variance divides by. Both divisors are 1 for a group that is not ``valid``."""
+
+    valid: Tensor | None  # Which groups have a variance. None means all that keep anything.
+    mass: Tensor  # Each group's count, or its total weight.
+    corrected_mass: Tensor
+
+
+def divisors(groups: Groups, weights: Tensor | None, correction: float) -> Divisors:
+    """Return the divisors of a variance with this ``correction``."""
+    if weights is None and correction == 0:
+        return Divisors(None, groups.divisor(), groups.divisor())
+    if weights is None:
+        mass, threshold = groups.count().to(groups.plan.acc_dtype), correction
+    else:
+        # Weights that were normalised add up to 1 only within their rounding.
+        dtype = groups.plan.weights_dtype or weights.dtype
+        rounding = torch.finfo(dtype).eps * (1 if dtype in dtypes.HALVES else 64)
+        mass, threshold = groups.mass(weights), correction + abs(correction) * rounding
+    valid = (mass != 0) & (mass > threshold)
+    return Divisors(valid, bounds.or_one(mass, valid), bounds.or_one(mass - correction, valid))
+
+
+def sqrt_flat_at_zero(values: Tensor) -> Tensor:
+    """Return the square root, with a slope of 0 at 0, where the true slope is infinite."""
+    if not runtime.may_need_grad(values):
+        return values.sqrt()
+    is_zero = values == 0
+    return (values + is_zero).sqrt().masked_fill(is_zero, 0)
+
+
+def _in_two_passes(
+    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: UnitExponents
+) -> Moments:
+    """Run the algorithm that the top of this file describes, in operators that read no value."""
+    unit = None
+    if input.dtype in dtypes.ARITHMETIC and input.dtype != torch.float16:
+        unit = _unit(_range(groups, input.detach()), units, mass.dtype)
+
+    def of_real(values: Tensor) -> Moments:
+        center = _center(groups, values, weights, mass)
+        if unit is not None:
+            values, center = (
+                values * groups.broadcast(tensors.to(unit, values.dtype)),
+                center * unit,
+            )
+        return _around(groups, values, weights, mass, center)._replace(unit=unit)
+
+    if not input.is_complex():
+        return of_real(input)
+    real, imaginary = of_real(input.real), of_real(input.imag)
+    return real._replace(squares=real.squares + imaginary.squares)
+
+
+def _range(groups: Groups, input: Tensor) -> Tensor:
+    """Return each group's largest value less its smallest."""
     if input.is_complex():
-        return _spread(groups, input.real) + _spread(groups, input.imag)
+        return _range(groups, input.real) + _range(groups, input.imag)
     return groups.reduce(input, "amax") - groups.reduce(input, "amin")
+
+
+def _unit(value_range: Tensor, units: UnitExponents, dtype: torch.dtype) -> Tensor:
+    """Return each group's unit. It is 1 for a usual range, and for a constant group."""
+    one = value_range.new_ones((), dtype=dtype)
+    unit = torch.where(value_range > 2.0**_HUGE_RANGE_EXPONENT, 2.0**units.huge, one)
+    if units.tiny == 0:
+        return unit
+    is_tiny = torch.threshold(value_range, 0, 1) < 2.0**_TINY_RANGE_EXPONENT  # 0 counts as 1.
+    return torch.where(is_tiny, 2.0**units.tiny, unit)
+
+
+def _center(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor) -> Tensor:
+    """Return a finite value near each group's mean, which for a constant group is its value."""
+    input = input.detach()
+    if weights is None:
+        position = groups.end(last=False)[0]
+    else:
+        weights = weights.detach()
+        position = groups.reduce(groups.spanning(weights.abs()), "argmax")
+    anchor = tensors.to(groups.pick(input, position), mass.dtype)
+    (distance,) = groups.sum_terms(input, anchor, DEVIATIONS, weights)
+    # Where the distances overflow, the anchor is center enough.
+    return (anchor + (distance / mass.detach()).nan_to_num(0, 0, 0)).nan_to_num(0, 0, 0)
 
 
 def _around(
     groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, center: Tensor
 ) -> Moments:
-    first, second = groups.sum_terms(input, center, MOMENTS, weights)
-    shift = first / mass
-    squares = torch.addcmul(second, first, shift, value=-1)
+    """Run the second pass, around a center that is already known."""
+    deviations, squares = groups.sum_terms(input, center, MOMENTS, weights)
+    shift = deviations / mass
+    squares = torch.addcmul(squares, deviations, shift, value=-1)
     return Moments(tensors.to(center, squares.dtype), shift, squares)
 
 
-def _anchored(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor) -> Moments:
-    """A group's own value cannot overflow, as its sum can, and is a constant group's mean."""
-    x, w = input.detach(), None if weights is None else weights.detach()
-    if w is None:
-        position = groups.end(last=False)[0]
+def _around_plain_mean(
+    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: UnitExponents
+) -> Moments:
+    """On the CPU, try the plain mean as the center and no unit, and check that they sufficed."""
+    values, total = input.detach(), mass.detach()
+    fixed_weights = None if weights is None else weights.detach()
+    is_half = input.dtype in dtypes.HALVES  # Its rounded mean is as good a center as there is.
+    if weights is None:
+        mean = groups.reduce(values, "mean", rounded=is_half)
     else:
-        position = groups.reduce(groups.spanning(w.abs()), "argmax")
-    center = tensors.to(groups.pick(x, position), mass.dtype).nan_to_num(0, 0, 0)
-    center = center + groups.sum_terms(x, center, DEVIATIONS, w)[0] / mass.detach()
-    return _around(groups, input, weights, mass, center)
+        mean = groups.reduce(values, "sum", fixed_weights) / total
+
+    moments = None
+    needs_grad = runtime.records_grad(input) or runtime.records_grad(weights)
+    if not (is_half or needs_grad) and bounds.is_known_true(total >= _MIN_COUNT_FOR_PLAIN_MEAN):
+        (squares,) = groups.sum_terms(values, mean, SQUARES, fixed_weights)
+        if bounds.is_known_true(squares * _MAX_MEAN_IN_DEVIATIONS**2 >= mean.square() * total):
+            moments = Moments(mean, torch.zeros_like(mean), squares)
+    if moments is None:
+        center = tensors.to(mean, input.dtype) if is_half else mean
+        moments = _around(groups, input, weights, mass, center)
+        correction = moments.shift.detach().square() * total
+        if not (is_half or bounds.is_known_true(moments.squares >= correction)):
+            moments = _around(groups, input, weights, mass, _center(groups, input, weights, mass))
+    return NotImplemented if _needs_unit(groups, values, fixed_weights, moments, units) else moments
 
 
-def _reference(
-    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: Units
+def _needs_unit(
+    groups: Groups, input: Tensor, weights: Tensor | None, moments: Moments, units: UnitExponents
+) -> bool:
+    """Return whether some group's squares, taken with no unit, overflowed or underflowed."""
+    tiny, huge = 2.0**_TINY_RANGE_EXPONENT, 2.0**_HUGE_RANGE_EXPONENT
+    smallest, largest = map(float, torch.aminmax(moments.squares.detach().abs()))
+    if not largest < huge**2:
+        return input.dtype != torch.float16
+    if smallest >= tiny**2 or units.tiny == 0 or not input.is_floating_point():
+        return False
+    # Most groups with such small squares are constant. Rule those out by the cheapest tests first.
+    doubtful = (moments.squares < tiny**2) & (groups.count() > 1)
+    doubtful &= moments.center.abs() * torch.finfo(input.dtype).eps < tiny
+    if weights is not None and doubtful.any():
+        doubtful &= groups.mass(weights.abs()) > 0
+    return bool(doubtful.any() and (doubtful & (_range(groups, input) > 0)).any())
+
+
+def _by_var_mean(
+    groups: Groups, input: Tensor, weights: None, mass: Tensor, units: UnitExponents
 ) -> Moments:
-    unit = None
-    if input.dtype in dtypes.ARITHMETIC and input.dtype != torch.float16:
-        unit = _unit(_spread(groups, input.detach()), units, mass.dtype)
-        input = input * groups.broadcast(tensors.to(unit, dtypes.real(input.dtype)))
-    found = _anchored(groups, input.real if input.is_complex() else input, weights, mass)
-    if input.is_complex():
-        squares = found.squares + _anchored(groups, input.imag, weights, mass).squares
-        found = found._replace(squares=squares)
-    return found._replace(unit=unit)
+    """On an accelerator, use the fused ``aminmax`` and ``var_mean``, which take no mask.
 
-
-def _around_mean(
-    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: Units
-) -> Moments:
-    """The plain mean is usually center enough, and the squares usually need no other unit."""
-    x, w, m = input.detach(), None if weights is None else weights.detach(), mass.detach()
-    half, found = input.dtype in dtypes.HALVES, None
-    mean = groups.reduce(x, "mean", None, half) if w is None else groups.reduce(x, "sum", w) / m
-    # Few values often lie too close together by chance, which would waste the attempt.
-    steady = not half and bounds.is_known_true(m >= _MIN_STEADY_COUNT)
-    if steady and not (runtime.records_grad(input) or runtime.records_grad(weights)):
-        (squares,) = groups.sum_terms(x, mean, SQUARES, w)
-        if bounds.is_known_true(squares * _MAX_OFFSET**2 >= mean.square() * m):
-            found = Moments(mean, torch.zeros_like(mean), squares)
-    if found is None:
-        found = _around(groups, input, weights, mass, tensors.to(mean, x.dtype) if half else mean)
-        if not (half or bounds.is_known_true(found.squares >= found.shift.detach().square() * m)):
-            found = _anchored(groups, input, weights, mass)
-    least, most = map(float, torch.aminmax(found.squares.detach().abs()))
-    if not most < _HUGE**2:
-        return NotImplemented if x.dtype != torch.float16 else found
-    if least < _TINY**2 and units.tiny != 1 and x.is_floating_point():
-        doubtful = (found.squares < _TINY**2) & (groups.count() > 1)
-        doubtful &= found.center.abs() * torch.finfo(x.dtype).eps < _TINY
-        if w is not None and doubtful.any():
-            doubtful &= groups.mass(w.abs()) > 0
-        if doubtful.any() and (doubtful & (_spread(groups, x) > 0)).any():  # or they are constant
-            return NotImplemented
-    return found
-
-
-def _in_few_passes(groups: Groups, input: Tensor, _: None, mass: Tensor, units: Units) -> Moments:
-    """Padding takes the center's value, so it deviates by 0."""
-    x, dims, mask = input.detach(), groups.plan.dims, groups.mask()
-    half = x.dtype in dtypes.HALVES  # whose rounded mean is as good a center as there is
-    center = groups.reduce(x, "mean", None, True) if half else groups.pick(x, groups.end(False)[0])
-    center = center.nan_to_num(0)
-    filled = x if mask is None else torch.where(mask, x, center)
-    least, most = torch.aminmax(tensors.merged(filled, dims), dim=dims[0], keepdim=True)
-    unit = _unit(tensors.unmerged(most - least, dims), units, mass.dtype)
-    found = Moments(center * unit, mass, mass, unit)
-    deviations, length = found.deviations(groups, filled), x.numel() // unit.numel()
+    Padding is replaced with the center, so that it deviates by 0.
+    """
+    values, dims, mask = input.detach(), groups.plan.dims, groups.mask()
+    if input.dtype in dtypes.HALVES:  # Its rounded mean is as good a center as there is.
+        center = groups.reduce(values, "mean", rounded=True).nan_to_num(0)
+    else:
+        center = tensors.to(_center(groups, values, None, mass), input.dtype)
+    filled = values if mask is None else torch.where(mask, values, center)
+    smallest, largest = torch.aminmax(tensors.merged(filled, dims), dim=dims[0], keepdim=True)
+    unit = _unit(tensors.unmerged(largest - smallest, dims), units, mass.dtype)
+    center = center * unit
+    deviations, length = torch.addcmul(-center, filled, unit), input.numel() // unit.numel()
     del filled
-    if half:  # in one pass, whose rounding does not show
-        squares, mean = torch.var_mean(deviations, dims, correction=length - 1, keepdim=True)
-        first = mean * length
-        shift = first / mass
-        squares = torch.addcmul(squares, first, mean - shift)
-    else:
-        shift = accurate_sum(deviations, dims, mass.dtype) / mass
-        deviations = deviations if mask is None else torch.where(mask, deviations, shift)
-        squares = deviations.var(dims, correction=length - 1, keepdim=True)
-    found = found._replace(shift=shift)
 
-    def plain(groups: Groups, x: Tensor) -> Tensor:
-        return _anchored(groups, x * tensors.to(unit, x.dtype), None, mass).squares
+    # These are the moments of all positions. Correct them to those of the kept positions.
+    squares, mean = torch.var_mean(deviations, dims, correction=length - 1, keepdim=True)
+    total = mean * length
+    shift = total / mass
+    moments = Moments(center, shift, torch.addcmul(squares, total, mean - shift), unit)
 
-    def gradient(groups: Groups, x: Tensor, grad: Tensor) -> Tensor:
-        slope, deviations = 2 * grad * unit, found.deviations(groups, x)
-        return groups.fill(
-            torch.addcmul(-slope * shift, deviations, slope, out=torch.empty_like(x))
-        )
+    def reference(groups: Groups, input: Tensor) -> Tensor:
+        return _around(groups, input * tensors.to(unit, input.dtype), None, mass, center).squares
 
-    tied = Rule(plain, lambda *_: (squares, []), gradient).apply(groups, input)
-    return found._replace(squares=tied)
+    def backward(groups: Groups, input: Tensor, grad: Tensor) -> Tensor:
+        grad_squares, deviations = grad * unit, moments.deviations(groups, input)
+        grad_total, out = grad_squares * (-2 * shift), torch.empty_like(input)
+        return groups.fill(MOMENTS.gradient(deviations, grad_total, grad_squares, out))
+
+    squares = Rule(reference, lambda *_: (moments.squares, []), backward).apply(groups, input)
+    return moments._replace(squares=squares)
 
 
-def _few_passes_can(plan: Plan) -> bool:
-    padded = not plan.segmented and plan.weights is None and not plan.across
-    counted = shapes.product([plan.shape[dim] for dim in plan.dims]) <= 2**24  # in float32
-    return padded and counted and plan.dtype.is_floating_point and 0 not in plan.shape
+def _var_mean_can(plan: Plan) -> bool:
+    is_padded = not plan.segmented and plan.weights is None and not plan.across
+    length_fits_float32 = shapes.product([plan.shape[dim] for dim in plan.dims]) <= 2**24
+    is_real = plan.dtype.is_floating_point
+    return is_padded and length_fits_float32 and is_real and 0 not in plan.shape
 
 
 _MOMENTS: Table[Plan] = Table(
     "moments",
     Kernel(
         "around_mean",
-        _around_mean,
+        _around_plain_mean,
         can=lambda plan: not (plan.dtype.is_complex or plan.across or 0 in plan.reduced),
     ),
     Kernel(
         "few_passes",
-        _in_few_passes,
-        ("cpu", "eager"),
-        _few_passes_can,
-        lambda plan: plan.route != "cpu",
+        _by_var_mean,
+        routes=("cpu", "eager"),
+        can=_var_mean_can,
+        pays=lambda plan: plan.route != "cpu",
     ),
-    portable=_reference,
+    portable=_in_two_passes,
 )
-
-
-def measure(
-    groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: Units
-) -> Moments:
-    """In eager mode, only the squares have a derivative."""
-    return _MOMENTS.run(groups.plan, groups, input, weights, mass, units)
-
-
-def divisors(
-    groups: Groups, weights: Tensor | None, correction: float
-) -> tuple[Tensor | None, Tensor, Tensor]:
-    """Which groups have a variance, their mass, and their mass less the correction."""
-    if weights is None and correction == 0:
-        return None, groups.divisor(), groups.divisor()
-    if weights is None:
-        mass, least = groups.count().to(groups.plan.acc_dtype), correction
-    else:
-        # Weights that were normalised add up to 1 only within their rounding.
-        given = groups.plan.weights_dtype or weights.dtype
-        rounding = torch.finfo(given).eps * (1 if given in dtypes.HALVES else 64)
-        mass, least = groups.mass(weights), correction + abs(correction) * rounding
-    valid = (mass != 0) & (mass > least)
-    return valid, or_one(mass, valid), or_one(mass - correction, valid)
-
-
-def root(values: Tensor) -> Tensor:
-    """The square root, with a slope of 0 where its own is infinite."""
-    if not runtime.may_need_grad(values):
-        return values.sqrt()
-    flat = values == 0
-    return (values + flat).sqrt().masked_fill(flat, 0)

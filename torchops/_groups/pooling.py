@@ -139,8 +139,3 @@ def refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
         return ValueError(f"{op}: {noun} {row[0] if len(row) == 1 else tuple(row)} {rule}")
 
     bounds.require(valid, f"{op}: a {noun} {rule}", complaint)
-
-
-def or_one(values: Tensor, valid: Tensor) -> Tensor:
-    """A divisor that is safe for groups that are not ``valid``."""
-    return values if bounds.is_known_true(valid) else values.masked_fill(~valid, 1)

@@ -57,9 +57,16 @@ def _sum(
 ) -> Any:
     if job.terms is None or center is None:
         return _weighted_sum(job, groups, input, weights)
-    input = input if input.is_floating_point() else input.to(job.acc_dtype)
-    deviations = groups.fill(input - groups.broadcast(tensors.to(center, job.acc_dtype)))
-    return [_weighted_sum(job, groups, f(deviations), weights) for f in job.terms.functions]
+    if job.route == "traced" or not input.is_floating_point():
+        input = tensors.to(input, job.acc_dtype)  # So that the terms' gradients add up unrounded.
+    centers = groups.broadcast(tensors.to(center, job.acc_dtype))
+    sums, deviations = [], None
+    for function in job.terms.functions:
+        # Inductor would store deviations that two sums share, so in a graph each has its own.
+        if deviations is None or job.route == "traced":
+            deviations = groups.fill(input - centers)
+        sums.append(_weighted_sum(job, groups, function(deviations), weights))
+    return sums
 
 
 def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:

@@ -7,7 +7,7 @@ from torchops._core import arguments, tensors
 from torchops._core.arguments import TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.moments import SQUARE_UNITS, measure
+from torchops._groups.moments import FOR_VARIANCE, measure
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._groups.sharded import Across
 from torchops._reduce.groups import Groups
@@ -61,7 +61,7 @@ def batch_norm(
 
 
 def _moments(groups: Groups, x: Tensor) -> tuple[Tensor, Tensor]:
-    found = measure(groups, x, None, groups.divisor(), SQUARE_UNITS)
+    found = measure(groups, x, None, groups.divisor(), FOR_VARIANCE)
     variance = found.squares / groups.divisor()
     return groups.reduce(x, "mean"), variance if found.unit is None else variance / found.unit**2
 

@@ -10,7 +10,7 @@ from torchops._core import arguments, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.moments import ROOT_UNITS, Moments, divisors, measure, root
+from torchops._groups.moments import FOR_DEVIATION, Moments, divisors, measure, sqrt_flat_at_zero
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._reduce.gradients import Rule
@@ -97,7 +97,7 @@ def _standardized(
 ) -> tuple[Tensor, list[Tensor | None]]:
     plan = groups.plan
     # Beside a usual eps, a tiny variance is nothing.
-    units = ROOT_UNITS._replace(tiny=1.0) if eps > 2.0**-60 else ROOT_UNITS
+    units = FOR_DEVIATION._replace(tiny=0) if eps > 2.0**-60 else FOR_DEVIATION
     found = measure(groups, input, None, mass, units)
     unit, variance = found.unit, found.squares / divisor
     if eps != 0:
@@ -105,7 +105,7 @@ def _standardized(
     # A constant group's slope is 1 / (sqrt(eps) + std_eps). If that could overflow, it gets none.
     steepest = min(torch.finfo(plan.dtype).max, torch.finfo(plan.acc_dtype).max ** (1 / 3)) / 16
     smooth = eps * steepest**2 >= 1
-    deviation = variance.sqrt() if smooth else root(variance)
+    deviation = variance.sqrt() if smooth else sqrt_flat_at_zero(variance)
     scale = deviation if std_eps == 0 else deviation + (std_eps if unit is None else std_eps * unit)
     if smooth or std_eps * steepest >= 1:
         scale = scale.reciprocal()

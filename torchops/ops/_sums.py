@@ -8,7 +8,7 @@ from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.pooling import Answer, Empty, Request, or_one, pool
+from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups
@@ -86,7 +86,7 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
     valid = mass != 0
     if runtime.may_need_grad(input) or runtime.may_need_grad(weights):
         groups = groups.only(valid)
-    return groups.reduce(input, "sum", weights) / or_one(mass, valid), valid, None
+    return groups.reduce(input, "sum", weights) / bounds.or_one(mass, valid), valid, None
 
 
 @public(sharding.POOL)

@@ -9,7 +9,13 @@ from torchops._core import arguments, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups import dtypes
-from torchops._groups.moments import ROOT_UNITS, SQUARE_UNITS, divisors, measure, root
+from torchops._groups.moments import (
+    FOR_DEVIATION,
+    FOR_VARIANCE,
+    divisors,
+    measure,
+    sqrt_flat_at_zero,
+)
 from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._reduce.groups import Groups
@@ -92,8 +98,8 @@ def _spread(
     valid, mass, divisor = divisors(groups, weights, correction)
     differentiable = [runtime.may_need_grad(t) for t in (input, weights) if t is not None]
     groups = groups.only(valid) if valid is not None and any(differentiable) else groups
-    found = measure(groups, input, weights, mass, ROOT_UNITS if rooted else SQUARE_UNITS)
-    values = root(found.squares / divisor) if rooted else found.squares / divisor
+    found = measure(groups, input, weights, mass, FOR_DEVIATION if rooted else FOR_VARIANCE)
+    values = sqrt_flat_at_zero(found.squares / divisor) if rooted else found.squares / divisor
     if found.unit is not None:
         values = values / (found.unit if rooted else found.unit * found.unit)
     return values, valid, None
