@@ -271,15 +271,20 @@ def test_the_custom_operators_and_their_gradients(name, gathered):
         assert_close(found, with_gradients(pool, tensors))
 
 
-def test_a_variance_inside_and_outside_a_checkpoint_compiles():
-    def model(x, mask):
-        inside = checkpoint(torchops.global_var_pool, x, mask, use_reentrant=False)
-        return inside + torchops.global_var_pool(2 * x, mask)
+@pytest.mark.parametrize(
+    "name", ["global_var_pool", "global_quantile_pool", "masked_entropy", "masked_standardize"]
+)
+def test_an_op_inside_and_outside_a_checkpoint_compiles(name):
+    """These have float defaults or constants, which Dynamo must not take for inputs."""
+    op = getattr(torchops, name)
 
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
-    tensors = BY_NAME["global_avg_pool"].make(Inputs(**SIZES[2]))
+    def model(x):
+        return checkpoint(op, x, use_reentrant=False) + op(2 * x)
+
+    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    tensors = [Inputs(**SIZES[2]).data()]
     for _ in range(2):
-        found = with_gradients(lambda *ts: compiled(*ts).mul_(1), tensors)
+        found = with_gradients(lambda x: compiled(x).mul_(1), tensors)
         assert_close(found, with_gradients(model, tensors))
 
 

@@ -11,8 +11,8 @@ INTEGERS = frozenset(
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
-# The exponential of this is 0 in every dtype.
-EXP_UNDERFLOW = -1e4
+# The exponential of this is 0 in every dtype. A global float would be an input of a compiled graph.
+EXP_UNDERFLOW = -10_000
 
 # The integer dtype whose values are the bit patterns of an element with this many bytes.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -28,6 +28,11 @@ def public(
         parameters = inspect.signature(function).parameters
         defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         names = tuple(name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
+        float_defaults = [
+            (name, repr(value))
+            for name, value in (function.__kwdefaults__ or {}).items()
+            if type(value) is float
+        ]
         first = "values" if "values" in names else names[0]
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -36,6 +41,10 @@ def public(
                 # A policy would save our buffers and blocks, which we overwrite or mean to free.
                 with runtime.without_selective_checkpointing():
                     return wrapper(*args, **kwargs)
+            if compiling:
+                # With dynamic=True, a float default would become an input of the graph, on which
+                # Dynamo fails if a checkpoint uses it too. One parsed from a string is a constant.
+                kwargs = {**{name: float(text) for name, text in float_defaults}, **kwargs}
             special = None
             if compiling or not _ORDINARY.issuperset(map(type, given)):
                 special = _first_special(given)
