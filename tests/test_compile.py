@@ -252,6 +252,8 @@ def test_a_bad_write_fails_where_inductor_drops_assertions(name, assertions_off)
     with pytest.raises(RuntimeError, match=f"^{name}: .* is out of range"):
         write(cache, torch.full(shape, 3), new)
     assert cache.tolist() == [[0, 4, 2]]
+
+
 @pytest.mark.parametrize("name", ["global_sum_pool", "global_avg_pool", "global_max_pool"])
 @pytest.mark.parametrize("gathered", [False, True], ids=["segments", "indices"])
 def test_the_custom_operators_and_their_gradients(name, gathered):

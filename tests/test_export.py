@@ -195,3 +195,19 @@ def test_a_stack_of_sizes_that_depend_on_values_exports():
     assert_close(module(x, torch.tensor([3, 3])), Split()(x, torch.tensor([3, 3])))
     with pytest.raises(RuntimeError):
         module(x, torch.tensor([5, 1]))
+
+
+@pytest.mark.parametrize(("longest", "needs_float64"), [(4096, False), (None, True)])
+def test_an_exported_segment_mean_is_accurate_at_any_length(longest, needs_float64):
+    class Mean(torch.nn.Module):
+        def forward(self, x, ids):
+            return torchops.global_avg_pool(x, segments=torchops.Segments.from_ids(ids, 2))
+
+    def inputs(size):
+        return torch.full((size,), 0.1), torch.zeros(size, dtype=torch.int64)
+
+    length = {0: torch.export.Dim("length", max=longest)}
+    program = torch.export.export(Mean(), inputs(9), dynamic_shapes=(length, length))
+    assert ("float64" in program.graph_module.code) == needs_float64
+    mean = program.module()(*inputs(longest or 2_000_000))
+    assert_close(mean, torch.tensor([0.1, 0]), rtol=1e-5 if needs_float64 else 3e-4, atol=0)

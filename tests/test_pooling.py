@@ -373,3 +373,21 @@ def test_a_large_mask_is_counted_whatever_its_true_bytes(rows):
     torch.testing.assert_close(torchops.global_avg_pool(x, mask, dim=1), expected.float())
     indices = torchops.masked_topk(x[:rows], mask, k=x.shape[1])[1]
     assert torch.equal((indices >= 0).sum(1), kept.sum(1))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_outlier_in_front_costs_the_other_values_no_digits(masked, target):
+    exact = torch.randn(1, 200_000, generator=torch.Generator().manual_seed(0), device="cpu")
+    exact[0, 0] = 1e6
+    x = exact.to(target, copy=True).requires_grad_()
+    kept = 150_000 if masked else 200_000
+    options = {"dim": 1, "lengths": [kept]} if masked else {"dim": 1}
+    deviations = exact.double()[:, :kept] - exact.double()[:, :kept].mean()
+    deviation = deviations.square().mean().sqrt()
+
+    result = torchops.masked_standardize(x, eps=0, **options).detach().cpu()[:, :kept]
+    torch.testing.assert_close(result.double(), deviations / deviation, rtol=1e-5, atol=1e-8)
+    (gradient,) = torch.autograd.grad(torchops.global_var_pool(x, **options), x)
+    torch.testing.assert_close(
+        gradient.cpu()[:, :kept].double() * kept / 2, deviations, rtol=1e-5, atol=1e-5
+    )

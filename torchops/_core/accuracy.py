@@ -8,14 +8,19 @@ from torchops._core import dtypes, runtime
 # In sequence, n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for the few
 # levels of short runs that then add up the runs.
 MAX_SEQUENTIAL_TERMS = 128
+# An exported graph may be moved to a device without float64. It does without if it never adds more
+# than this many terms, as Inductor's own CPU sums add in sequence.
+_MAX_EXPORTED_FLOAT32_TERMS = 4096
 
 
-def exact(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """The dtype in which to add any number of terms in sequence.
-
-    MPS has no float64, and an exported graph may be moved to a device without it.
-    """
-    if dtype in dtypes.SINGLES and device.type != "mps" and not runtime.is_exporting():
+def exact(dtype: torch.dtype, device: torch.device, count: int | None = None) -> torch.dtype:
+    """Return the dtype in which to add ``count`` terms, or any number of them, in sequence."""
+    is_short_export = (
+        count is not None
+        and runtime.is_exporting()
+        and runtime.is_surely(count <= _MAX_EXPORTED_FLOAT32_TERMS)
+    )
+    if dtype in dtypes.SINGLES and device.type != "mps" and not is_short_export:  # MPS has none.
         return torch.complex128 if dtype.is_complex else torch.float64
     return dtypes.accumulator(dtype)
 
@@ -31,7 +36,7 @@ def max_terms_in_float32(result_dtype: torch.dtype) -> int:
 def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dtype:
     """The same for at most ``count`` terms."""
     if dtype in dtypes.SINGLES and not runtime.is_surely(count <= MAX_SEQUENTIAL_TERMS):
-        return exact(dtype, device)
+        return exact(dtype, device, count)
     return torch.float32 if dtype in dtypes.HALVES else dtype
 
 

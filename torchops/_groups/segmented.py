@@ -101,7 +101,8 @@ class Segmented(Local):
         if self.plan.route != "traced":
             return gradients.Broadcast.apply(values, self)
         # The backward pass is a scatter, in the dtype that is read here.
-        exact = tensors.to(values, accuracy.exact(values.dtype, values.device))
+        wide = accuracy.exact(values.dtype, values.device, self.slots_shape[self._dim])
+        exact = tensors.to(values, wide)
         return tensors.to(scatter.broadcast(exact, self.slots(), self._dim), values.dtype)
 
     def leaves(self) -> tuple[Tensor, Tensor]:

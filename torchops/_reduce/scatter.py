@@ -38,7 +38,7 @@ def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Te
     short = half and runtime.is_surely(
         job.shape[dim] <= accuracy.max_terms_in_float32(result_dtype)
     )
-    wide = job.acc_dtype if short else accuracy.exact(job.acc_dtype, job.device)
+    wide = job.acc_dtype if short else accuracy.exact(job.acc_dtype, job.device, job.shape[dim])
     terms = tensors.to(terms, wide)
     return tensors.to(reduce(terms, slots, dim, job.reduced[dim], "sum", 0), job.acc_dtype)
 
