@@ -1,4 +1,7 @@
-"""The steps around a gather's or a scatter's kernel."""
+"""The steps around a gather's or a scatter's kernel.
+
+They apply ``out_of_range`` to the indices, and fill or drop what lies outside.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,39 +12,47 @@ from torch import Tensor
 from torchops._core import bounds, steps, tensors
 from torchops._core.kernels import describe
 from torchops._gather import indices, kernels, portable
-from torchops._gather.plan import Plan, make_plan
+from torchops._gather.plan import GatherPlan, make_plan
 
 
 def read(
     input: Tensor, coordinates: Sequence[Tensor], dim: int, batch_dims: int, repeats: bool = True
 ) -> Tensor:
-    """Read at coordinates that are in range. Only ``repeats`` need care in the gradient."""
+    """Read ``input`` at coordinates that are known to be in range.
+
+    Pass ``repeats=False`` if no place is read twice. The gradient then needs no wider dtype.
+    """
     return _read((input, *coordinates), dim, batch_dims, repeats)
 
 
 @steps.cached
 def _read(
-    given: Sequence[Tensor], dim: int, batch_dims: int, repeats: bool
+    operands: Sequence[Tensor], dim: int, batch_dims: int, repeats: bool
 ) -> Callable[..., Tensor]:
-    input, *coordinates = given
+    """Plan the function ``read`` once for each set of shapes and options."""
+    input, *coordinates = operands
     call = describe(input, None, *coordinates)
     plan = make_plan("", call, coordinates[0].shape, dim, batch_dims, len(coordinates))
     run = partial(kernels.READ.run, plan) if repeats else portable.gather
-    return lambda given: run(given[0], given[1:], plan)
+    return lambda operands: run(operands[0], operands[1:], plan)
 
 
-def gather_steps(plan: Plan, index_device: torch.device) -> Callable[..., Tensor]:
-    """A read that refuses a bad index anyway needs no check of ours."""
-    checks = plan.route == "cpu" or (
+def gather_steps(plan: GatherPlan, index_device: torch.device) -> Callable[..., Tensor]:
+    """Return the function that runs a planned gather on ``(input, index)``.
+
+    Where the kernel refuses a bad index by itself, the function makes no check of its own.
+    """
+    kernel_checks = plan.route == "cpu" or (
         index_device == plan.device and bounds.gather_checks(plan.device)
     )
-    plain = plan.policy == "raise" and plan.ignored is None and not plan.columns
-    trusted = checks and plain and plan.route != "traced" and 0 not in plan.shape
-    return partial(_trusting if trusted else _resolving, plan)
+    only_raises = plan.policy == "raise" and plan.ignored is None and not plan.columns
+    unchecked = kernel_checks and only_raises and plan.route != "traced" and 0 not in plan.shape
+    return partial(_gather_unchecked if unchecked else _gather_with_policy, plan)
 
 
-def _trusting(plan: Plan, given: Sequence[Tensor]) -> Tensor:
-    input, index = given
+def _gather_unchecked(plan: GatherPlan, operands: Sequence[Tensor]) -> Tensor:
+    """Run the kernel, and look for the bad index only if the kernel fails."""
+    input, index = operands
     try:
         return kernels.READ.run(plan, input, (index,), plan)
     except (IndexError, RuntimeError):
@@ -50,8 +61,9 @@ def _trusting(plan: Plan, given: Sequence[Tensor]) -> Tensor:
         raise
 
 
-def _resolving(plan: Plan, given: Sequence[Tensor]) -> Tensor:
-    (input, index), indexed = given, range(plan.dim, plan.dim + plan.depth)
+def _gather_with_policy(plan: GatherPlan, operands: Sequence[Tensor]) -> Tensor:
+    """Apply ``out_of_range`` and ``ignore_index``, read, and fill what lay outside."""
+    (input, index), indexed = operands, range(plan.dim, plan.dim + plan.depth)
     usable, inside = indices.resolve(index.unbind(-1) if plan.columns else [index], plan, "fill")
     if inside is not None and any([plan.shape[dim] == 0 for dim in indexed]):
         result = read(tensors.with_spare(input, indexed), usable, plan.dim, plan.batch_dims)
@@ -60,24 +72,27 @@ def _resolving(plan: Plan, given: Sequence[Tensor]) -> Tensor:
     return result if inside is None else tensors.where(lined_up(inside, plan), result, plan.fill)
 
 
-def lined_up(keep: Tensor, plan: Plan) -> Tensor:
-    """A mask of the reads, with the result's rank."""
+def lined_up(keep: Tensor, plan: GatherPlan) -> Tensor:
+    """Reshape a mask of the index's shape so that it broadcasts against the gather's result."""
     before, after = plan.lined_up[: plan.dim], plan.lined_up[plan.dim + 1 :]
     return keep.reshape([*before, *keep.shape[plan.batch_dims :], *after])
 
 
-def scatter(plan: Plan, reduce: str | None, in_place: bool, given: Sequence[Tensor]) -> Tensor:
-    input, index, updates = given
-    (index,), live = indices.resolve((index,), plan, "drop")
+def scatter(
+    plan: GatherPlan, reduce: str | None, in_place: bool, operands: Sequence[Tensor]
+) -> Tensor:
+    """Run a planned scatter on ``(input, index, updates)``."""
+    input, index, updates = operands
+    (index,), keep = indices.resolve((index,), plan, "drop")
     if not in_place:
-        table = kernels.OVERWRITE if reduce is None and live is None else kernels.COMBINE
-        return table.run(plan, input, portable.fold(index, live, updates, plan, reduce))
+        table = kernels.OVERWRITE if reduce is None and keep is None else kernels.COMBINE
+        return table.run(plan, input, portable.fold(index, keep, updates, plan, reduce))
     if 0 in plan.shape or 0 in plan.result:  # nothing changes, but the updates join the graph
-        nothing = tensors.indexable(updates).flatten()[:0].sum()
-        tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(nothing)
+        empty_sum = tensors.indexable(updates).flatten()[:0].sum()
+        tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(empty_sum)
         return input
     index, updates = tensors.copy_if_aliased(index, input), tensors.copy_if_aliased(updates, input)
-    writes = portable.fold(index, live, updates, plan, reduce)
+    writes = portable.fold(index, keep, updates, plan, reduce)
     if reduce is None:
         kernels.OVERWRITE_IN_PLACE.run(plan, input, writes)
     else:

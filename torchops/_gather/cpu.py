@@ -1,4 +1,9 @@
-"""Gathers that follow memory, and scatters that skip work which the values make needless."""
+"""Gathers and scatters for the CPU, where strides and values can be read for free.
+
+A *row* here is all that one index reads: the input's dims after the indexed ones. The large gathers
+see the input's memory as a table of such rows, work out each row's offset in NumPy, and copy the
+rows with one ``index_select``. The scatters skip work that the indices' values make needless.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,18 +17,20 @@ from torch import Tensor
 from torchops._core import dtypes, layout, runs, runtime, shapes, tensors
 from torchops._core.shapes import Shape
 from torchops._gather import eager, portable
-from torchops._gather.plan import Plan
+from torchops._gather.plan import GatherPlan
 from torchops._gather.portable import Writes
 
 
-def _row_offsets(shape: Shape, strides: Shape, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """Where each row of the result starts, in the units of ``strides``."""
+def _row_offsets(
+    shape: Shape, strides: Shape, coordinates: Sequence[Tensor], plan: GatherPlan
+) -> Tensor:
+    """Return where each row of the result starts in the input, in the units of ``strides``."""
     dim, batch_dims = plan.dim, plan.batch_dims
     index_shape = coordinates[0].shape
     lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
     result = layout.offsets(shape[:dim], strides[:dim])[..., None]
-    for each, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
-        values = layout.array(each).reshape(lined_up)
+    for coordinate, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
+        values = layout.array(coordinate).reshape(lined_up)
         # An index that is out of range for its own row may well be in range for the table. Seen as
         # unsigned, a negative one is huge.
         if values.view(np.uint64).max() >= size:
@@ -32,8 +39,8 @@ def _row_offsets(shape: Shape, strides: Shape, coordinates: Sequence[Tensor], pl
     return torch.from_numpy(result.ravel())
 
 
-def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """One ``index_select`` from the input's memory, seen as a table of rows."""
+def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """Read with one ``index_select`` from the input's memory, seen as a table of rows."""
     end = plan.dim + len(coordinates)
     shape, strides = input.shape, input.stride()
     unit = math.gcd(*strides[:end]) or 1
@@ -45,14 +52,14 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Te
     return tensors.restored(rows, input.dtype).view(plan.result)
 
 
-def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """One index for all rows."""
+def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """Read with ``index_select``, for an index that the whole batch shares."""
     result = tensors.indexable(input).index_select(plan.dim, coordinates[0].flatten())
     return tensors.restored(result, input.dtype).view(plan.result)
 
 
-def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Tensor:
-    """``torch.gather`` is several times faster along its last dim, whatever the strides."""
+def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+    """Read with ``torch.gather`` along its last dim, where it is several times faster."""
     dim = plan.dim
     if plan.shared:
         input = input.expand(*plan.batch, *input.shape[plan.batch_dims :])
@@ -61,13 +68,17 @@ def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: Plan) -> Te
     operands = [tensors.raw(input), coordinates[0].reshape(*plan.lined_up).expand(*shape)]
     operands.append(tensors.raw(result))
     if dim != input.ndim - 1:
-        operands = [each.movedim(dim, -1) for each in operands]
+        operands = [operand.movedim(dim, -1) for operand in operands]
     torch.gather(operands[0], -1, operands[1], out=operands[2])
     return result if len(shape) == len(plan.result) else result.view(plan.result)
 
 
 def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
-    """``embedding_bag`` adds up in registers and writes each row once, but has no derivative."""
+    """Do what ``sum_by_scatter_add`` does, by sorting the reads for ``embedding_bag``.
+
+    That operator adds up in registers and writes each row once. It has no derivative here, so it
+    serves only a plain backward pass.
+    """
     if not (runtime.backward_route(grad) == "cpu" and grad.is_contiguous()):
         return sum_by_scatter_add(grad, rows, count)
     bounds = np.append(0, np.bincount(rows.numpy(), minlength=count).cumsum())
@@ -75,7 +86,7 @@ def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
-    """``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
+    """Return ``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
     index = rows.view(shapes.along(grad.ndim, 0, len(rows)))
     if grad.dtype not in dtypes.HALVES:
         return eager.add_at(grad, index, 0, count)
@@ -83,15 +94,19 @@ def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index.expand(grad.shape), grad)
 
 
-def _gradient(add: Callable[..., Tensor], grad: Tensor, coordinates: Any, plan: Plan) -> Tensor:
+def _gradient(
+    add: Callable[..., Tensor], grad: Tensor, coordinates: Any, plan: GatherPlan
+) -> Tensor:
+    """Return the gradient of ``_gather_rows`` as a table of rows, which ``add`` adds up."""
     outer = plan.shape[: plan.dim + plan.depth]
     rows = _row_offsets(outer, layout.contiguous_strides(outer), coordinates, plan)
     return add(grad.reshape(len(rows), *plan.shape[len(outer) :]), rows, math.prod(outer))
 
 
 def gather_rows(
-    input: Tensor, coordinates: Sequence[Tensor], plan: Plan, sort: bool = False
+    input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan, sort: bool = False
 ) -> Tensor:
+    """Read whole rows. With ``sort``, the backward pass sorts the reads before it adds them."""
     if not plan.grad:
         return _gather_rows(input, coordinates, plan)
     gradient = partial(_gradient, sum_by_embedding_bag if sort else sum_by_scatter_add)
@@ -103,26 +118,32 @@ def scatter(input: Tensor, writes: Writes) -> Tensor:
     # The CPU writes each line in order, so only a gradient needs to know which write was last.
     if writes.reduce is None and runtime.records_grad(writes.updates):
         writes = portable.only_last(writes, input.shape[writes.dim])
-    if writes.live is not None and writes.live.all():
-        writes = writes._replace(live=None)
+    if writes.keep is not None and writes.keep.all():
+        writes = writes._replace(keep=None)
     return portable.put(input, writes)
 
 
 def scatter_(input: Tensor, writes: Writes) -> Any:
-    """One ``scatter_``, which writes each line in order, but cannot skip a write."""
-    index, live, updates, dim, _ = writes
-    if live is not None and not live.all():
+    """Write in place with one ``scatter_``, or decline if a write has to be skipped.
+
+    The CPU makes the writes along ``dim`` in order, so the last write to a place wins.
+    """
+    index, keep, updates, dim, _ = writes
+    if keep is not None and not keep.all():
         return NotImplemented
     tensors.raw(input).scatter_(dim, index.expand(updates.shape), tensors.raw(updates))
     return None
 
 
 def copy_rows_(input: Tensor, writes: Writes) -> None:
-    """For an index that all rows share. ``index_copy_`` writes in any order, so no place twice."""
-    index, live, updates, dim, _ = writes
+    """Write in place with ``index_copy_``, for an index that the whole batch shares.
+
+    That operator writes in any order, so it is given only the last write to each place.
+    """
+    index, keep, updates, dim, _ = writes
     places = index.flatten().tolist()
-    wanted = [True] * len(places) if live is None else live.flatten().tolist()
-    last = {place: number for number, place in enumerate(places) if wanted[number]}
+    is_kept = [True] * len(places) if keep is None else keep.flatten().tolist()
+    last = {place: number for number, place in enumerate(places) if is_kept[number]}
     targets, sources = torch.from_numpy(np.array([list(last), list(last.values())], np.int64))
     rows = tensors.indexable(updates)
     rows = rows if len(last) == len(places) else rows.index_select(dim, sources)

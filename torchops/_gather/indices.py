@@ -1,4 +1,4 @@
-"""Indices under ``out_of_range``, for gathers and scatters alike."""
+"""What ``out_of_range`` and ``ignore_index`` do to the indices of a gather or a scatter."""
 
 from collections.abc import Sequence
 
@@ -6,22 +6,26 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds
-from torchops._gather.plan import Plan
+from torchops._gather.plan import GatherPlan
 
 
-def check(index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Tensor:
-    """Fail on an index that is out of range. Index with the result."""
+def check(index: Tensor, plan: GatherPlan, skip_policy: str, column: int | None = None) -> Tensor:
+    """Fail on an index that is out of range, and return the index to go on with.
+
+    ``skip_policy`` is the policy that the error suggests. ``column`` is the index's place among
+    several coordinates, if the user gave them along a last dim.
+    """
     op, input, dim, rank = plan.op, plan.shape, plan.dim + (column or 0), index.ndim
-    advice = f'If it marks padding, pass out_of_range="{fix}".'
+    advice = f'If it marks padding, pass out_of_range="{skip_policy}".'
 
     def complaint(at: list[int]) -> Exception:
         value, hint = int(index[tuple(at)]), advice
-        one_each = column is None and plan.batch_dims == dim < rank < len(input)
-        if one_each and index.shape == input[:rank] and 0 <= value < input[rank]:
+        may_lack_batch_dims = column is None and plan.batch_dims == dim < rank < len(input)
+        if may_lack_batch_dims and index.shape == input[:rank] and 0 <= value < input[rank]:
             hint = f"If each index is a position in dim {rank}, pass batch_dims={rank}."
-        if value == -100 and column is None and fix == "fill":
+        if value == -100 and column is None and skip_policy == "fill":
             hint = "If it marks a label to skip, pass ignore_index=-100."
-        if value == -1 and fix == "drop":
+        if value == -1 and skip_policy == "drop":
             hint = 'If it marks padding, pass ignore_index=-1, or out_of_range="drop".'
         if -input[dim] <= value < 0:
             hint = f"{hint} {bounds.COUNT_FROM_END}"
@@ -36,38 +40,39 @@ def check(index: Tensor, plan: Plan, fix: str, column: int | None = None) -> Ten
 
 
 def resolve(
-    coordinates: Sequence[Tensor], plan: Plan, fix: str
+    coordinates: Sequence[Tensor], plan: GatherPlan, skip_policy: str
 ) -> tuple[list[Tensor], Tensor | None]:
-    """Usable coordinates on the input's device, and a mask of those to use, if not all.
+    """Return coordinates that are in range and on the input's device, and a mask of those to use.
 
-    ``fix`` is the policy that leaves the others out: "fill" or "drop".
+    The mask is None if all are to be used. ``skip_policy`` is the op's name for leaving out an
+    index that is out of range: "fill" or "drop".
     """
     op, policy, usable, inside = plan.op, plan.policy, [], None
     if plan.ignored is not None:
-        wanted = coordinates[0] != plan.ignored
-        if plan.shape[plan.dim] == 0 and policy != fix and 0 not in plan.batch:
+        not_ignored = coordinates[0] != plan.ignored
+        if plan.shape[plan.dim] == 0 and policy != skip_policy and 0 not in plan.batch:
             message = f"{op}: dim {plan.dim} of input has size 0, so only ignore_index is in range."
-            bounds.require(~wanted, message, lambda at: IndexError(message))
-            policy = fix
-        coordinates = [coordinates[0] * wanted]
-        inside = arguments.on_device(op, "indices", wanted, plan.device)
+            bounds.require(~not_ignored, message, lambda at: IndexError(message))
+            policy = skip_policy
+        coordinates = [coordinates[0] * not_ignored]
+        inside = arguments.on_device(op, "indices", not_ignored, plan.device)
     for column, index in enumerate(coordinates):
         dim = plan.dim + column
         if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
             usable.append(torch.zeros_like(arguments.on_device(op, "indices", index, plan.device)))
             continue
-        if plan.shape[dim] == 0 and policy != fix:
+        if plan.shape[dim] == 0 and policy != skip_policy:
             raise IndexError(
                 f"{op}: dim {dim} of input {tuple(plan.shape)} has size 0, so every index is out "
-                f'of range. If the indices mark padding, pass out_of_range="{fix}".'
+                f'of range. If the indices mark padding, pass out_of_range="{skip_policy}".'
             )
         if not index.is_cpu:
             arguments.check_same_device(op, "indices", index, "input", plan.device)
         if policy == "raise":
-            index = check(index, plan, fix, column if plan.columns else None)
+            index = check(index, plan, skip_policy, column if plan.columns else None)
         index = arguments.on_device(op, "indices", index, plan.device)
         if policy != "raise":
-            index, ok = bounds.resolve(index, plan.shape[dim], policy)
-            inside = bounds.both(inside, ok)
+            index, in_range = bounds.resolve(index, plan.shape[dim], policy)
+            inside = bounds.both(inside, in_range)
         usable.append(index)
     return usable, inside

@@ -8,34 +8,34 @@ import torch
 from torchops._core import dtypes
 from torchops._core.kernels import Kernel, Table
 from torchops._gather import cpu, eager, portable
-from torchops._gather.plan import Plan
+from torchops._gather.plan import GatherPlan
 
-# Elements of the result. Below this, working out offsets takes longer than torch.gather.
+# For a result with fewer elements than this, working out offsets takes longer than torch.gather.
 MIN_GATHER_NUMEL = 2**15
-# The same in half precision, which torch.gather converts to float32 and back.
+# The limit is lower in half precision, which torch.gather converts to float32 and back.
 MIN_HALF_GATHER_NUMEL = 2**13
-# Elements in each read. Narrower ones are not worth an offset each.
+# A read of fewer elements than this is not worth an offset of its own.
 MIN_ROW_WIDTH = 8
-# Reads by each row. Fewer do not pay for starting a line.
+# With fewer reads than this in each row, gathering along the last dim does not pay for its start.
 MIN_LINE_READS = 8
-# Elements that a row's lines write between them. More than this fall out of the cache.
+# If a row's result has more elements than this, strided writes to it fall out of the cache.
 MAX_STRIDED_OUTPUT = 2**15
-# Elements in each write. Narrower ones are not worth a step of Python each.
+# A write of fewer elements than this is not worth a step of Python.
 MIN_COPIED_WIDTH = 128
-# Reads in all. With fewer, sorting them for the backward pass costs more than it saves.
+# With fewer reads than this, sorting them for the backward pass costs more than it saves.
 MIN_SORTED_READS = 2**16
 
 
-def _moves_something(plan: Plan) -> bool:
+def _moves_something(plan: GatherPlan) -> bool:
     return 0 not in plan.shape and 0 not in plan.result
 
 
-def _is_large(plan: Plan) -> bool:
+def _is_large(plan: GatherPlan) -> bool:
     least = MIN_HALF_GATHER_NUMEL if plan.dtype in dtypes.HALVES else MIN_GATHER_NUMEL
     return math.prod(plan.result) >= least
 
 
-def _lines_pay(plan: Plan) -> bool:
+def _lines_pay(plan: GatherPlan) -> bool:
     if plan.dim == len(plan.shape) - 1 and plan.dtype not in dtypes.HALVES:
         return False  # that is what torch.gather does anyway
     narrow = plan.width < MIN_ROW_WIDTH
@@ -43,24 +43,27 @@ def _lines_pay(plan: Plan) -> bool:
     return (narrow or strided) and plan.reads >= min(plan.width, MIN_LINE_READS) and _is_large(plan)
 
 
-def _rows_pay(plan: Plan) -> bool:
+def _rows_pay(plan: GatherPlan) -> bool:
     return plan.width >= MIN_ROW_WIDTH and _is_large(plan)
 
 
-def _sorting_pays(plan: Plan) -> bool:
+def _sorting_pays(plan: GatherPlan) -> bool:
     rows = math.prod(plan.shape[: plan.dim + plan.depth])
     return _rows_pay(plan) and math.prod(plan.result) >= max(rows, MIN_SORTED_READS) * plan.width
 
 
-def _gather_can(plan: Plan) -> bool:
-    """A complex tensor may be a lazy conjugate, which it would copy whole."""
+def _gather_can(plan: GatherPlan) -> bool:
+    """Tell whether one ``torch.gather`` is right for the call, and for its gradient.
+
+    A complex tensor may be a lazy conjugate, which ``torch.gather`` would copy whole.
+    """
     plain = plan.dtype in dtypes.COMPUTABLE and not plan.dtype.is_complex
     exact = portable.gradient_dtype(plan) == plan.dtype
     return plain and exact and plan.depth == 1 and not plan.shared
 
 
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
-READ: Table[Plan] = Table(
+READ: Table[GatherPlan] = Table(
     "gather",
     Kernel(
         "columns",
@@ -89,7 +92,7 @@ READ: Table[Plan] = Table(
         pays=_sorting_pays,
     ),
     Kernel("index_select", cpu.gather_rows, can=_moves_something, pays=_rows_pay),
-    # It saves the wide copy of the input that the last resort makes.
+    # This kernel saves the wide copy of the input that the portable one makes.
     Kernel(
         "wide_backward",
         eager.gather_with_wide_backward,
@@ -100,20 +103,20 @@ READ: Table[Plan] = Table(
     portable=portable.gather_widened,
 )
 
-# One table for writes that overwrite and skip nothing, and one for the rest.
-OVERWRITE: Table[Plan] = Table(
+# OVERWRITE serves writes that have no `reduce` and skip nothing. COMBINE serves the rest.
+OVERWRITE: Table[GatherPlan] = Table(
     "overwrite",
     Kernel("scatter", cpu.scatter, can=_moves_something),
     Kernel("scatter_winners", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
     portable=portable.scatter,
 )
-COMBINE: Table[Plan] = Table(
+COMBINE: Table[GatherPlan] = Table(
     "combine",
     Kernel("scatter", cpu.scatter, can=_moves_something),
     portable=portable.scatter,
 )
 # In place with a `reduce`, the portable kernel runs.
-OVERWRITE_IN_PLACE: Table[Plan] = Table(
+OVERWRITE_IN_PLACE: Table[GatherPlan] = Table(
     "overwrite in place",
     Kernel(
         "index_copy",

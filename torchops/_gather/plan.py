@@ -1,4 +1,4 @@
-"""The shape rule of every gather and scatter: integers in, integers out."""
+"""The shape rule of every gather and scatter. It works on sizes, and touches no tensor."""
 
 from dataclasses import dataclass
 
@@ -15,20 +15,24 @@ LIKE_TORCH_GATHER = (
 
 
 @dataclass
-class Plan(kernels.Plan):
-    """The input splits into batch dims, outer dims, ``depth`` indexed dims and inner dims."""
+class GatherPlan(kernels.Plan):
+    """What the shapes and options of a gather or a scatter decide.
+
+    The input's dims are, in order: the batch dims, any outer dims, ``depth`` indexed dims, and any
+    inner dims. In the result, the index's dims after its batch dims replace the indexed dims.
+    """
 
     index: Shape  # the shape of each coordinate
     dim: int  # the first indexed dim
     batch_dims: int
     depth: int
-    batch: tuple[int, ...]  # after broadcasting
+    batch: tuple[int, ...]  # the batch shape, after broadcasting
     shared: Dims  # the batch dims in which one row of the input serves many rows of the index
     result: tuple[int, ...]
-    reads: int  # by each row of the index
-    width: int  # elements in each read
+    reads: int  # how many reads each row of the index makes
+    width: int  # how many elements each read takes
     lined_up: list[int]  # a coordinate's shape with the reads at `dim`, as torch.gather takes it
-    expanded: tuple[int, ...]  # and with the input's other sizes
+    expanded: tuple[int, ...]  # `lined_up`, expanded to the input's other sizes
     op: str
     columns: bool = False  # whether the user gave the coordinates along a last dim
     policy: str = "raise"
@@ -43,7 +47,7 @@ def make_plan(
     dim: Integer | None,
     batch_dims: Integer | None,
     depth: int = 1,
-) -> Plan:
+) -> GatherPlan:
     """Plan a read or a write at ``depth`` coordinates, each of the shape ``index``."""
     shape = call.shape
     count = count_batch_dims(op, 1 if batch_dims is None else batch_dims, index, len(index))
@@ -53,7 +57,7 @@ def make_plan(
     batch = _broadcast_batch(op, shape, index, count)
     picks, inner = index[count:], shape[dim + depth :]
     reads = shapes.product(picks)
-    return Plan(
+    return GatherPlan(
         *call,
         index=index,
         dim=dim,
@@ -71,13 +75,13 @@ def make_plan(
 
 
 def count_batch_dims(op: str, value: Integer, indices: Shape, most: int) -> int:
-    """``batch_dims`` counted from the front."""
-    given = arguments.integer(op, "batch_dims", value)
-    count = arguments.static(given + len(indices) if given < 0 else given)
+    """Return ``batch_dims`` counted from the front, and check that it is at most ``most``."""
+    requested = arguments.integer(op, "batch_dims", value)
+    count = arguments.static(requested + len(indices) if requested < 0 else requested)
     if not 0 <= count <= most:
         raise ValueError(
-            f"{op}: batch_dims is {given}, but indices {tuple(indices)} can have at most {most} "
-            "batch dims. Add a batch dim to indices, or pass a smaller batch_dims."
+            f"{op}: batch_dims is {requested}, but indices {tuple(indices)} can have at most "
+            f"{most} batch dims. Add a batch dim to indices, or pass a smaller batch_dims."
         )
     return count
 
@@ -96,9 +100,13 @@ def _check_one_batch_dim_is_meant(op: str, input: Shape, indices: Shape, dim: in
     )
 
 
-def check_updates(op: str, updates: Shape, plan: Plan) -> None:
+def check_updates(op: str, updates: Shape, plan: GatherPlan) -> None:
+    """Check that ``updates`` broadcasts to the shape that the same gather would read."""
     if len(updates) != len(plan.result) or any(
-        [ours != 1 and ours != theirs for ours, theirs in zip(updates, plan.result, strict=True)]
+        [
+            size != 1 and size != result_size
+            for size, result_size in zip(updates, plan.result, strict=True)
+        ]
     ):
         raise ValueError(
             f"{op}: updates {tuple(updates)} must have the rank of {plan.result}, the shape that "
@@ -106,13 +114,14 @@ def check_updates(op: str, updates: Shape, plan: Plan) -> None:
         )
 
 
-def _indexed_dim(op: str, input: Shape, given: Integer | None, batch_dims: int) -> int:
-    if given is None and batch_dims >= len(input):
+def _indexed_dim(op: str, input: Shape, requested: Integer | None, batch_dims: int) -> int:
+    """Return the dim to index, counted from the front. It must come after the batch dims."""
+    if requested is None and batch_dims >= len(input):
         raise ValueError(
             f"{op}: batch_dims is {batch_dims}, which leaves no dim of input {tuple(input)} to "
             "index. Pass a smaller batch_dims."
         )
-    dim = batch_dims if given is None else arguments.dim(op, given, input)
+    dim = batch_dims if requested is None else arguments.dim(op, requested, input)
     if dim < batch_dims:
         raise ValueError(
             f"{op}: dim {dim} is one of the {batch_dims} batch dims of input {tuple(input)}. "
@@ -122,17 +131,19 @@ def _indexed_dim(op: str, input: Shape, given: Integer | None, batch_dims: int) 
 
 
 def _broadcast_batch(op: str, input: Shape, indices: Shape, batch_dims: int) -> tuple[int, ...]:
+    """Return the batch shape to which those of the input and the indices broadcast."""
     batch: tuple[int, ...] = ()
     for d in range(batch_dims):
-        ours, theirs = input[d], indices[d]
-        if ours != 1 and theirs != 1 and ours != theirs:
+        input_size, index_size = input[d], indices[d]
+        if input_size != 1 and index_size != 1 and input_size != index_size:
             raise ValueError(
                 f"{op}: the batch shapes {tuple(input[:batch_dims])} of input {tuple(input)} and "
                 f"{tuple(indices[:batch_dims])} of indices do not broadcast. To use one index for "
                 "all rows, give it a batch dim of size 1 or pass batch_dims=0."
             )
-        if runtime.is_jit_tracing():  # which has no guards, so either may be the 1 later
-            batch += (ours + (ours == 1) * (theirs - 1),)
+        # A jit.trace graph has no guards, so either size may be the 1 when it runs.
+        if runtime.is_jit_tracing():
+            batch += (input_size + (input_size == 1) * (index_size - 1),)
         else:
-            batch += (theirs if ours == 1 else ours,)
+            batch += (index_size if input_size == 1 else input_size,)
     return batch

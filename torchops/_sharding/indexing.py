@@ -13,10 +13,10 @@ from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.sharded import Arguments, Function, Layout
 from torchops._core.split import Labels, Split
 from torchops._gather import call, indices
-from torchops._gather.plan import Plan, count_batch_dims, make_plan
+from torchops._gather.plan import GatherPlan, count_batch_dims, make_plan
 
 
-def _planned(op: str, given: Arguments) -> Plan:
+def _planned(op: str, given: Arguments) -> GatherPlan:
     given["indices"] = index = arguments.positions(op, "indices", given["indices"])
     described, shape = describe(given["input"], None), index.shape
     if op != "batch_gathering_nd":
@@ -27,18 +27,18 @@ def _planned(op: str, given: Arguments) -> Plan:
     return replace(make_plan(op, described, shape[:-1], count, count, shape[-1]), columns=True)
 
 
-def _checked_plan(op: str, given: Arguments) -> Plan:
+def _checked_plan(op: str, given: Arguments) -> GatherPlan:
     indices, plan = given["indices"], _planned(op, given)
     batches = plan.index[: plan.batch_dims], plan.shape[: plan.batch_dims]
     refuse_plain_positions(op, "indices", indices, *batches)
     return plan
 
 
-def _indexed(plan: Plan) -> range:
+def _indexed(plan: GatherPlan) -> range:
     return range(plan.dim, plan.dim + plan.depth)
 
 
-def _of_reads(plan: Plan, labels: Labels, picks: Labels) -> Labels:
+def _of_reads(plan: GatherPlan, labels: Labels, picks: Labels) -> Labels:
     return [*labels[: plan.dim], *picks, *labels[plan.dim + plan.depth :]]
 
 
@@ -64,7 +64,9 @@ def _gather(indexed: range, function: Function, own: Arguments, split: Split) ->
     return tensors.where(call.lined_up(inside, plan), result, fill)
 
 
-def _from_owners(input: Tensor, coordinates: Sequence[Tensor], plan: Plan, split: Split) -> Tensor:
+def _from_owners(
+    input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan, split: Split
+) -> Tensor:
     """Each read is made by the rank that holds its place."""
     places: list[Tensor] = []
     owned = torch.ones_like(coordinates[0], dtype=torch.bool)

@@ -13,7 +13,7 @@ from torchops._core.bounds import ReadPolicy
 from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import LIKE_TORCH_GATHER, Plan, count_batch_dims, make_plan
+from torchops._gather.plan import LIKE_TORCH_GATHER, GatherPlan, count_batch_dims, make_plan
 from torchops._sharding import indexing as sharding
 
 
@@ -60,8 +60,8 @@ def batch_gathering(
         tensor([[ 3,  0],
                 [30,  0]])
     """
-    op, given = "batch_gathering", (input, indices)
-    return _gather(given, op, dim, batch_dims, out_of_range, fill_value, ignore_index)
+    op, operands = "batch_gathering", (input, indices)
+    return _gather(operands, op, dim, batch_dims, out_of_range, fill_value, ignore_index)
 
 
 @public(sharding.gather)
@@ -134,8 +134,8 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     op = "gathering_where"
     arguments.check_dense(op, "input", input)
     first = arguments.dim(op, dim, input.shape)
-    given = masks.given(op, mask)
-    keep = masks.boolean(op, given, given.device)
+    mask_tensor = masks.given(op, mask)
+    keep = masks.boolean(op, mask_tensor, mask_tensor.device)
     if keep.ndim == 0 or keep.shape != input.shape[first : first + keep.ndim]:
         raise ValueError(
             f"{op}: mask {tuple(keep.shape)} must have the sizes of one or more dims of input "
@@ -144,12 +144,12 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     if tensors.may_flatten(input, range(first, first + keep.ndim)):
         input, keep = input.flatten(first, first + keep.ndim - 1), keep.flatten()
     # A mask from the host is searched there, which needs no synchronisation.
-    found = arguments.on_device(op, "mask", keep.nonzero(), input.device)
-    return call.read(input, found.unbind(1), first, 0)
+    coordinates = arguments.on_device(op, "mask", keep.nonzero(), input.device)
+    return call.read(input, coordinates.unbind(1), first, 0)
 
 
-def _convert(given: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, Tensor]:
-    input, indices = given
+def _convert(operands: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, Tensor]:
+    input, indices = operands
     arguments.check_dense(op, "input", input)
     if isinstance(indices, int) and arguments.has_dims(dim) and op != "batch_gathering_nd":
         raise TypeError(
@@ -160,23 +160,25 @@ def _convert(given: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Te
     return input, arguments.positions(op, "indices", indices)
 
 
-def _steps(plan: Plan, index: Tensor, policy: str, fill_value: Number) -> Callable[..., Tensor]:
+def _steps(
+    plan: GatherPlan, index: Tensor, policy: str, fill_value: Number
+) -> Callable[..., Tensor]:
     arguments.check_choice(plan.op, "out_of_range", policy, bounds.READ_POLICIES)
     plan.policy, plan.fill = policy, arguments.number(plan.op, "fill_value", fill_value, plan.dtype)
     return call.gather_steps(plan, index.device)
 
 
 @partial(steps.cached, convert=_convert)
-def _gather(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
-    (input, index), (dim, batch_dims, policy, fill_value, ignore_index) = given, options
+def _gather(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index), (dim, batch_dims, policy, fill_value, ignore_index) = operands, options
     plan = make_plan(op, describe(input, None, index), index.shape, dim, batch_dims)
     plan.ignored = arguments.ignored(op, ignore_index)
     return _steps(plan, index, policy, fill_value)
 
 
 @partial(steps.cached, convert=_convert)
-def _gather_nd(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
-    (input, index), (batch_dims, policy, fill_value) = given, options
+def _gather_nd(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index), (batch_dims, policy, fill_value) = operands, options
     if index.ndim == 0:
         raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
     count, depth = count_batch_dims(op, batch_dims, index.shape, index.ndim - 1), index.shape[-1]
@@ -187,9 +189,9 @@ def _gather_nd(given: Sequence[Tensor], op: str, *options: Any) -> Callable[...,
             "Put the coordinates in the last dim of indices."
         )
     if depth == 0:  # no coordinates select the whole row
-        own, shape = (op, count, policy, fill_value), (*index.shape[:-1], 1)
-        return lambda given: _gather_nd(
-            (given[0].unsqueeze(count), given[1].new_zeros(shape)), *own
+        inner_options, shape = (op, count, policy, fill_value), (*index.shape[:-1], 1)
+        return lambda operands: _gather_nd(
+            (operands[0].unsqueeze(count), operands[1].new_zeros(shape)), *inner_options
         )
     plan = make_plan(op, describe(input, None, index), index.shape[:-1], count, count, depth)
     return _steps(replace(plan, columns=True), index, policy, fill_value)

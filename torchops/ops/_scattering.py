@@ -107,10 +107,10 @@ def _check_order(op: str, operands: Sequence[Any], dim: object, batch_dims: obje
         )
 
 
-def _convert(given: Sequence[Any], op: str, *options: object) -> tuple[Tensor, ...]:
-    input, indices, updates = given
+def _convert(operands: Sequence[Any], op: str, *options: object) -> tuple[Tensor, ...]:
+    input, indices, updates = operands
     arguments.check_dense(op, "input", input)
-    _check_order(op, given, *options[:2])
+    _check_order(op, operands, *options[:2])
     if not isinstance(updates, Tensor):
         updates = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
     arguments.check_like(op, "updates", updates, "input", input)
@@ -118,9 +118,9 @@ def _convert(given: Sequence[Any], op: str, *options: object) -> tuple[Tensor, .
 
 
 @partial(steps.cached, convert=_convert)
-def _scatter(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
-    (input, index, updates), in_place = given, op.endswith("_")
-    dim, batch_dims, reduce, policy, ignore_index, shaped = options
+def _scatter(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+    (input, index, updates), in_place = operands, op.endswith("_")
+    dim, batch_dims, reduce, policy, ignore_index, updates_is_tensor = options
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     arguments.check_choice(op, "reduce", reduce, (None, "sum", "amax", "amin"))
     if reduce == "sum":
@@ -131,6 +131,6 @@ def _scatter(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., T
         arguments.check_writable(op, "input", input)
     plan = make_plan(op, describe(input, updates, index), index.shape, dim, batch_dims)
     plan.policy, plan.ignored = policy, arguments.ignored(op, ignore_index)
-    if shaped:
+    if updates_is_tensor:
         check_updates(op, updates.shape, plan)
     return partial(call.scatter, plan, reduce, in_place)

@@ -130,8 +130,8 @@ def _check_order(op: str, input: Tensor, starts: Any, updates: Any) -> None:
         )
 
 
-def _convert(given: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
-    input, starts, lengths, updates = given
+def _convert(operands: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
+    input, starts, lengths, updates = operands
     arguments.check_dense(op, "input", input)
     if op != "batch_slice":
         _check_order(op, input, starts, updates)
@@ -141,16 +141,18 @@ def _convert(given: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
 
 
 @partial(steps.cached, convert=_convert)
-def _read(given: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+def _read(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
     size, dim, policy, fill_value = options
     arguments.check_choice(op, "out_of_range", policy, bounds.READ_POLICIES)
-    fill = arguments.number(op, "fill_value", fill_value, given[0].dtype)
-    return partial(call.read, make_plan(op, given, dim, size, policy), fill)
+    fill = arguments.number(op, "fill_value", fill_value, operands[0].dtype)
+    return partial(call.read, make_plan(op, operands, dim, size, policy), fill)
 
 
 @partial(steps.cached, convert=_convert)
-def _write(given: Sequence[Tensor], op: str, dim: Integers, policy: str) -> Callable[..., Tensor]:
+def _write(
+    operands: Sequence[Tensor], op: str, dim: Integers, policy: str
+) -> Callable[..., Tensor]:
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     if op.endswith("_"):
-        arguments.check_writable(op, "input", given[0])
-    return partial(call.write, make_plan(op, given, dim, None, policy), op.endswith("_"))
+        arguments.check_writable(op, "input", operands[0])
+    return partial(call.write, make_plan(op, operands, dim, None, policy), op.endswith("_"))
