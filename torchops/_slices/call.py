@@ -1,4 +1,8 @@
-"""The steps around a window's kernel: checking the starts, and ``out_of_range``."""
+"""The steps around a window's kernel: checking the starts, and applying ``out_of_range``.
+
+Windows that lie inside the input go to the kernels' tables. For any other window, the position of
+each of its elements is worked out, and it is read by a gather or written by ``index_put``.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +14,25 @@ from torchops._core import arguments, bounds, masks, runtime, tensors
 from torchops._core.arguments import Scalar
 from torchops._gather import call as gathers
 from torchops._slices import kernels, portable
-from torchops._slices.plan import Plan
+from torchops._slices.plan import WindowPlan
 
 
-def read(plan: Plan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
-    (input, given, lengths, _), policy = operands, plan.policy
-    given, rooms = (given, None) if lengths is None else _checked_rooms(given, lengths, plan)
+def read(plan: WindowPlan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
+    """Run a planned read on ``(input, starts, lengths, None)``."""
+    (input, user_starts, lengths, _), policy = operands, plan.policy
+    user_starts, row_lengths = (
+        (user_starts, None) if lengths is None else _checked_row_lengths(user_starts, lengths, plan)
+    )
     # On an accelerator, a gather along one dim is its own check.
-    trusted = not given.is_cpu and plan.route == "eager" and len(plan.dims) == 1
-    trusted = trusted and 0 not in plan.shape and bounds.gather_checks(plan.device)
-    starts = _starts(given, plan, "fill" if policy == "raise" and not trusted else None)
+    gather_checks = not user_starts.is_cpu and plan.route == "eager" and len(plan.dims) == 1
+    gather_checks = gather_checks and 0 not in plan.shape and bounds.gather_checks(plan.device)
+    starts = _starts_by_dim(
+        user_starts, plan, "fill" if policy == "raise" and not gather_checks else None
+    )
     if policy == "raise" or not plan.has_positions:
         return kernels.READ.run(plan, input, starts, plan)
 
-    positions, inside = _resolve(starts, plan, rooms)
+    positions, inside = _resolve(starts, plan, row_lengths)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
         input = tensors.with_spare(input, plan.dims)
     source, coordinates = portable.as_gather(input, positions, plan.dims)
@@ -33,26 +42,28 @@ def read(plan: Plan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
     return result if keep is None else tensors.where(keep, result, fill)
 
 
-def _checked_rooms(starts: Tensor, given: Tensor, plan: Plan) -> tuple[Tensor, list[Tensor]]:
+def _checked_row_lengths(
+    starts: Tensor, lengths: Tensor, plan: WindowPlan
+) -> tuple[Tensor, list[Tensor]]:
     """Return the checked starts, and each row's length in each window dim.
 
     The lengths are on the input's device, and broadcast against the starts of one dim.
     """
-    flat, rooms = len(plan.dims) == 1 and given.ndim < 2, []
+    flat, row_lengths = len(plan.dims) == 1 and lengths.ndim < 2, []
     arguments.check_per_row(
-        plan.op, "lengths", given.shape, plan.shape[0], None if flat else len(plan.dims)
+        plan.op, "lengths", lengths.shape, plan.shape[0], None if flat else len(plan.dims)
     )
-    given = given if flat else given.reshape(given.shape[0], len(plan.dims))
+    lengths = lengths if flat else lengths.reshape(lengths.shape[0], len(plan.dims))
     for number, dim in enumerate(plan.dims):
         column = None if flat else plan.columns[number] or 0
-        room = masks.check_lengths(
-            plan.op, given, plan.shape[dim], column, shape=plan.shape, dims=plan.dims
+        row_length = masks.check_lengths(
+            plan.op, lengths, plan.shape[dim], column, shape=plan.shape, dims=plan.dims
         ).flatten()
-        room = room if plan.count is None else room.unsqueeze(1)
+        row_length = row_length if plan.count is None else row_length.unsqueeze(1)
         if plan.policy != "fill" and plan.has_positions:
-            starts = _check_room(starts, room, plan, number)
-        rooms.append(arguments.on_device(plan.op, "lengths", room, plan.device))
-    return starts, rooms
+            starts = _check_within_row(starts, row_length, plan, number)
+        row_lengths.append(arguments.on_device(plan.op, "lengths", row_length, plan.device))
+    return starts, row_lengths
 
 
 def _overhang_advice(policy: str, start: Tensor | None = None) -> str:
@@ -63,31 +74,35 @@ def _overhang_advice(policy: str, start: Tensor | None = None) -> str:
     return advice
 
 
-def _check_room(given: Tensor, room: Tensor, plan: Plan, number: int) -> Tensor:
+def _check_within_row(starts: Tensor, row_length: Tensor, plan: WindowPlan, number: int) -> Tensor:
+    """Check the windows against each row's length in window dim ``number``. Return the starts."""
     dim, size, column = plan.dims[number], plan.sizes[number], plan.columns[number]
-    start = given if column is None else given.select(-1, column)
-    if start.device != room.device:
-        start, room = (
-            arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, room)
+    start = starts if column is None else starts.select(-1, column)
+    if start.device != row_length.device:
+        start, row_length = (
+            arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, row_length)
         )
-    start, room = torch.broadcast_tensors(start, room)
+    start, row_length = torch.broadcast_tensors(start, row_length)
     return bounds.require_for(
-        given,
-        (start >= 0) & (start <= room - size) if plan.policy == "raise" else room > 0,
+        starts,
+        (start >= 0) & (start <= row_length - size) if plan.policy == "raise" else row_length > 0,
         f"{plan.op}: a window does not fit its row's length. {_overhang_advice('fill')}",
         lambda at: IndexError(
             f"{plan.op}: a window of size {size} from {int(start[tuple(at)])} does not fit row "
-            f"{at[0]}, whose length in dim {dim} is {int(room[tuple(at)])}. "
+            f"{at[0]}, whose length in dim {dim} is {int(row_length[tuple(at)])}. "
             + _overhang_advice("fill", start[tuple(at)])
         ),
     )
 
 
-def write(plan: Plan, in_place: bool, operands: Sequence[Any]) -> Tensor:
-    (input, given, lengths, updates), policy = operands, plan.policy
-    starts = _starts(given, plan, "drop" if policy == "raise" and lengths is None else None)
+def write(plan: WindowPlan, in_place: bool, operands: Sequence[Any]) -> Tensor:
+    """Run a planned write on ``(input, starts, lengths, updates)``."""
+    (input, user_starts, lengths, updates), policy = operands, plan.policy
+    starts = _starts_by_dim(
+        user_starts, plan, "drop" if policy == "raise" and lengths is None else None
+    )
     if lengths is not None:
-        lengths = _checked_lengths(given, lengths, plan)
+        lengths = _checked_write_lengths(user_starts, lengths, plan)
     if in_place or runtime.is_compiling():  # a compiler may choose to write in place
         updates = tensors.copy_if_aliased(updates, input)
 
@@ -101,15 +116,18 @@ def write(plan: Plan, in_place: bool, operands: Sequence[Any]) -> Tensor:
     return _write_ragged_ring(input, starts[0], updates, lengths, plan, in_place)
 
 
-def _starts(given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]:
-    """Each dim's starts on the input's device. With a ``fix`` to suggest, they are checked."""
-    if not given.is_cpu:
-        arguments.check_same_device(plan.op, "starts", given, "input", plan.device)
+def _starts_by_dim(user_starts: Tensor, plan: WindowPlan, skip_policy: str | None) -> list[Tensor]:
+    """Return the starts in each window dim, on the input's device.
+
+    They are checked only if there is a ``skip_policy``, which the error then suggests.
+    """
+    if not user_starts.is_cpu:
+        arguments.check_same_device(plan.op, "starts", user_starts, "input", plan.device)
     starts = []
     for dim, size, column in zip(plan.dims, plan.sizes, plan.columns, strict=True):
-        start = given if column is None else given.select(-1, column)
-        if fix is not None and plan.has_positions:
-            start = _check_start(start, plan, dim, size, column, fix)
+        start = user_starts if column is None else user_starts.select(-1, column)
+        if skip_policy is not None and plan.has_positions:
+            start = _check_start(start, plan, dim, size, column, skip_policy)
         if plan.route != "cpu":
             start = arguments.on_device(plan.op, "starts", start, plan.device)
         starts.append(start if start.ndim else start.unsqueeze(0))
@@ -117,40 +135,42 @@ def _starts(given: Tensor, plan: Plan, fix: str | None) -> list[Tensor]:
 
 
 def _check_start(
-    starts: Tensor, plan: Plan, dim: int, size: int, column: int | None, fix: str
+    starts: Tensor, plan: WindowPlan, dim: int, size: int, column: int | None, skip_policy: str
 ) -> Tensor:
+    """Check that windows of ``size`` fit ``dim`` of the input, and return their starts."""
     highest = plan.shape[dim] - size
     if plan.route == "cpu" and bounds.are_within(starts, highest):
         return starts
     return bounds.require_range(
         starts,
         highest,
-        f"{plan.op}: a window is out of range. {_overhang_advice(fix)}",
+        f"{plan.op}: a window is out of range. {_overhang_advice(skip_policy)}",
         lambda at: IndexError(
             f"{plan.op}: {bounds.subscript('starts', at if column is None else [*at, column])} is "
             f"{int(starts[tuple(at)])}, but a window of size {size} in dim {dim} of input "
             f"{tuple(plan.shape)} must start within 0..{highest}. "
-            + _overhang_advice(fix, starts[tuple(at)])
+            + _overhang_advice(skip_policy, starts[tuple(at)])
         ),
     )
 
 
-def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
-    """A ragged write's lengths as ``(rows, 1)`` on the input's device."""
+def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPlan) -> Tensor:
+    """Check a ragged write, and return its lengths as ``(rows, 1)`` on the input's device."""
     (dim,), (size,) = plan.dims, plan.sizes
-    room = plan.shape[dim]
-    arguments.check_per_row(plan.op, "lengths", given.shape, plan.shape[0], None)
-    lengths = masks.check_lengths(plan.op, given, size).flatten()
+    input_size = plan.shape[dim]
+    arguments.check_per_row(plan.op, "lengths", user_lengths.shape, plan.shape[0], None)
+    lengths = masks.check_lengths(plan.op, user_lengths, size).flatten()
     moved = arguments.on_device(plan.op, "lengths", lengths, plan.device)
     if plan.policy == "wrap" and plan.has_positions:
         moved = bounds.require_for(
             moved,
-            lengths <= room,
+            lengths <= input_size,
             f"{plan.op}: a write would overwrite itself in the ring.",
             lambda at: ValueError(
                 f"{plan.op}: lengths{at} is {int(lengths[at[0]])}, so the write would overwrite "
                 f"itself in the ring at dim {dim} of {tuple(plan.shape)}. Write only that row's "
-                f"last {room} values, and advance its start by {int(lengths[at[0]]) - room}."
+                f"last {input_size} values, and advance its start by "
+                f"{int(lengths[at[0]]) - input_size}."
             ),
         )
     if plan.policy == "raise" and plan.has_positions:
@@ -160,7 +180,7 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
         first, count = torch.broadcast_tensors(first, count)
         moved = bounds.require_for(
             moved,
-            (count == 0) | ((first >= 0) & (first <= room - count)),
+            (count == 0) | ((first >= 0) & (first <= input_size - count)),
             f"{plan.op}: a window is out of range. {_overhang_advice('drop')}",
             lambda at: IndexError(
                 f"{plan.op}: starts{at} is {int(first[at[0]])}, but {int(count[at[0]])} "
@@ -172,27 +192,27 @@ def _checked_lengths(starts: Tensor, given: Tensor, plan: Plan) -> Tensor:
 
 
 def _resolve(
-    starts: list[Tensor], plan: Plan, rooms: list[Tensor] | None = None
+    starts: list[Tensor], plan: WindowPlan, row_lengths: list[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """Each dim's positions under ``policy``, and which of them are inside the input."""
+    """Return each dim's positions after ``out_of_range``, and which of them are inside the input."""
     positions, inside = [], []
     for number, (start, size) in enumerate(zip(starts, plan.sizes, strict=True)):
         padded = plan.shape[plan.dims[number]]
-        room: Any = padded if rooms is None else rooms[number].unsqueeze(-1)
-        # A far start comes close first, so that adding to it cannot overflow.
+        row_length: Any = padded if row_lengths is None else row_lengths[number].unsqueeze(-1)
+        # A far start is first brought close to the input, so that adding to it cannot overflow.
         if plan.policy in bounds.PERIODIC:
-            near = bounds.within_period(start.unsqueeze(-1), room, plan.policy)
+            near_start = bounds.within_period(start.unsqueeze(-1), row_length, plan.policy)
         else:
-            near = start.unsqueeze(-1).clamp(-size, padded)
-        usable, ok = bounds.resolve(
-            near + torch.arange(size, device=start.device), room, plan.policy
+            near_start = start.unsqueeze(-1).clamp(-size, padded)
+        usable, in_range = bounds.resolve(
+            near_start + torch.arange(size, device=start.device), row_length, plan.policy
         )
         positions.append(usable)
-        inside.append(ok)
+        inside.append(in_range)
     return positions, inside
 
 
-def _write_overlap(operands: Sequence[Any], plan: Plan, in_place: bool) -> Tensor:
+def _write_overlap(operands: Sequence[Any], plan: WindowPlan, in_place: bool) -> Tensor:
     """Write the part of each window that is inside the input, with no shape that depends on it.
 
     A stand-in window that lies wholly inside covers that part. It takes the updates where the two
@@ -200,27 +220,30 @@ def _write_overlap(operands: Sequence[Any], plan: Plan, in_place: bool) -> Tenso
     """
     (input, starts, lengths, updates), targets, sources, inside = operands, [], [], []
     for dim, start, size in zip(plan.dims, starts, plan.sizes, strict=True):
-        room = plan.shape[dim]
-        length = runtime.shortest([size, room])
-        start = start.clamp(-size, room)
-        (target,) = portable.positions_from([start.clamp(0, room - length)], [length])
-        source, ok = bounds.resolve(target - start.unsqueeze(1), size, "drop")
+        input_size = plan.shape[dim]
+        length = runtime.shortest([size, input_size])
+        start = start.clamp(-size, input_size)
+        (target,) = portable.positions_from([start.clamp(0, input_size - length)], [length])
+        source, in_range = bounds.resolve(target - start.unsqueeze(1), size, "drop")
         targets.append(target)
         sources.append(source)
-        inside.append(ok if lengths is None else bounds.both(ok, source < lengths))
+        inside.append(in_range if lengths is None else bounds.both(in_range, source < lengths))
     values = portable.read_at(updates, sources, plan.dims)
-    live = portable.inside_all(inside, plan.dims, input.ndim)
-    return portable.write_at(input, targets, values, plan.dims, in_place, live)
+    keep = portable.inside_all(inside, plan.dims, input.ndim)
+    return portable.write_at(input, targets, values, plan.dims, in_place, keep)
 
 
 def _write_ragged_ring(
-    input: Tensor, start: Tensor, updates: Tensor, lengths: Tensor, plan: Plan, in_place: bool
+    input: Tensor, start: Tensor, updates: Tensor, lengths: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
-    """The padded updates may be longer than the ring, though no row's own are."""
-    (dim,), room = plan.dims, plan.shape[plan.dims[0]]
-    steps = torch.arange(runtime.shortest([plan.sizes[0], room]), device=plan.device)
-    near = bounds.within_period(start, room, "wrap")
-    positions = bounds.within_period(near.unsqueeze(1) + steps, room, "wrap")
-    live = portable.inside_all([steps < lengths], plan.dims, input.ndim)
+    """Write each row's first ``lengths`` updates into a ring buffer.
+
+    The padded updates may be longer than the ring, though no row's length is.
+    """
+    (dim,), input_size = plan.dims, plan.shape[plan.dims[0]]
+    steps = torch.arange(runtime.shortest([plan.sizes[0], input_size]), device=plan.device)
+    near_start = bounds.within_period(start, input_size, "wrap")
+    positions = bounds.within_period(near_start.unsqueeze(1) + steps, input_size, "wrap")
+    keep = portable.inside_all([steps < lengths], plan.dims, input.ndim)
     values = portable.read_at(updates, [steps.unsqueeze(0)], (dim,))
-    return portable.write_at(input, [positions], values, plan.dims, in_place, live)
+    return portable.write_at(input, [positions], values, plan.dims, in_place, keep)

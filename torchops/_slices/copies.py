@@ -17,20 +17,25 @@ def _check_batch(op: str, name: str, batch: Tensor) -> None:
 
 
 def _check_element(op: str, name: str, element: Tensor, batch: Tensor, larger: bool) -> None:
+    """Check that ``element`` has a slice's shape or, if the slice may be ``larger``, fits in it."""
     arguments.check_like(op, name, element, "batch", batch)
-    ours, theirs = tuple(element.shape), tuple(batch.shape[1:])
-    if len(ours) != len(theirs) or any(
-        [a > b if larger else a != b for a, b in zip(ours, theirs, strict=True)]
+    element_shape, slice_shape = tuple(element.shape), tuple(batch.shape[1:])
+    if len(element_shape) != len(slice_shape) or any(
+        [a > b if larger else a != b for a, b in zip(element_shape, slice_shape, strict=True)]
     ):
         rule = "the same rank and no larger dim" if larger else "the same shape"
         raise ValueError(
-            f"{op}: {name} has shape {ours}, but a slice of batch {tuple(batch.shape)} has shape "
-            f"{theirs}. It needs {rule}: nothing broadcasts, so reshape, expand or crop it."
+            f"{op}: {name} has shape {element_shape}, but a slice of batch {tuple(batch.shape)} "
+            f"has shape {slice_shape}. It needs {rule}: nothing broadcasts, so reshape, expand or "
+            "crop it."
         )
 
 
-def _offset(op: str, name: str, value: Any, highest: Any, owner: str, batch: Tensor) -> Any:
-    """A checked int or, if the value cannot be read here, a checked 0-d tensor."""
+def _checked_offset(op: str, name: str, value: Any, highest: Any, owner: str, batch: Tensor) -> Any:
+    """Check that ``value`` is within ``0..highest``, and return it.
+
+    The result is an int, or a 0-d tensor if reading it would stall a device or break a graph.
+    """
     if isinstance(value, Tensor) and value.ndim == 0 and not bounds.is_checked_in_python(value):
         value = arguments.on_device(op, name, arguments.positions(op, name, value), batch.device)
     else:
@@ -48,11 +53,12 @@ def _offset(op: str, name: str, value: Any, highest: Any, owner: str, batch: Ten
     return value
 
 
-def _index(op: str, index: Integer, batch: Tensor) -> Any:
-    return _offset(op, "index", index, batch.shape[0] - 1, "batch", batch)
+def _checked_index(op: str, index: Integer, batch: Tensor) -> Any:
+    return _checked_offset(op, "index", index, batch.shape[0] - 1, "batch", batch)
 
 
-def _rows(batch: Tensor, offset: Any, count: int) -> Tensor:
+def _read_rows(batch: Tensor, offset: Any, count: int) -> Tensor:
+    """Return ``batch[offset : offset + count]``, which is a view if ``offset`` is an int."""
     if isinstance(offset, Tensor):
         positions = portable.positions_from([offset.view(1)], [count])
         return portable.read_at(batch.unsqueeze(0), positions, (1,)).squeeze(0)
@@ -80,17 +86,19 @@ def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
 
 
 def read_element(op: str, batch: Tensor, index: Integer, out: Tensor | None) -> Tensor:
+    """Check the arguments, and copy ``batch[index]`` into ``out`` or a new tensor."""
     _check_batch(op, "batch", batch)
     if out is not None:
         _check_element(op, "out", out, batch, larger=False)
         arguments.check_writable(op, "out", out)
-    element = _rows(batch, _index(op, index, batch), 1).squeeze(0)
+    element = _read_rows(batch, _checked_index(op, index, batch), 1).squeeze(0)
     return element.clone() if out is None else out.copy_(tensors.copy_if_aliased(element, out))
 
 
 def write_element(
     op: str, batch: Tensor, element: Tensor, index: Integer, larger: bool, in_place: bool
 ) -> Tensor:
+    """Check the arguments, and write ``element`` into the leading corner of ``batch[index]``."""
     _check_batch(op, "batch", batch)
     if isinstance(element, int) and arguments.has_dims(index):
         raise TypeError(
@@ -100,12 +108,13 @@ def write_element(
     _check_element(op, "element", element, batch, larger)
     if in_place:
         arguments.check_writable(op, "batch", batch)
-    return _write(batch, element.unsqueeze(0), _index(op, index, batch), in_place)
+    return _write(batch, element.unsqueeze(0), _checked_index(op, index, batch), in_place)
 
 
 def write_rows(
     op: str, dst: Tensor, src: Tensor, dst_offset: Any, src_offset: Any, count: Any, in_place: bool
 ) -> Tensor:
+    """Check the arguments, and copy ``count`` rows of ``src`` into ``dst``."""
     _check_batch(op, "dst", dst)
     _check_batch(op, "src", src)
     arguments.check_like(op, "src", src, "dst", dst)
@@ -116,25 +125,29 @@ def write_rows(
         )
     if in_place:
         arguments.check_writable(op, "dst", dst)
-    have, room = src.shape[0], dst.shape[0]
+    src_rows, dst_rows = src.shape[0], dst.shape[0]
     if count is None:
-        src_offset = _offset(op, "src_offset", src_offset, have, "src", src)
-        count = have - src_offset
+        src_offset = _checked_offset(op, "src_offset", src_offset, src_rows, "src", src)
+        count = src_rows - src_offset
     else:
-        count = _offset(op, "count", count, have, "src", src)
-        src_offset = _offset(op, "src_offset", src_offset, have - count, "this count and src", src)
-    count = _offset(op, "count", count, room, "dst", dst)
-    dst_offset = _offset(op, "dst_offset", dst_offset, room - count, "this count and dst", dst)
+        count = _checked_offset(op, "count", count, src_rows, "src", src)
+        src_offset = _checked_offset(
+            op, "src_offset", src_offset, src_rows - count, "this count and src", src
+        )
+    count = _checked_offset(op, "count", count, dst_rows, "dst", dst)
+    dst_offset = _checked_offset(
+        op, "dst_offset", dst_offset, dst_rows - count, "this count and dst", dst
+    )
     if in_place and (isinstance(count, Tensor) or isinstance(src_offset, Tensor)):
         src = tensors.copy_if_aliased(src, dst)  # a gather saves its input for backward
     if not isinstance(count, Tensor):
-        return _write(dst, _rows(src, src_offset, count), dst_offset, in_place)
+        return _write(dst, _read_rows(src, src_offset, count), dst_offset, in_place)
 
     # No shape may depend on the count, so every row of dst chooses between itself and src.
-    steps = (torch.arange(room, device=dst.device) - dst_offset).view(
-        shapes.along(dst.ndim, 0, room)
+    steps = (torch.arange(dst_rows, device=dst.device) - dst_offset).view(
+        shapes.along(dst.ndim, 0, dst_rows)
     )
-    source = src if have else tensors.with_spare(src, (0,))
+    source = src if src_rows else tensors.with_spare(src, (0,))
     rows = tensors.take(source, [(steps + src_offset).clamp(0, source.shape[0] - 1)], 0)
     result = tensors.where((steps >= 0) & (steps < count), rows, dst)
     return dst.copy_(result) if in_place else result

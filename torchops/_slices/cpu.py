@@ -1,4 +1,9 @@
-"""Windows copied as whole blocks of memory."""
+"""Windows on the CPU, copied as whole blocks of memory.
+
+An overlapping view of the input has one window at every memory offset. Each row's start gives an
+offset into that view, so one ``index_select`` reads all the windows and one ``index_copy_`` writes
+them, whatever the input's strides and however many dims are cut.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +13,13 @@ from torch import Tensor
 
 from torchops._core import layout, runtime, tensors
 from torchops._slices import portable
-from torchops._slices.plan import Plan
+from torchops._slices.plan import WindowPlan
 
 
-def _every_window(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
-    """A view with a window at every memory offset, and the offset of each row's own."""
+def _every_window(
+    input: Tensor, starts: Sequence[Tensor], plan: WindowPlan
+) -> tuple[Tensor, Tensor]:
+    """Return a view with a window at every memory offset, and the offset of each row's window."""
     shape, strides, window = plan.shape, input.stride(), plan.window[1:]
     offsets = layout.offsets(shape[:1], strides[:1])
     offsets = offsets if plan.count is None else offsets[:, None]
@@ -24,6 +31,7 @@ def _every_window(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> tuple[
 
 
 def _in_pieces(view: Tensor, offsets: Tensor) -> Tensor:
+    """Select the windows at ``offsets``, one slice of their first dim at a time."""
     (count, length, *rest), (_, step, *steps) = view.shape, view.stride()
     pieces = view.as_strided((count + (length - 1) * step, *rest), (1, *steps))
     offsets = offsets.unsqueeze(1) + torch.from_numpy(layout.offsets([length], [step]))
@@ -31,11 +39,13 @@ def _in_pieces(view: Tensor, offsets: Tensor) -> Tensor:
 
 
 class _Read(torch.autograd.Function):
+    """A read of windows, whose backward pass writes each window's gradient into zeros."""
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, plan: Plan, select: Any, *starts: Tensor) -> Tensor:
+    def forward(ctx: Any, input: Tensor, plan: WindowPlan, select: Any, *starts: Tensor) -> Tensor:
         # Callers often advance their starts in place before the backward pass.
         ctx.starts, ctx.plan = [start.clone() for start in starts], plan
-        # Detached, since autograd forbids editing a view that was made in here.
+        # The result is detached, since autograd forbids editing a view that was made in here.
         return select(*_every_window(input, starts, plan)).detach()
 
     @staticmethod
@@ -47,7 +57,10 @@ class _Read(torch.autograd.Function):
 
 
 def _read(
-    input: Tensor, starts: Sequence[Tensor], plan: Plan, select: Callable[[Tensor, Tensor], Tensor]
+    input: Tensor,
+    starts: Sequence[Tensor],
+    plan: WindowPlan,
+    select: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     if plan.grad:
         return _Read.apply(input, plan, select, *starts)
@@ -55,20 +68,20 @@ def _read(
     return result if plan.count is None else result.unflatten(0, (plan.shape[0], plan.count))
 
 
-def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
-    """One ``index_select`` of whole windows."""
+def read(input: Tensor, starts: Sequence[Tensor], plan: WindowPlan) -> Tensor:
+    """Read whole windows with one ``index_select``."""
     return _read(input, starts, plan, layout.select_rows)
 
 
-def read_pieces(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
-    """One ``index_select`` of each window's slices along dim 1, which threads can share."""
+def read_pieces(input: Tensor, starts: Sequence[Tensor], plan: WindowPlan) -> Tensor:
+    """Read the windows' slices along dim 1 with one ``index_select``, which threads can share."""
     return _read(input, starts, plan, _in_pieces)
 
 
 def write(
-    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
-    """For calls that record no gradient."""
+    """Write whole windows with one ``index_copy_``. The call must record no gradient."""
     result = input if in_place else input.clone()
     view, offsets = _every_window(result, starts, plan)
     view.index_copy_(0, offsets, tensors.indexable(updates))
@@ -76,9 +89,9 @@ def write(
 
 
 def write_one_dim(
-    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
-    """One ``index_put_`` into a view that has each row's window at every start."""
+    """Write with one ``index_put_`` into a view that has each row's window at every start."""
     result, start = input if in_place else input.clone(), starts[0]
     (dim,), rows, (step, *steps) = plan.dims, plan.shape[0], result.stride()
     shape = (rows, plan.shape[dim] - plan.sizes[0] + 1, *plan.window[1:])

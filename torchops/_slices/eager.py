@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchops._core import shapes, tensors
-from torchops._slices.plan import Plan
+from torchops._slices.plan import WindowPlan
 
 
-def _index(start: Tensor, plan: Plan) -> Tensor:
-    """Each window position's place in the input, in the window's own shape."""
+def _index(start: Tensor, plan: WindowPlan) -> Tensor:
+    """Return the place in the input of each position of the windows, in the windows' shape."""
     window, (dim,), (size,) = plan.window, plan.dims, plan.sizes
     if size == 1:
         step = start.stride(0) if start.shape[0] > 1 else 0
@@ -19,16 +19,17 @@ def _index(start: Tensor, plan: Plan) -> Tensor:
     return places.view(start.shape[0], *shapes.along(len(window), dim, size)[1:]).expand(*window)
 
 
-def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
+def read(input: Tensor, starts: Sequence[Tensor], plan: WindowPlan) -> Tensor:
+    """Read the windows with one ``gather``."""
     # Callers often advance their starts in place before the backward pass.
     start = starts[0].clone() if plan.grad and plan.sizes[0] == 1 else starts[0]
     return input.gather(plan.dims[0], _index(start, plan))
 
 
 def write(
-    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
-    """For calls that record no gradient."""
+    """Write the windows with one ``scatter``. The call must record no gradient."""
     target, source = tensors.raw(input), tensors.raw(updates)
     if not in_place:
         result = target.scatter(plan.dims[0], _index(starts[0], plan), source)

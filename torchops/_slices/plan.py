@@ -1,4 +1,4 @@
-"""The shape rule of every window: integers in, integers out."""
+"""The shape rule of every window. It works on sizes, and reads no tensor's values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,14 @@ from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class Plan(kernels.Plan):
+class WindowPlan(kernels.Plan):
+    """What the shapes and options of a read or a write of windows decide."""
+
     window: Shape  # the shape of all rows' windows together
-    dims: Dims  # ascending
-    sizes: list[int]  # the window's, in each of `dims`
+    dims: Dims  # the window dims, ascending
+    sizes: list[int]  # the window's size in each of `dims`
     columns: list[int | None]  # which column of the starts each of `dims` has
-    has_positions: bool
+    has_positions: bool  # whether the batch, the windows and their count are all non-empty
     count: int | None  # windows in each row, if they have a dim of their own
     op: str
     policy: str
@@ -23,48 +25,50 @@ class Plan(kernels.Plan):
 
 def make_plan(
     op: str, tensors: Sequence[Any], dim: Integers, size: Integers | None, policy: str
-) -> Plan:
-    """The plan for reading windows of ``size``, or for writing the updates among ``tensors``."""
+) -> WindowPlan:
+    """Plan a read of windows of ``size``, or a write if ``tensors`` holds updates."""
     input, starts, lengths, updates = tensors
     call = kernels.describe(input, updates, starts)
     ragged = not (lengths is None or updates is None)
     shape, starts = call.shape, starts.shape
-    given = arguments.dims(op, dim, shape)
-    if 0 in given:
+    user_dims = arguments.dims(op, dim, shape)
+    if 0 in user_dims:
         raise ValueError(
             f"{op}: dim 0 of input {tuple(shape)} is the batch dim, and has no window. "
             "Pass a later dim, or add a batch dim with input[None]."
         )
-    if ragged and len(given) > 1:
+    if ragged and len(user_dims) > 1:
         raise ValueError(f"{op}: lengths needs one window dim, but dim is {dim}. Pass one dim.")
     count = starts[1] if len(starts) == 3 and updates is None else None
     if count is None:
-        width = len(given) if arguments.is_sequence(dim) else None
+        width = len(user_dims) if arguments.is_sequence(dim) else None
         hint = " Several windows a row take (B, K, n)." if updates is None else ""
         arguments.check_per_row(op, "starts", starts, shape[0], width, hint)
-    elif (starts[0] != 1 and starts[0] != shape[0]) or starts[2] != len(given):
+    elif (starts[0] != 1 and starts[0] != shape[0]) or starts[2] != len(user_dims):
         raise ValueError(
             f"{op}: starts has shape {tuple(starts)}. For {count} windows a row, give it the shape "
-            f"{(shape[0], count, len(given))}: one column for each dim."
+            f"{(shape[0], count, len(user_dims))}: one column for each dim."
         )
     if updates is None:
-        window: Shape = shapes.resized(shape, given, _checked_sizes(op, size, shape[0], len(given)))
+        window: Shape = shapes.resized(
+            shape, user_dims, _checked_sizes(op, size, shape[0], len(user_dims))
+        )
     else:
-        window = _checked_updates(op, shape, updates.shape, given)
+        window = _checked_updates(op, shape, updates.shape, user_dims)
 
-    dims = tuple(sorted(given))
+    dims = tuple(sorted(user_dims))
     sizes = [window[d] for d in dims]
     has_positions = shape[0] != 0 and 0 not in sizes and count != 0
-    fix = "fill" if updates is None else "drop"
-    if has_positions and policy != fix and not ragged:
+    skip_policy = "fill" if updates is None else "drop"
+    if has_positions and policy != skip_policy and not ragged:
         for d in dims:
-            _check_length(op, shape, d, window[d], policy, fix)
+            _check_length(op, shape, d, window[d], policy, skip_policy)
     if (policy != "raise" or not has_positions or count) and not runtime.is_traced():
         shapes.check_affordable(
             op, (*window, count) if count else window, input.itemsize, "the window's size"
         )
-    columns = [given.index(d) if len(starts) > 1 else None for d in dims]
-    return Plan(*call, window, dims, sizes, columns, has_positions, count, op, policy)
+    columns = [user_dims.index(d) if len(starts) > 1 else None for d in dims]
+    return WindowPlan(*call, window, dims, sizes, columns, has_positions, count, op, policy)
 
 
 def _checked_sizes(op: str, size: Any, rows: int, dim_count: int) -> tuple[int, ...]:
@@ -81,6 +85,7 @@ def _checked_sizes(op: str, size: Any, rows: int, dim_count: int) -> tuple[int, 
 
 
 def _checked_updates(op: str, input: Shape, updates: Shape, dims: Dims) -> Shape:
+    """Check that ``updates`` differs from the input only in ``dims``, and return its shape."""
     if len(updates) != len(input) or any(
         [d not in dims and size != input[d] for d, size in enumerate(updates)]
     ):
@@ -107,8 +112,11 @@ def _updates_advice(input: Dims, updates: Dims, dims: Dims) -> str:
     return "Nothing broadcasts: use unsqueeze or expand."
 
 
-def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix: str) -> None:
-    if policy == "wrap" and fix == "drop" and length > input[dim]:
+def _check_length(
+    op: str, input: Shape, dim: int, length: int, policy: str, skip_policy: str
+) -> None:
+    """Check that a window of this length can fit ``dim`` at some start."""
+    if policy == "wrap" and skip_policy == "drop" and length > input[dim]:
         raise ValueError(
             f"{op}: a write of length {length} would overwrite itself in the ring at dim {dim} of "
             f"input {tuple(input)}. Write only the last {input[dim]} positions, and advance the "
@@ -117,5 +125,5 @@ def _check_length(op: str, input: Shape, dim: int, length: int, policy: str, fix
     if input[dim] == 0 or (policy == "raise" and length > input[dim]):
         raise IndexError(
             f"{op}: a window of size {length} does not fit dim {dim} of input {tuple(input)}. "
-            f'Make it smaller, or pass out_of_range="{fix}".'
+            f'Make it smaller, or pass out_of_range="{skip_policy}".'
         )

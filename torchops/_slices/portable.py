@@ -13,10 +13,11 @@ from torch import Tensor
 from torchops._core import bounds, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
 from torchops._gather import call as gathers
-from torchops._slices.plan import Plan
+from torchops._slices.plan import WindowPlan
 
 
 def positions_from(starts: Sequence[Tensor], sizes: Shape) -> list[Tensor]:
+    """Return each dim's positions, which count up from its starts."""
     return [
         start.unsqueeze(-1) + torch.arange(size, device=start.device)
         for start, size in zip(starts, sizes, strict=True)
@@ -24,12 +25,12 @@ def positions_from(starts: Sequence[Tensor], sizes: Shape) -> list[Tensor]:
 
 
 def _spread(per_dim: Tensor, dim: int, rank: int) -> Tensor:
-    """Positions with their length at ``dim`` of a window that has ``rank`` dims."""
+    """Reshape one dim's positions to lie along ``dim`` of a window that has ``rank`` dims."""
     return per_dim.reshape(*per_dim.shape[:-1], *shapes.along(rank, dim, per_dim.shape[-1])[1:])
 
 
 def inside_all(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor | None:
-    """One mask for a whole window from one for each of its dims."""
+    """Combine a mask for each window dim into one mask for the whole window."""
     mask = None
     for per_dim, dim in zip(inside, dims, strict=True):
         if per_dim is not None:
@@ -40,14 +41,18 @@ def inside_all(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor
 def as_gather(
     input: Tensor, positions: Sequence[Tensor], dims: Dims
 ) -> tuple[Tensor, list[Tensor]]:
-    """The source and coordinates that read the windows. ``from_gather`` orders the result."""
+    """Return the source and coordinates of the gather that reads the windows.
+
+    ``from_gather`` then puts the dims of its result in order.
+    """
     if len(dims) == 1:
         return input, list(positions)
-    grid = [_spread(each, 1 + i, 1 + len(dims)) for i, each in enumerate(positions)]
+    grid = [_spread(along_dim, 1 + i, 1 + len(dims)) for i, along_dim in enumerate(positions)]
     return tensors.adjacent(input, dims), list(torch.broadcast_tensors(*grid))
 
 
 def from_gather(result: Tensor, dims: Dims, several: bool) -> Tensor:
+    """Move the gathered dims back to ``dims``. ``several`` windows a row make a new dim 1."""
     dims = (1, *[dim + 1 for dim in dims]) if several else dims
     first = dims[1] - 1 if several else dims[0]
     if len(dims) == 1:
@@ -56,13 +61,14 @@ def from_gather(result: Tensor, dims: Dims, several: bool) -> Tensor:
 
 
 def read_at(input: Tensor, positions: Sequence[Tensor], dims: Dims) -> Tensor:
+    """Read at positions that are in range."""
     source, coordinates = as_gather(input, positions, dims)
-    found = gathers.read(source, coordinates, dims[0], 1, repeats=positions[0].ndim > 2)
-    return from_gather(found, dims, positions[0].ndim > 2)
+    gathered = gathers.read(source, coordinates, dims[0], 1, repeats=positions[0].ndim > 2)
+    return from_gather(gathered, dims, positions[0].ndim > 2)
 
 
-def read(input: Tensor, starts: Sequence[Tensor], plan: Plan) -> Tensor:
-    """Windows that lie inside the input."""
+def read(input: Tensor, starts: Sequence[Tensor], plan: WindowPlan) -> Tensor:
+    """Read windows that lie inside the input."""
     return read_at(input, positions_from(starts, plan.sizes), plan.dims)
 
 
@@ -72,23 +78,26 @@ def write_at(
     updates: Tensor,
     dims: Dims,
     in_place: bool,
-    live: Tensor | None = None,
+    keep: Tensor | None = None,
 ) -> Tensor:
-    """Write at distinct positions. Where ``live`` is false, the old value is written back."""
+    """Write at distinct positions. Where ``keep`` is false, the old value is written back."""
     rank, rows = 1 + len(dims), input.shape[0]
     front = tuple(range(1, rank))
     index = (
         tensors.steps(rank, 0, rows, input.device),
-        *[_spread(each, 1 + i, rank) for i, each in enumerate(positions)],
+        *[_spread(along_dim, 1 + i, rank) for i, along_dim in enumerate(positions)],
     )
 
-    def fronted(tensor: Tensor) -> Tensor:
+    def window_dims_first(tensor: Tensor) -> Tensor:
         return tensor if dims == front else tensor.movedim(dims, front)
 
-    target, values = fronted(tensors.indexable(input)), fronted(tensors.indexable(updates))
-    if live is not None:
+    target, values = (
+        window_dims_first(tensors.indexable(input)),
+        window_dims_first(tensors.indexable(updates)),
+    )
+    if keep is not None:
         # Unlike gather, advanced indexing does not save the input, which is about to change.
-        values = tensors.where(fronted(live), values, target[index])
+        values = tensors.where(window_dims_first(keep), values, target[index])
     if in_place:
         target.index_put_(index, values)
         return input
@@ -98,7 +107,7 @@ def write_at(
 
 
 def write(
-    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: Plan, in_place: bool
+    input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
-    """Windows that lie inside the input."""
+    """Write windows that lie inside the input."""
     return write_at(input, positions_from(starts, plan.sizes), updates, plan.dims, in_place)
