@@ -119,7 +119,7 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
 
 def _check_affordable(op: str, name: str, value: Any) -> None:
     """Refuse a range or a broadcast array that is small itself, but absurdly large as a tensor."""
-    shape = []
+    shape: list[int] = []
     while isinstance(value, (list, tuple)) and value and len(shape) < _MAX_DIMS:
         shape.append(len(value))
         value = value[0]

@@ -2,18 +2,21 @@
 
 from torchops._core.kernels import Kernel, Table
 from torchops._padding import eager, portable
-from torchops._padding.plan import Plan
+from torchops._padding.plan import StackPlan
 
 
-def _pad_sequence_can(plan: Plan) -> bool:
-    """It pads dim 0 to the longest element, and takes the fill as a double."""
+def _pad_sequence_can(plan: StackPlan) -> bool:
+    """Tell whether ``pad_sequence`` gives the planned batch.
+
+    It pads only dim 0, and only to the longest element. It takes the fill value as a double.
+    """
     exact = type(plan.fill) is float or (type(plan.fill) is int and abs(plan.fill) <= 2**53)
     return exact and plan.dims == (0,) and plan.sizes[0] == max(plan.lengths[0])
 
 
-STACK: Table[Plan] = Table(
+STACK: Table[StackPlan] = Table(
     "stack",
-    # Its loop is in C++, but its backward is quadratic.
+    # The loop of pad_sequence is in C++, but its backward pass takes quadratic time.
     Kernel("pad_sequence", eager.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad),
     Kernel("cat", eager.by_cat, routes=("cpu", "eager"), can=lambda plan: plan.dims == (0,)),
     Kernel("copy", eager.by_copies),

@@ -1,4 +1,9 @@
-"""From a padded batch to its elements or to a packed one, and back."""
+"""From a padded batch to its elements or to a packed one, and back.
+
+Each conversion works out which source position every position of its result comes from, and then
+makes one gather. Padding reads a spare position that holds the fill value, so no shape depends on a
+value unless the result's own shape does.
+"""
 
 from itertools import pairwise
 from typing import Any
@@ -15,7 +20,7 @@ from torchops._groups.segments import Segments
 
 
 def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
-    """``mask`` is on the host, so its one trip there is the only synchronisation."""
+    """Return what each row keeps. ``mask`` is on the host, so nothing here synchronises."""
     # One unbind has one gradient of the batch's size, where indexing has one for each row.
     elements = list(tensors.indexable(batch).unbind())
     for dim, lines in zip(dims, _kept_lines(op, mask), strict=True):
@@ -24,17 +29,20 @@ def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
         ends = [0, *[int(end) for end in lines.sum(1).cumsum(0)]]
         # XLA ends the process if an index comes from split.
         per_row = [kept.narrow(0, start, end - start) for start, end in pairwise(ends)]
-        elements = [e.index_select(dim, index) for e, index in zip(elements, per_row, strict=True)]
+        elements = [
+            element.index_select(dim, index)
+            for element, index in zip(elements, per_row, strict=True)
+        ]
     return [tensors.restored(element, batch.dtype) for element in elements]
 
 
 def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
-    """For each padded dim, a ``(B, size)`` mask of the lines that each row keeps."""
+    """Return, for each padded dim, a ``(B, size)`` mask of the lines that each row keeps."""
     dims = range(1, mask.ndim)
     if len(dims) == 1:
         return [mask]
     lines = [mask.any([other for other in dims if other != dim]) for dim in dims]
-    areas = torch.stack([each.sum(1) for each in lines]).prod(0)
+    areas = torch.stack([kept.sum(1) for kept in lines]).prod(0)
     ragged = (areas != mask.sum(list(dims))).nonzero()
     if len(ragged):
         raise ValueError(
@@ -45,10 +53,13 @@ def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
 
 
 def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
-    """``mask`` is ``(B, T)``, on the host or on the batch's device."""
-    found = arguments.on_device(op, "mask", mask.nonzero(), batch.device)
+    """Return the kept values end to end, and a segment for each row.
+
+    ``mask`` is ``(B, T)``, on the host or on the batch's device.
+    """
+    coordinates = arguments.on_device(op, "mask", mask.nonzero(), batch.device)
     lengths = arguments.on_device(op, "mask", mask.sum(1), batch.device)
-    rows, steps = found.unbind(1)
+    rows, steps = coordinates.unbind(1)
     if tensors.may_flatten(batch, (0, 1)):
         values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
     else:
@@ -57,18 +68,25 @@ def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
 
 
 def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:
-    """Padding reads one extra position, unless that copy costs more than a ``where`` afterwards."""
+    """Read ``values`` at ``source`` where ``mask`` is true, and give ``fill`` elsewhere.
+
+    Padding reads a spare position, which takes a copy of ``values``. If the result is much smaller
+    than that copy, a ``where`` after the read is cheaper.
+    """
     size = values.shape[dim]
     if runtime.is_surely(2 * shapes.product(mask.shape[dim:]) < size):
-        found = gathers.read(values, [source.clamp(0, size - 1)], dim, dim)
-        keep = mask.view(*mask.shape, *[1] * (found.ndim - mask.ndim))
-        return tensors.where(keep.clone(), found, fill)  # the caller may edit the mask
+        gathered = gathers.read(values, [source.clamp(0, size - 1)], dim, dim)
+        keep = mask.view(*mask.shape, *[1] * (gathered.ndim - mask.ndim))
+        return tensors.where(keep.clone(), gathered, fill)  # the caller may edit the mask
     index = torch.where(mask, source.clamp_max(size), size)
     return gathers.read(tensors.with_spare(values, (dim,), fill), [index], dim, dim)
 
 
 def _kept_columns(mask: Tensor, offsets: Any, width: int) -> Tensor:
-    """Each row's kept columns, from place ``offsets`` of ``width``. Elsewhere, the mask's width."""
+    """Return ``width`` places for each row, which list its kept columns from place ``offsets`` on.
+
+    Every other place holds the width of ``mask``, which is one beyond its last column.
+    """
     size = mask.shape[-1]
     places = torch.where(mask, (mask.long().cumsum(-1) + (offsets - 1)).clamp(0, width), width)
     columns = torch.arange(size, device=mask.device).expand(mask.shape)
@@ -79,7 +97,10 @@ def _kept_columns(mask: Tensor, offsets: Any, width: int) -> Tensor:
 def repad(
     op: str, batch: Tensor, mask: Tensor, width: int, left: bool, fill: Any
 ) -> tuple[Tensor, Tensor]:
-    """``mask`` is ``(B, T)``, on the host or on the batch's device."""
+    """Move each row's kept positions to one side of ``width`` places. Return them and their mask.
+
+    ``mask`` is ``(B, T)``, on the host or on the batch's device.
+    """
     size, lengths = batch.shape[1], mask.sum(1)
     if not runtime.is_traced():
         shapes.check_affordable(op, (len(batch), width, *batch.shape[2:]), batch.itemsize, "size")
@@ -110,6 +131,7 @@ def _check_fit(
 
 
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
+    """Put packed values at the positions that ``mask`` keeps. Return the batch and its mask."""
     count = values.shape[0]
     keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
     source = bounds.require_for(
@@ -127,33 +149,34 @@ def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tenso
 def pad_by_segments(
     op: str,
     values: Tensor,
-    given: Segments,
+    user_segments: Segments,
     size: int | None,
     left: bool,
     fill: Any,
     truncate: bool,
 ) -> tuple[Tensor, Tensor]:
-    lengths, dim = given._lengths, given._lengths.ndim - 1
-    if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], given.size):
+    """Give each segment a padded row. Return the batch and its mask."""
+    lengths, dim = user_segments._lengths, user_segments._lengths.ndim - 1
+    if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], user_segments.size):
         raise ValueError(
-            f"{op}: values has shape {tuple(values.shape)}, but for {given} it must start with "
-            f"{(*lengths.shape[:-1], given.size)}. Put the packed dim first. "
+            f"{op}: values has shape {tuple(values.shape)}, but for {user_segments} it must "
+            f"start with {(*lengths.shape[:-1], user_segments.size)}. Put the packed dim first. "
             + SHORT_OFFSETS.strip()
         )
-    width = given.max_length if size is None else size
+    width = user_segments.max_length if size is None else size
     if not runtime.is_traced():
         shape = (*lengths.shape, width, *values.shape[dim + 1 :])
         shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
-    moved = segments.on_device(op, given, values.device)
+    moved = segments.on_device(op, user_segments, values.device)
     lengths = moved._lengths.unsqueeze(-1)
     if not truncate:
         fix = "pass a larger size, or truncate=True"
-        lengths = _check_fit(op, lengths, "segment", given._lengths, width, fix)
+        lengths = _check_fit(op, lengths, "segment", user_segments._lengths, width, fix)
     rank = torch.arange(width, device=values.device)
     rank = rank - (width - lengths).clamp_min(0) if left else rank
     mask = (rank >= 0) & (rank < lengths)
     source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
-    lookup = moved._members  # which are always in order
+    lookup = moved._members  # the members of spans are always in order
     if lookup is None and not moved._ordered:
         lookup = segments.order(moved)
     if lookup is not None:
@@ -161,15 +184,17 @@ def pad_by_segments(
     return _read_or_fill(values, source, mask, dim, fill), mask
 
 
-def unpad(op: str, batch: Tensor, mask: Tensor, given: Segments) -> Tensor:
+def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> Tensor:
     """Undo ``pad_by_segments``. ``mask`` has the shape of the segments' lengths and a last dim."""
     dim, width = mask.ndim - 2, mask.shape[-1]
     moved, keep = (
-        segments.on_device(op, given, batch.device),
+        segments.on_device(op, user_segments, batch.device),
         arguments.on_device(op, "mask", mask, batch.device),
     )
-    on_host = mask.is_cpu and given._lengths.is_cpu
-    kept, lengths = (mask.sum(-1), given._lengths) if on_host else (keep.sum(-1), moved._lengths)
+    on_host = mask.is_cpu and user_segments._lengths.is_cpu
+    kept, lengths = (
+        (mask.sum(-1), user_segments._lengths) if on_host else (keep.sum(-1), moved._lengths)
+    )
     slots = bounds.require_for(
         tensors.savable(moved._slots),
         kept <= lengths,

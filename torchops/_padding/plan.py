@@ -12,7 +12,9 @@ from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class Plan(kernels.Plan):
+class StackPlan(kernels.Plan):
+    """What the elements' shapes and the options of ``stack_padded`` decide."""
+
     dims: Dims  # the elements' padded dims, ascending
     sizes: list[int]  # the padded size of each of `dims`
     lengths: list[list[int]]  # for each of `dims`, every element's own size
@@ -29,44 +31,53 @@ def make_plan(
     left: bool,
     fill: Any,
     advice: str,
-) -> Plan:
+) -> StackPlan:
     """Plan a stack. ``advice`` ends the error for elements whose shapes do not fit."""
-    first, every = elements[0], [element.shape for element in elements]
-    given = arguments.dims(op, dim, first.shape, "element 0")
-    _check_shapes(op, every, given, advice)
+    first, element_shapes = elements[0], [element.shape for element in elements]
+    user_dims = arguments.dims(op, dim, first.shape, "element 0")
+    _check_shapes(op, element_shapes, user_dims, advice)
     step = arguments.size(op, "multiple_of", multiple_of, least=1)
-    lengths = {d: [shape[d] for shape in every] for d in given}
+    lengths = {d: [shape[d] for shape in element_shapes] for d in user_dims}
     if size is None:
-        sizes: Shape = [runtime.longest(lengths[d]) for d in given]
+        sizes: Shape = [runtime.longest(lengths[d]) for d in user_dims]
     else:
-        sizes = arguments.sizes(op, size, len(given))
-        _check_fit(op, every, given, sizes)
-    shape = shapes.resized(first.shape, given, [(s + step - 1) // step * step for s in sizes])
+        sizes = arguments.sizes(op, size, len(user_dims))
+        _check_fit(op, element_shapes, user_dims, sizes)
+    shape = shapes.resized(first.shape, user_dims, [(s + step - 1) // step * step for s in sizes])
     if not runtime.is_traced():
-        shapes.check_affordable(op, (len(every), *shape), first.itemsize, "size and multiple_of")
-    dims = tuple(sorted(given))
+        shapes.check_affordable(
+            op, (len(element_shapes), *shape), first.itemsize, "size and multiple_of"
+        )
+    dims = tuple(sorted(user_dims))
     # The elements share a device, and what surrounds the call is the same for all of them.
-    call = kernels.describe(first, next((each for each in elements if each.requires_grad), None))
-    return Plan(*call, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
+    call = kernels.describe(
+        first, next((element for element in elements if element.requires_grad), None)
+    )
+    return StackPlan(*call, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
 
 
-def _check_shapes(op: str, every: Sequence[Shape], dims: Dims, advice: str) -> None:
-    first, rank = every[0], len(every[0])
-    odd = [number for number, shape in enumerate(every) if len(shape) != rank]
+def _check_shapes(op: str, element_shapes: Sequence[Shape], dims: Dims, advice: str) -> None:
+    """Check that the elements' shapes differ only in ``dims``."""
+    first, rank = element_shapes[0], len(element_shapes[0])
+    misfits = [number for number, shape in enumerate(element_shapes) if len(shape) != rank]
     for dim in range(rank):
-        if not odd and dim not in dims:
-            odd = [number for number, shape in enumerate(every) if shape[dim] != first[dim]]
-    if odd:
+        if not misfits and dim not in dims:
+            misfits = [
+                number for number, shape in enumerate(element_shapes) if shape[dim] != first[dim]
+            ]
+    if misfits:
+        number = misfits[0]
         raise ValueError(
-            f"{op}: element {odd[0]} has shape {tuple(every[odd[0]])} and element 0 has "
+            f"{op}: element {number} has shape {tuple(element_shapes[number])} and element 0 has "
             f"{tuple(first)}, but only dims {dims} may differ. Name every ragged dim in dim."
             + advice
         )
 
 
-def _check_fit(op: str, every: Sequence[Shape], dims: Dims, sizes: Shape) -> None:
+def _check_fit(op: str, element_shapes: Sequence[Shape], dims: Dims, sizes: Shape) -> None:
+    """Check that no element is larger than ``sizes`` in ``dims``."""
     for dim, limit in zip(dims, sizes, strict=True):
-        for number, shape in enumerate(every):
+        for number, shape in enumerate(element_shapes):
             if not runtime.holds(shape[dim] <= limit):
                 raise ValueError(
                     f"{op}: element {number} has shape {tuple(shape)}, which exceeds size {limit} "

@@ -6,22 +6,28 @@ import torch
 from torch import Tensor
 
 from torchops._core import masks, runtime, shapes, tensors
-from torchops._padding.plan import Plan
+from torchops._padding.plan import StackPlan
 
 
-def mask_of(plan: Plan, device: torch.device) -> Tensor:
-    """Lengths are made on the device, since a CUDA graph cannot copy from the host."""
+def mask_of(plan: StackPlan, device: torch.device) -> Tensor:
+    """Return the batch's mask.
+
+    On an accelerator the lengths are made there, since a CUDA graph cannot copy from the host.
+    """
     if plan.route == "cpu":
         ends = [torch.tensor(lengths, device=device) for lengths in plan.lengths]
     elif plan.route == "eager":  # views of one arange, so that no element costs a launch
         numbers = torch.arange(max(plan.sizes) + 1, device=device)
         ends = [torch.stack([numbers.select(0, n) for n in lengths]) for lengths in plan.lengths]
     else:
-        ends = [torch.stack([torch.full((), n, device=device) for n in ns]) for ns in plan.lengths]
+        ends = [
+            torch.stack([torch.full((), n, device=device) for n in lengths])
+            for lengths in plan.lengths
+        ]
     return masks.from_lengths(ends, plan.sizes, plan.left)
 
 
-def stack(elements: Sequence[Tensor], mask: Tensor, plan: Plan) -> Tensor:
+def stack(elements: Sequence[Tensor], mask: Tensor, plan: StackPlan) -> Tensor:
     """Join all the data and one filler, then read the batch out of that.
 
     No tensor has the size of one element's padding, so a graph does not depend on which element

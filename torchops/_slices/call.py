@@ -194,7 +194,7 @@ def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPla
 def _resolve(
     starts: list[Tensor], plan: WindowPlan, row_lengths: list[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """Return each dim's positions after ``out_of_range``, and which of them are inside the input."""
+    """Return each dim's positions after ``out_of_range``, and which are inside the input."""
     positions, inside = [], []
     for number, (start, size) in enumerate(zip(starts, plan.sizes, strict=True)):
         padded = plan.shape[plan.dims[number]]

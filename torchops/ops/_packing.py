@@ -70,18 +70,19 @@ def _unpad(
         )
     keep = masks.given(op, mask)
     if isinstance(segments, Segments) or keep.ndim < 2:
-        given = segmenting.checked(op, segments)
+        checked_segments = segmenting.checked(op, segments)
     else:  # the mask says how many there are, so the ids need not be read
-        given = segmenting.from_ids(op, segments, keep.shape[-2])
-    segmenting.refuse_spans(op, given)
-    rows = tuple(given._lengths.shape)
+        checked_segments = segmenting.from_ids(op, segments, keep.shape[-2])
+    segmenting.refuse_spans(op, checked_segments)
+    rows = tuple(checked_segments._lengths.shape)
     if tuple(keep.shape[:-1]) != rows or batch.shape[: keep.ndim] != keep.shape:
         raise ValueError(
-            f"{op}: batch {tuple(batch.shape)} and mask {tuple(keep.shape)} do not fit {given}. "
-            f"Both must start with {rows} and the padded size, as pad_packed returns them."
+            f"{op}: batch {tuple(batch.shape)} and mask {tuple(keep.shape)} do not fit "
+            f"{checked_segments}. Both must start with {rows} and the padded size, as pad_packed "
+            "returns them."
         )
-    values = packing.unpad(op, batch, masks.boolean(op, keep, keep.device), given)
-    return values, segmenting.on_device(op, given, batch.device)
+    values = packing.unpad(op, batch, masks.boolean(op, keep, keep.device), checked_segments)
+    return values, segmenting.on_device(op, checked_segments, batch.device)
 
 
 @public(sharding.pad)
@@ -134,9 +135,9 @@ def pad_packed(
     if values.ndim == 0:
         raise ValueError(f"{op}: values is a scalar. It needs the shape (N, ...).")
     if segments is not None and mask is None:
-        given = segmenting.checked(op, segments)
+        checked_segments = segmenting.checked(op, segments)
         batch, keep = packing.pad_by_segments(
-            op, values, given, width, side == "left", fill, truncate
+            op, values, checked_segments, width, side == "left", fill, truncate
         )
         return batch.movedim(1, ragged + 1).contiguous() if ragged else batch, keep
     if segments is not None or mask is None:
@@ -196,10 +197,10 @@ def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
 
 
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
-    given = masks.given(op, mask)
-    if rows == 0 and given.shape == (0,):  # the empty list has no other dims to show
-        given = given.view(0, 1)
-    shape = given.shape
+    mask_tensor = masks.given(op, mask)
+    if rows == 0 and mask_tensor.shape == (0,):  # the empty list has no other dims to show
+        mask_tensor = mask_tensor.view(0, 1)
+    shape = mask_tensor.shape
     if (
         len(shape) != 2
         or (shape[0] != 1 and shape[0] != rows)
@@ -210,4 +211,4 @@ def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
             + ("use sequence_mask" if op == "repad" else "pass it as lengths=")
             + " if it holds lengths."
         )
-    return masks.boolean(op, given, given.device)
+    return masks.boolean(op, mask_tensor, mask_tensor.device)

@@ -123,16 +123,16 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
     refuse_jit_trace(op, "the mask")
     arguments.check_dense(op, "batch", batch)
     dims = tuple(sorted(arguments.dims(op, dim, batch.shape[1:], "an element")))
-    given = masks.given(op, mask)
+    mask_tensor = masks.given(op, mask)
     expected = (batch.shape[0], *[batch.shape[d + 1] for d in dims])
-    if given.shape != expected and not (given.shape == (0,) and expected[0] == 0):
+    if mask_tensor.shape != expected and not (mask_tensor.shape == (0,) and expected[0] == 0):
         raise ValueError(
-            f"{op}: mask has shape {tuple(given.shape)}, but batch {tuple(batch.shape)} with "
+            f"{op}: mask has shape {tuple(mask_tensor.shape)}, but batch {tuple(batch.shape)} with "
             f"element dims {dims} needs {expected}. Note that dim does not count the batch dim."
         )
-    if not given.is_cpu:
-        arguments.check_same_device(op, "mask", given, "batch", batch.device)
-    keep = masks.boolean(op, given.cpu(), torch.device("cpu")).reshape(expected)
+    if not mask_tensor.is_cpu:
+        arguments.check_same_device(op, "mask", mask_tensor, "batch", batch.device)
+    keep = masks.boolean(op, mask_tensor.cpu(), torch.device("cpu")).reshape(expected)
     return packing.unstack(op, batch, keep, dims)
 
 
@@ -148,15 +148,20 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
             f"{op}: elements is empty, so the batch's dtype and shape are unknown. "
             "Make an empty batch with torch.empty."
         )
-    if not all([isinstance(each, Tensor) for each in listed]):
+    if not all([isinstance(element, Tensor) for element in listed]):
         listed = _converted(op, listed)
     first = listed[0]
     arguments.check_dense(op, "element 0", first)
     dtype, device, layout = first.dtype, first.device, first.layout
-    for number, each in enumerate(listed):
+    for number, element in enumerate(listed):
         # Spelled out, because a call for each of many short elements costs more than its copy.
-        if each.dtype != dtype or each.device != device or each.layout != layout or each.is_nested:
-            arguments.check_like(op, f"element {number}", each, "element 0", first)
+        if (
+            element.dtype != dtype
+            or element.device != device
+            or element.layout != layout
+            or element.is_nested
+        ):
+            arguments.check_like(op, f"element {number}", element, "element 0", first)
     return listed
 
 
@@ -183,16 +188,18 @@ def _as_tensor(op: str, name: str, element: Any) -> Tensor:
 
 def _converted(op: str, elements: list[Any]) -> list[Tensor]:
     """Lists and arrays as ``torch.as_tensor`` makes them. ``[]`` takes after the others."""
-    converted = [_as_tensor(op, f"element {n}", each) for n, each in enumerate(elements)]
-    blank = [isinstance(each, (list, tuple)) and len(each) == 0 for each in elements]
-    for number, each in enumerate(elements):
+    converted = [_as_tensor(op, f"element {n}", element) for n, element in enumerate(elements)]
+    blank = [isinstance(element, (list, tuple)) and len(element) == 0 for element in elements]
+    for number, element in enumerate(elements):
         tensor = converted[number]
         # NumPy makes Python's floats double, where PyTorch makes them its default dtype.
         widened = tensor.dtype in (torch.float64, torch.complex128)
-        if widened and not isinstance(each, (Tensor, np.ndarray)):
-            converted[number] = torch.as_tensor(each, device="cpu")
+        if widened and not isinstance(element, (Tensor, np.ndarray)):
+            converted[number] = torch.as_tensor(element, device="cpu")
     if all(blank):
-        return [torch.as_tensor(each, device="cpu") for each in elements]
+        return [torch.as_tensor(element, device="cpu") for element in elements]
     model = converted[blank.index(False)]
     nothing = model.new_empty((0, *model.shape[1:]))
-    return [nothing if is_blank else each for each, is_blank in zip(converted, blank, strict=True)]
+    return [
+        nothing if is_blank else element for element, is_blank in zip(converted, blank, strict=True)
+    ]
