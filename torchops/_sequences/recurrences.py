@@ -59,14 +59,17 @@ def running_product(factors: Tensor, linked: Tensor | None, dim: int, reverse: b
     """
     if _calls_operator(factors):
         return _PRODUCT_OPERATOR(factors, linked, dim, reverse)
-    if runtime.route(factors, linked) == "traced":
+    route = runtime.route(factors, linked)
+    if route == "traced":
         wide = scaled.widened(factors)
         products = _run_product((wide.detach(), linked), dim, reverse)
         products = _with_factor_derivatives(products, wide, linked, dim, reverse, start=1)
         return tensors.to(products, factors.dtype)
-    if runtime.records_grad(factors):
-        return _RunningProduct.apply(factors, linked, dim, reverse)
-    return _run_product((factors, linked), dim, reverse)
+    if not runtime.records_grad(factors):
+        return _run_product((factors, linked), dim, reverse)
+    # A device's backward pass always needs the products in double precision, so it saves those.
+    wide = factors if route == "cpu" else scaled.widened(factors)
+    return tensors.to(_RunningProduct.apply(wide, linked, dim, reverse), factors.dtype)
 
 
 def _calls_operator(input: Tensor) -> bool:
@@ -139,10 +142,11 @@ def _gradient_of_product(
     """Return the product's gradient, on any route and with derivatives of its own.
 
     The products before and after a factor may each leave float32 where the gradient does not. So
-    both are worked out in double precision, and the saved ``products`` go unused.
+    both are worked out in double precision.
     """
     wide = scaled.widened(factors)
-    previous = _previous(running_product(wide, linked, dim, reverse), linked, dim, reverse, start=1)
+    products = products if wide is factors else running_product(wide, linked, dim, reverse)
+    previous = _previous(products, linked, dim, reverse, start=1)
     later = _gradient_of_values(running_sum, scaled.widened(grad), wide, linked, dim, reverse)
     return tensors.to(_gradient_of_factors(later, previous, None), factors.dtype)
 

@@ -78,6 +78,16 @@ def multiply(values: Tensor, factors: Scaled) -> Tensor:
     return values * step * (step * factors.mantissas) * step
 
 
+def add_product(sums: Tensor, values: Tensor, factors: Scaled) -> Tensor:
+    """Return ``sums + values * factors`` in the dtype of ``sums`` and ``values``."""
+    mantissas, exponents = factors
+    if dtypes.real(values.dtype) == exponents.dtype:
+        return sums + multiply(values, factors)
+    # One float64 multiplier takes any float32 value out of range, and moves half as many bytes.
+    multipliers = mantissas * torch.pow(8, exponents.clamp(-300, 300))
+    return torch.addcmul(sums, values, multipliers).to(sums.dtype)
+
+
 def to_plain(numbers: Scaled) -> Tensor:
     """Return the numbers in their mantissas' dtype, where they may be 0 or infinite."""
     step = _third_of_scale(numbers.exponents)

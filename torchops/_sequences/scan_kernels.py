@@ -81,8 +81,8 @@ def sum_by_doubling(
         earlier, last_distance = tensors.rolled(sums, distance, dim), distance
         if runtime.may_need_grad(values):  # This keeps another group's NaN out of the gradient.
             earlier = tensors.where(reaches, earlier, 0)
-        sums = sums + tensors.where(reaches, scaled.multiply(earlier, windows), 0)
-    return tensors.to(sums, values.dtype)
+        sums = torch.where(reaches, scaled.add_product(sums, earlier, windows), sums)
+    return sums
 
 
 def _constant_sum_by_doubling(
