@@ -326,6 +326,20 @@ def test_pooled_dims_on_both_sides_of_a_kept_one(name, mask_shape):
     torch.testing.assert_close(result, exact.float(), rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize("options", [{"dim": 0}, {"segments": [0, 0, 0, 0]}], ids=str)
+def test_a_partial_product_may_overflow_on_the_cpu(options):
+    for last, expected in ((0, 0), (1e-30, 2e30)):
+        product = torchops.global_prod_pool(torch.tensor([1e30, 1e30, last, 2]), **options)
+        assert product.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("options", [{"dim": 0}, {"segments": [0, 0]}], ids=str)
+def test_the_product_times_its_gradient_may_overflow_on_the_cpu(options):
+    x = torch.tensor([1e20, 1e17], requires_grad=True)
+    (1e4 * torchops.global_prod_pool(x, **options)).sum().backward()
+    assert x.grad.tolist() == pytest.approx([1e21, 1e24])
+
+
 def test_the_product_s_gradient_at_zeros(pool_line):
     assert pool_line("prod", [0, 3, 5, NAN], [1, 1, 1, 0]) == (0, [15, 0, 0, 0])
     assert pool_line("prod", [0, 3, 0]) == (0, [0, 0, 0])

@@ -1,5 +1,6 @@
 """Every reduction in plain operators that read no values: the specification of the kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,17 +79,28 @@ def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 
 
 def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    if job.segments is not None:
+    # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
+    scatters = job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu")
+    if job.segments is None:
+        product = groups.fill(input, 1)
+        for dim in job.dims:
+            product = product.prod(dim, True, dtype=job.acc_dtype)
+    elif scatters:
         (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
-        if job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu"):
-            return scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
-        # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
-        running = groups.running_product(factors, reverse=False)
-        return tensors.where(groups.count() > 0, groups.pick(running, groups.end(True)[0]), 1)
-    factors = groups.fill(input, 1)
-    for dim in job.dims:
-        factors = factors.prod(dim, True, dtype=job.acc_dtype)
-    return factors
+        product = scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
+    else:
+        return _last_running_product(job, groups, input)
+    # A partial product may have overflowed before a zero or a small factor. The CPU can look.
+    may_redo = job.route == "cpu" and len(job.dims) == 1 and product.is_floating_point()
+    if may_redo and not math.isfinite(product.detach().sum()):
+        return torch.where(product.isfinite(), product, _last_running_product(job, groups, input))
+    return product
+
+
+def _last_running_product(job: Job, groups: Groups, input: Tensor) -> Tensor:
+    """Return each group's product by a scan, in which no partial product leaves the dtype."""
+    running = groups.running_product(tensors.to(input, job.acc_dtype), reverse=False)
+    return tensors.where(groups.count() > 0, groups.pick(running, groups.end(last=True)[0]), 1)
 
 
 def _extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:

@@ -178,15 +178,22 @@ def _factors(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Ten
 def _product_gradient(groups: Groups, input: Tensor, grad: Tensor, total: Tensor) -> Tensor:
     """The product of the other values. PyTorch's own synchronises a GPU to look for zeros."""
     slope = grad * total.conj()
-    if bounds.is_known_ordinary(total):
+    if bounds.is_known_ordinary(total) and bounds.is_known_ordinary(slope + (grad == 0)):
         return groups.fill(tensors.to(groups.broadcast(slope) / input.conj(), input.dtype))
     divisor = input.nan_to_num(1, 1, -1) + (input == 0)
     special = divisor != input
     # A lone zero, infinity or NaN cannot be divided out again.
-    lone = grad * groups.reduce(divisor, "prod").conj()
-    level = torch.where(groups.reduce(special, "sum") == 1, lone, slope)
-    slope = torch.where(special, groups.broadcast(level), groups.broadcast(slope))
-    return groups.fill(torch.div(slope, divisor.conj(), out=torch.empty_like(divisor)))
+    is_lone, lone = groups.reduce(special, "sum") == 1, groups.reduce(divisor, "prod").conj()
+
+    def per_position(usual: Tensor, if_lone: Tensor) -> Tensor:
+        at_special = groups.broadcast(torch.where(is_lone, if_lone, usual))
+        return torch.where(special, at_special, groups.broadcast(usual))
+
+    if groups.plan.route == "cpu":  # Dividing first costs a pass, but avoids slope's overflow.
+        others = per_position(total.conj(), lone) / divisor.conj()
+        return groups.fill(tensors.to(others * groups.broadcast(grad), input.dtype))
+    slopes = per_position(slope, grad * lone)
+    return groups.fill(torch.div(slopes, divisor.conj(), out=torch.empty_like(divisor)))
 
 
 def _smooth_product(groups: Groups, input: Tensor) -> Tensor:
