@@ -22,9 +22,9 @@ from tests.helpers import (
 )
 from tests.table import CASES, CHECKING, Inputs
 from torchops._core import bounds, kernels, steps
-from torchops._groups import pooling
-from torchops._groups.plan import Dtypes
-from torchops._groups.pooling import Request
+from torchops._core.dtype_rules import Dtypes
+from torchops._pools import pooling
+from torchops._pools.pooling import Request
 from torchops._reduce.job import MOMENTS
 
 

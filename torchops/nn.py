@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchops import ops
 from torchops._core.arguments import Integers, TensorLike
-from torchops._groups.pooling import Empty
 from torchops._groups.segments import Segments
+from torchops._pools.pooling import Empty
 from torchops.ops._batch_norm import batch_norm
 from torchops.ops._quantiles import Interpolation
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from torchops._core import arguments, runtime, shapes, steps
 from torchops._core.arguments import Integers
+from torchops._core.dtype_rules import Dtypes
 from torchops._core.dtypes import accumulator
 from torchops._core.kernels import Described, describe
 from torchops._core.shapes import Dims, Shape
@@ -17,11 +17,6 @@ from torchops._reduce.groups import Plan
 Dim: TypeAlias = Integers | Literal["along"] | None
 # Advice for segments that end before the input does.
 SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, append the total. "
-
-
-class Dtypes(NamedTuple):
-    result: torch.dtype
-    acc: torch.dtype  # in which values are added up
 
 
 class Shapes(NamedTuple):

@@ -19,10 +19,11 @@ from torchops._core import (
     tensors,
 )
 from torchops._core.arguments import TensorLike
+from torchops._core.dtype_rules import Dtypes
 from torchops._groups import gathered, segments
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded
-from torchops._groups.plan import Dim, Dtypes, Shapes, counted_dims, make_plan
+from torchops._groups.plan import Dim, Shapes, counted_dims, make_plan
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
 from torchops._groups.sharded import Across, Sharded

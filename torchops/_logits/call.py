@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, runtime, tensors
+from torchops._core import arguments, bounds, dtype_rules, masks, runtime, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.shapes import Shape
-from torchops._groups import dtypes
 from torchops._logits import scoring, sharded
 from torchops._logits.rows import Operands, Options
 from torchops._logits.sharded import VocabularyShard
@@ -75,7 +74,9 @@ def _score(
     shard: VocabularyShard | None,
 ) -> Tensor | tuple[Tensor, ...]:
     name = "logits" if head is None else "hidden"
-    result_dtype, dtype = dtypes.of_scores(op, input, dtypes.or_float32(input, common.dtype), name)
+    result_dtype, dtype = dtype_rules.for_scores(
+        op, input, dtype_rules.or_float32(input, common.dtype), name
+    )
     options = Options(
         dtype,
         matmul_dtype=dtype if head is None else head.matmul_dtype,
@@ -138,7 +139,7 @@ def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
                 "parameters: head.weight, and bias=head.bias if it has one."
             )
         arguments.check_dense(op, name, tensor)
-        dtypes.of_scores(op, tensor, None, name)
+        dtype_rules.for_scores(op, tensor, None, name)
         arguments.check_same_device(op, name, tensor, "hidden", hidden.device)
         if not autocasts or tensor.dtype == torch.float64:
             arguments.check_like(op, name, tensor, "hidden", hidden)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, dtypes, runtime, shapes
+from torchops._core.dtype_rules import Dtypes
 from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.ranks import Ranks
 from torchops._core.shapes import Dims
 from torchops._core.sharded import Arguments, Function, Layout
 from torchops._core.split import Labels, Split
 from torchops._groups import gathered, segments, selection
-from torchops._groups.plan import Dim, Dtypes, counted_dims, mask_dims
+from torchops._groups.plan import Dim, counted_dims, mask_dims
 from torchops._groups.selection import Operands
 from torchops._groups.sharded import Across
 from torchops._reduce.groups import Plan

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, tensors
+from torchops._core import arguments, dtype_rules, tensors
 from torchops._core.arguments import TensorLike
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.moments import FOR_VARIANCE, measure
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._groups.sharded import Across
+from torchops._pools.moments import FOR_VARIANCE, measure
 from torchops._reduce.groups import Groups
 from torchops._sharding import norm
 from torchops._sharding.norm import OP
@@ -34,7 +33,7 @@ def batch_norm(
 ) -> Tensor:
     """The running statistics change last, and only if two or more positions are kept."""
     arguments.check_dense(OP, "input", input)
-    types = dtypes.of_scores(OP, input, None)
+    types = dtype_rules.for_scores(OP, input, None)
     channel = norm.checked_channel(OP, input, channels, channel_dim)
     if not isinstance(mask, Across):
         mask = norm.checked_mask(OP, input, mask, lengths, channel)

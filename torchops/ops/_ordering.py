@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, tensors
+from torchops._core import arguments, dtype_rules, tensors
 from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
-from torchops._groups import dtypes
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
 from torchops._reduce.groups import Groups
@@ -20,7 +19,7 @@ def _grouped(
 ) -> tuple[Groups, Tensor, Scalar]:
     arguments.check_dense(op, "input", input)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
-    types = dtypes.of_pick(op, input)
+    types = dtype_rules.unchanged(op, input)
     groups, input, _ = make_elementwise_groups(op, input, along_one_dim(op, selection), types)
     return groups, input, fill
 

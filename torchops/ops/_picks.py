@@ -4,13 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
-from torchops._core import arguments, results, runtime
+from torchops._core import arguments, dtype_rules, results, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
-from torchops._groups import dtypes
-from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
+from torchops._pools.pooling import Answer, Empty, Request, pool
 from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
 
@@ -136,7 +135,7 @@ def global_last_pool(
 
 
 def _request(which: str, op: str, input: Tensor, weighted: bool, wanted: bool) -> Request:
-    types, ordered = dtypes.of_pick(op, input), which in ("max", "min")
+    types, ordered = dtype_rules.unchanged(op, input), which in ("max", "min")
     if ordered:
         arguments.check_comparable(op, input.dtype)
     statistic = partial(_extreme if ordered else _end, which, wanted)

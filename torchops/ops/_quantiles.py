@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, shapes, tensors
+from torchops._core import arguments, bounds, dtype_rules, runtime, shapes, tensors
 from torchops._core.arguments import Integers, TensorLike
+from torchops._core.dtype_rules import Dtypes
 from torchops._core.dtypes import accumulator
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.plan import Dtypes
-from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
+from torchops._pools.pooling import Answer, Empty, Request, pool
 from torchops._reduce.groups import Groups, Plan
 from torchops._sequences import order
 from torchops._sharding import groups as sharding
@@ -85,7 +84,7 @@ def global_quantile_pool(
 
 @pool(_OP)
 def _quantile_pool(op: str, input: Tensor, _: bool, q: object, interpolation: str) -> Request:
-    dtype = dtypes.of_pick(op, input).result
+    dtype = dtype_rules.unchanged(op, input).result
     arguments.check_comparable(op, dtype)
     arguments.check_choice(op, "interpolation", interpolation, _INTERPOLATIONS)
     if interpolation in ("linear", "midpoint") and not dtype.is_floating_point:

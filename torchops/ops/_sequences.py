@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, tensors
+from torchops._core import arguments, dtype_rules, tensors
 from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.dtypes import INTEGERS, is_fractional, real
 from torchops._core.public import public
-from torchops._groups import dtypes
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, factors, make_elementwise_groups
 from torchops._reduce.groups import Groups, Plan
@@ -59,7 +58,7 @@ def masked_cumsum(
     """
     op = "masked_cumsum"
     arguments.check_dense(op, "input", input)
-    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), False)
+    types = dtype_rules.for_sum(op, input, dtype_rules.under_autocast(input, dtype))
     factor = _checked_discount(op, discount, input, types.acc)
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
@@ -191,7 +190,7 @@ def masked_cumprod(
     """
     op = "masked_cumprod"
     arguments.check_dense(op, "input", input)
-    types = dtypes.of_sum(op, input, dtypes.under_autocast(input, dtype), False)
+    types = dtype_rules.for_sum(op, input, dtype_rules.under_autocast(input, dtype))
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
@@ -240,7 +239,9 @@ def masked_shift(
             "the length of dim gives the same result."
         )
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input, _ = make_elementwise_groups(op, input, selection, dtypes.of_pick(op, input))
+    groups, input, _ = make_elementwise_groups(
+        op, input, selection, dtype_rules.unchanged(op, input)
+    )
     start = _checked_initial(groups.plan, initial, input.dtype, cast=False)
     if 0 in input.shape:
         return _empty_result(input, input.dtype, start)

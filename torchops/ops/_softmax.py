@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, shapes, tensors
+from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
 from torchops._core.arguments import Integers, Number, Scalar, TensorLike
 from torchops._core.dtypes import EXP_UNDERFLOW
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._logits import scoring
 from torchops._logits.rows import Operands, Options
-from torchops._reduce import softmax
+from torchops._pools import softmax
+from torchops._pools.pooling import Answer, Empty, Request, pool
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import Terms
 from torchops._sharding import groups as sharding
@@ -89,7 +88,7 @@ def _softmax(
     op: str, input: Tensor, selection: Selection, dtype: torch.dtype | None, log: bool, fill: Number
 ) -> Tensor:
     arguments.check_dense(op, "input", input)
-    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
+    types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
     fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
@@ -152,7 +151,7 @@ def global_logsumexp_pool(
         tensor([500.6931])
     """
     given = input, mask, lengths, segments, None, indices
-    dtype = dtypes.under_autocast(input, dtype)
+    dtype = dtype_rules.under_autocast(input, dtype)
     return _log_sum_exp_pool(given, dim, keepdim, empty, dtype)
 
 
@@ -173,7 +172,7 @@ def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
 
 @pool("global_logsumexp_pool")
 def _log_sum_exp_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_log_sum_exp, dtypes.of_scores(op, input, dtype))
+    return Request(_log_sum_exp, dtype_rules.for_scores(op, input, dtype))
 
 
 @public(sharding.ENTROPY)
@@ -204,7 +203,9 @@ def masked_entropy(
 
 @pool("masked_entropy")
 def _entropy_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_entropy, dtypes.of_scores(op, input, dtypes.or_float32(input, dtype)))
+    return Request(
+        _entropy, dtype_rules.for_scores(op, input, dtype_rules.or_float32(input, dtype))
+    )
 
 
 def _times_exp(deviations: Tensor, out: Tensor | None = None) -> Tensor:

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, tensors
+from torchops._core import arguments, dtype_rules, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.moments import FOR_DEVIATION, Moments, divisors, measure, sqrt_flat_at_zero
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, make_elementwise_groups
+from torchops._pools.moments import FOR_DEVIATION, Moments, divisors, measure, sqrt_flat_at_zero
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
@@ -58,7 +57,7 @@ def masked_standardize(
     """
     op = "masked_standardize"
     arguments.check_dense(op, "input", input)
-    types = dtypes.of_scores(op, input, dtypes.under_autocast(input, dtype))
+    types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
     lost = arguments.real(op, "correction", correction)
     eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
     if group is not None:

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, tensors
+from torchops._core import bounds, dtype_rules, runtime, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.dtypes import ARITHMETIC
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.pooling import Answer, Empty, Request, pool
 from torchops._groups.segments import Segments
+from torchops._pools.pooling import Answer, Empty, Request, pool
 from torchops._reduce.gradients import Rule
 from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
@@ -75,7 +74,7 @@ def global_avg_pool(
 def _average_pool(
     op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None, sparse: bool
 ) -> Request:
-    return Request(_mean, dtypes.of_sum(op, input, dtype, fractional=True), "mean", sparse=sparse)
+    return Request(_mean, dtype_rules.for_mean(op, input, dtype), "mean", sparse=sparse)
 
 
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -116,14 +115,17 @@ def global_sum_pool(
         tensor([3])
     """
     given = input, mask, lengths, segments, weights, indices
-    return _sum_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype), sparse_grad)
+    return _sum_pool(
+        given, dim, keepdim, empty, dtype_rules.under_autocast(input, dtype), sparse_grad
+    )
 
 
 @pool("global_sum_pool")
 def _sum_pool(
     op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None, sparse: bool
 ) -> Request:
-    return Request(_sum, dtypes.of_sum(op, input, dtype, fractional=weighted), "sum", sparse=sparse)
+    rule = dtype_rules.for_mean if weighted else dtype_rules.for_sum
+    return Request(_sum, rule(op, input, dtype), "sum", sparse=sparse)
 
 
 def _sum(groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
@@ -154,12 +156,12 @@ def global_prod_pool(
         tensor([6, 1, 5])
     """
     given = input, mask, lengths, segments, None, indices
-    return _product_pool(given, dim, keepdim, empty, dtypes.under_autocast(input, dtype))
+    return _product_pool(given, dim, keepdim, empty, dtype_rules.under_autocast(input, dtype))
 
 
 @pool("global_prod_pool")
 def _product_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_product, dtypes.of_sum(op, input, dtype, fractional=False))
+    return Request(_product, dtype_rules.for_sum(op, input, dtype))
 
 
 def _product(groups: Groups, input: Tensor, _: None) -> Answer:

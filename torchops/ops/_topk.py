@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime, shapes, tensors
+from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.dtypes import identity
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
-from torchops._groups import dtypes
-from torchops._groups.pooling import Empty, checked_empty, refuse_empty_rows
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Selection, along_one_dim, make_groups
-from torchops._reduce import topk
+from torchops._pools.pooling import Empty, checked_empty, refuse_empty_rows
 from torchops._reduce.groups import Plan
+from torchops._sequences import topk
 from torchops._sharding import groups as sharding
 
 # Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
@@ -89,7 +88,7 @@ def masked_topk(
     worst = identity("max" if largest else "min", input.dtype)
     fill = worst if empty is None else checked_empty(op, empty, input.dtype)
     selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input, _ = make_groups(op, input, selection, dtypes.of_pick(op, input))
+    groups, input, _ = make_groups(op, input, selection, dtype_rules.unchanged(op, input))
     (along,), reduced = groups.plan.dims, groups.plan.reduced
     shape = [*reduced[: along + (segments is not None)], count, *reduced[along + 1 :]]
     if not runtime.is_traced():

@@ -5,19 +5,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, runtime
+from torchops._core import arguments, dtype_rules, runtime
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
-from torchops._groups import dtypes
-from torchops._groups.moments import (
+from torchops._groups.segments import Segments
+from torchops._pools.moments import (
     FOR_DEVIATION,
     FOR_VARIANCE,
     divisors,
     measure,
     sqrt_flat_at_zero,
 )
-from torchops._groups.pooling import Answer, Empty, Request, pool
-from torchops._groups.segments import Segments
+from torchops._pools.pooling import Answer, Empty, Request, pool
 from torchops._reduce.groups import Groups
 from torchops._sharding import groups as sharding
 
@@ -85,7 +84,7 @@ def _request(
     op: str, input: Tensor, _: bool, dtype: torch.dtype | None, correction: float, rooted: bool
 ) -> Request:
     statistic = partial(_spread, rooted, arguments.real(op, "correction", correction))
-    return Request(statistic, dtypes.of_variance(op, input, dtype))
+    return Request(statistic, dtype_rules.for_variance(op, input, dtype))
 
 
 _variance_pool = pool("global_var_pool")(_request)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, steps, tensors
 from torchops._core.arguments import Number, Scalar
+from torchops._core.dtype_rules import Dtypes
 from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
-from torchops._groups import shortcuts
-from torchops._groups.jagged import pool_jagged
-from torchops._groups.plan import Dtypes, check_has_positions
+from torchops._groups.plan import check_has_positions
 from torchops._groups.selection import Operands, converted, grouped, plan_groups
+from torchops._pools import shortcuts
+from torchops._pools.jagged import pool_jagged
 from torchops._reduce.groups import Groups, Plan
 
 Empty: TypeAlias = Number | Literal["raise"]
