@@ -32,6 +32,7 @@ OFFLINE_EXAMPLES = [
     "graph_attention",
     "graph_convolution",
     "mixture_of_experts",
+    "fine_tuning_loss",
     "policy_optimization",
     "speech_encoder",
     *DISTRIBUTED_EXAMPLES,

@@ -296,8 +296,11 @@ def gathering_log_softmax(
     temperature=1.0,
     dtype=None,
     return_entropy=False,
+    return_logsumexp=False,
+    return_argmax=False,
 ):
     result, entropy = np.zeros(labels.shape), np.zeros(logits.shape[:-1])
+    logsumexp, argmax = np.zeros(entropy.shape), np.full(entropy.shape, -1)
     for at in np.ndindex(labels.shape):
         row = at[: logits.ndim - 1]
         if (mask is None or mask[row]) and labels[at] != ignore_index:
@@ -306,7 +309,9 @@ def gathering_log_softmax(
                 logits[row] / np.broadcast_to(temperature, entropy.shape)[row],
             )
             result[at], entropy[row] = masked_log_softmax(scores)[label], masked_entropy(scores)
-    return (result, entropy) if return_entropy else result
+            logsumexp[row], argmax[row] = np.logaddexp.reduce(scores), scores.argmax()
+    extras = [entropy] * return_entropy + [logsumexp] * return_logsumexp + [argmax] * return_argmax
+    return (result, *extras) if extras else result
 
 
 def linear_gathering_log_softmax(hidden, weight, *others, bias=None, softcap=None, **options):

@@ -482,6 +482,7 @@ def _sequences():
 
 
 def _logits():
+    extras = {"return_entropy": True, "return_logsumexp": True, "return_argmax": True}
     yield Case(
         "gathering_log_softmax",
         lambda i: (i.data(), i.index(0, i.C, i.B, i.T)),
@@ -505,8 +506,15 @@ def _logits():
     yield Case(
         "gathering_log_softmax-a temperature for each row",
         lambda i: (i.data(), i.weights(i.B, 1), i.index(0, i.C, i.B, i.T), i.mask()),
-        lambda op, x, t, *others: op(x, *others, temperature=t, return_entropy=True),
+        lambda op, x, t, *others: op(x, *others, temperature=t, **extras),
         "f",
+    )
+    yield Case(
+        "gathering_log_softmax-the log-sum-exp and the argmax",
+        lambda i: (i.data(), i.index(0, i.C, i.B, i.T)),
+        passing(ignore_index=1, return_logsumexp=True, return_argmax=True),
+        "f",
+        IndexError,
     )
 
     def head(i):
@@ -515,7 +523,7 @@ def _logits():
         return [(2 * each).round().clamp(-3, 3) / 2 for each in given]
 
     def with_all(op, x, weight, bias, t, *others):
-        return op(x, weight, *others, bias=bias, temperature=t, softcap=3.0, return_entropy=True)
+        return op(x, weight, *others, bias=bias, temperature=t, softcap=3.0, **extras)
 
     yield Case(
         "linear_gathering_log_softmax",

@@ -284,6 +284,19 @@ def check_rows_and_vocabulary(mesh):
         assert_close(whole(with_gradients(finite, [shards])), whole(with_gradients(finite, [x])))
         assert_close(whole(function(shards)), list(function(x)))
 
+    def with_extras(x, temperature):
+        extras = {"temperature": temperature, "return_logsumexp": True, "return_argmax": True}
+        results = torchops.gathering_log_softmax(x, labels, mask, **extras)
+        return [result.clamp_min(-(10**9)) for result in whole(results)]
+
+    logits[2, 0, [7, 4000]], logits[2, 1, [4000, 4500]] = 99, 99  # ties across and within ranks
+    temperature, shards = inputs.weights(4, 1), spread(logits, mesh, 2)
+    assert with_extras(shards, temperature)[2][2, :2].tolist() == [7, 4000]
+    assert_close(
+        whole(with_gradients(with_extras, [shards, temperature])),
+        whole(with_gradients(with_extras, [logits, temperature])),
+    )
+
     x, ordered = inputs.data(4096), Segments.from_lengths([2] * 1001 + [0, 2094])
     for function in (
         lambda x: torchops.masked_cumsum(x, segments=ordered, discount=0.9, reverse=True),

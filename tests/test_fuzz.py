@@ -244,6 +244,8 @@ def test_label_log_probabilities(d, shape, several, dtype, route):
         "ignore_index": d.draw(st.sampled_from([None, 0, -1])),
         "temperature": d.draw(st.sampled_from([1, 0.5])),
         "return_entropy": d.draw(st.booleans()),
+        "return_logsumexp": d.draw(st.booleans()),
+        "return_argmax": d.draw(st.booleans()),
     }
     if d.draw(st.booleans()):
         options["mask"] = d.draw(data(shape[:-1], torch.bool))

@@ -10,6 +10,7 @@ from tests.helpers import leaves, on_route, peak, with_gradients
 from tests.table import Inputs
 from torchops import gathering_log_softmax, linear_gathering_log_softmax
 
+EXTRAS = {"return_entropy": True, "return_logsumexp": True, "return_argmax": True}
 routes = pytest.mark.parametrize("route", ["default", "portable", "accelerator"])
 
 
@@ -24,7 +25,8 @@ def whole(hidden, weight, bias, labels, scale=1.0, softcap=None):
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()
     log_p = (logits / scale).log_softmax(1)
-    return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)
+    entropy, logsumexp = -(log_p.exp() * log_p).sum(1), (logits / scale).logsumexp(1)
+    return log_p.gather(1, labels[:, None])[:, 0], entropy, logsumexp, logits.argmax(1)
 
 
 @routes
@@ -34,11 +36,12 @@ def test_several_blocks_with_nan_in_rows_that_do_not_count(route, softcap):
     mask[256:512], scale = False, Inputs().weights(700)
 
     def ours(hidden, weight, bias, scale):
-        options = {"bias": bias, "temperature": scale, "softcap": softcap, "return_entropy": True}
+        options = {"bias": bias, "temperature": scale, "softcap": softcap, **EXTRAS}
         return linear_gathering_log_softmax(hidden, weight, labels, mask, **options)
 
     def theirs(hidden, weight, bias, scale):
-        return tuple(t * mask for t in whole(hidden, weight, bias, labels, scale[:, None], softcap))
+        *scores, argmax = whole(hidden, weight, bias, labels, scale[:, None], softcap)
+        return *[score * mask for score in scores], argmax.where(mask, -1)
 
     with on_route(route):
         spoiled = hidden.where(mask[:, None], torch.nan), *others, scale.where(mask, torch.nan)
@@ -83,7 +86,8 @@ def test_the_peak_is_a_block_of_logits_however_many_rows_there_are(compiled):
         hidden, weight = leaves([hidden, weight])
 
         def step(hidden=hidden, weight=weight, labels=labels):
-            return torch.autograd.grad(function(hidden, weight, labels).sum(), (hidden, weight))
+            results = function(hidden, weight, labels, return_logsumexp=True, return_argmax=True)
+            return torch.autograd.grad((results[0] + results[1]).sum(), (hidden, weight))
 
         step()
         beyond.append(peak(step) - hidden.nbytes - weight.nbytes)
@@ -113,6 +117,8 @@ H, W, LABELS = torch.ones(2, 2, 3), torch.ones(5, 3), torch.zeros(2, 2, dtype=to
         ),
         (ValueError, r"bias has shape \(3,\).*\(5,\)", {"bias": torch.ones(3)}),
         (IndexError, r"labels\[0, 0\] is -100.*ignore_index=-100", {"labels": LABELS - 100}),
+        (TypeError, "return_argmax must be True or False", {"return_argmax": 1}),
+        (TypeError, "return_logsumexp must be True or False", {"return_logsumexp": None}),
         (ValueError, "softcap is 0, but must be positive", {"softcap": 0}),
         (ValueError, "temperature is -1.0, but must be positive", {"temperature": -1}),
         (ValueError, r"temperature is 0.0 for row \[1, 0\]", {"temperature": [[1.0], [0.0]]}),
@@ -144,13 +150,12 @@ def test_a_learned_temperature_beside_logits_of_minus_infinity(route):
 def test_no_result_is_a_view(route, mask, labels):
     """FSDP2 warns of a module that returns a view, since editing one drops its backward hooks."""
     hidden, weight = leaves([H, W])
-    options = {"return_entropy": True}
     with on_route(route):
         results = [
             gathering_log_softmax(hidden, labels, mask),
-            *gathering_log_softmax(hidden, labels, mask, **options),
+            *gathering_log_softmax(hidden, labels, mask, **EXTRAS),
             linear_gathering_log_softmax(hidden, weight, labels, mask),
-            *linear_gathering_log_softmax(hidden, weight, labels, mask, **options),
+            *linear_gathering_log_softmax(hidden, weight, labels, mask, **EXTRAS),
         ]
     assert not any(result._is_view() for result in results)
     total = sum(result.mul_(2).sum() for result in results)

@@ -142,3 +142,31 @@ def test_the_graph_for_an_accelerator_neither_scatters_nor_saves_a_softmax():
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             compiled(logits.requires_grad_())[0].mul_(2)
     assert [t.data_ptr() for t in saved if t.shape == logits.shape] == [logits.data_ptr()]
+
+
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_the_log_sum_exp_and_the_argmax_of_special_rows(temperature, target):
+    inf, nan = math.inf, math.nan
+    rows = [[0, 1e4, 1e4], [-inf, 1, -inf], [-inf] * 3, [nan] * 3, [0, inf, 0], [9, nan, 0]]
+    logits = torch.tensor(rows, requires_grad=True)
+    options = {"temperature": temperature, "return_logsumexp": True, "return_argmax": True}
+    _, logsumexp, argmax = torchops.gathering_log_softmax(
+        logits, [0, 1, 0, -100, 0, 0], ignore_index=-100, **options
+    )
+    expected = [1e4 / temperature + math.log(2), 1 / temperature, -inf, 0, inf, nan]
+    assert_close(logsumexp, torch.tensor(expected), equal_nan=True)
+    assert argmax.dtype == torch.int64 and argmax.tolist() == [1, 1, 0, -1, 1, 1]
+    (grad,) = torch.autograd.grad(logsumexp, logits, torch.full((6,), float(temperature)))
+    assert grad[:4].tolist() == [[0, 0.5, 0.5], [0, 1, 0], [0, 0, 0], [0, 0, 0]]
+
+
+def test_rows_that_do_not_count_leave_the_temperature_s_gradient_alone(target):
+    logits = torch.tensor([[1.0, 2, -math.inf], [-math.inf] * 3, [math.nan] * 3])
+    temperature = torch.tensor(0.7, requires_grad=True)
+    _, logsumexp = torchops.gathering_log_softmax(
+        logits, [0, 0, 0], [1, 1, 0], temperature=temperature, return_logsumexp=True
+    )
+    assert_close(
+        torch.autograd.grad(logsumexp, temperature, torch.ones(3)),
+        torch.autograd.grad((logits[0, :2] / temperature).logsumexp(0), temperature),
+    )

@@ -15,6 +15,8 @@ USER_CODE = """
 import torch, torchops
 reveal_type(torchops.stack_padded([torch.ones(1)]))
 torchops.gathering(torch.ones(1), [0], out_of_range="drop")
+scores = torchops.gathering_log_softmax(torch.ones(1), 0, return_entropy=True, return_argmax=True)
+reveal_type(scores)
 """
 
 
@@ -46,4 +48,5 @@ def test_an_install_runs_the_readme_s_example_and_has_types(source, tmp_path, tm
     (tmp_path / "user.py").write_text(USER_CODE)
     verdict = python("-m", "mypy", "user.py", check=False)
     assert "tuple[torch._tensor.Tensor, torch._tensor.Tensor]" in verdict
+    assert f"tuple[{', '.join(['torch._tensor.Tensor'] * 3)}]" in verdict
     assert 'Argument "out_of_range" to "gathering" has incompatible type' in verdict

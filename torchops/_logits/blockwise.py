@@ -92,7 +92,7 @@ def forward(operands: Operands, scores: Scores, *, save_memory: bool = True) -> 
     """Fill in ``scores``, which must hold zeros."""
     logits, on_cpu = operands.input, runtime.route(operands.input) == "cpu"
     max_rows = _max_block_rows(logits, scores.peak.dtype, save_memory)
-    uses_of_peak = operands.temperature, scores.entropy, scores.log_total
+    uses_of_peak = operands.temperature, scores.entropy, scores.log_total, scores.argmax
     needs_peak = any(use is not None for use in uses_of_peak)
     # log_softmax gives NaN for a row of nothing but -inf, as it does for a row that holds NaN. The
     # peak tells the two apart, but costs a pass over the logits, which the other branches avoid.
@@ -126,7 +126,9 @@ def _score_blocks(
         logits = _capped_logits(block, dtype, logits_buffer)
         if replace_labels:
             logits.scatter_(-1, block.labels, out.log_probs)
-        if find_peak:
+        if out.argmax is not None:
+            torch.max(logits, -1, True, out=(out.peak, out.argmax))
+        elif find_peak:
             torch.amax(logits, -1, True, out=out.peak)
         logits = _tempered(logits, out.peak, block.temperature, logits_buffer)
         log_probs = torch.log_softmax(logits, -1, out=softmax_buffer.like(logits))

@@ -14,7 +14,7 @@ from torchops._core import arguments, bounds, dtype_rules, masks, runtime, tenso
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.shapes import Shape
 from torchops._logits import scoring, sharded
-from torchops._logits.rows import Operands, Options
+from torchops._logits.rows import Operands, Options, Scores
 from torchops._logits.sharded import VocabularyShard
 
 
@@ -27,6 +27,8 @@ class CommonArguments(NamedTuple):
     temperature: float | TensorLike
     dtype: torch.dtype | None
     return_entropy: bool
+    return_logsumexp: bool
+    return_argmax: bool
 
 
 class _Head(NamedTuple):
@@ -37,7 +39,7 @@ class _Head(NamedTuple):
 
 
 class _Labels(NamedTuple):
-    index: Tensor  # These are (*batch, K), with 0 in place of each skipped label.
+    values: Tensor  # These are (*batch, K), with 0 in place of each skipped label.
     keep: Tensor | None  # This marks the labels that are not skipped, and broadcasts to them.
     has_last_dim: bool  # It is False if the user passed (*batch).
 
@@ -81,6 +83,8 @@ def _score(
         dtype,
         matmul_dtype=dtype if head is None else head.matmul_dtype,
         with_entropy=arguments.flag(op, "return_entropy", common.return_entropy),
+        with_log_total=arguments.flag(op, "return_logsumexp", common.return_logsumexp),
+        with_argmax=arguments.flag(op, "return_argmax", common.return_argmax),
     )
     if input.ndim == 0:
         raise ValueError(f"{op}: logits is a scalar. It needs the shape (*batch, V).")
@@ -92,7 +96,7 @@ def _score(
         row_mask = row_mask.any(-1, True)
     temperature = _checked_temperature(op, common.temperature, input, row_mask, dtype)
 
-    operands = Operands(input, labels.index, row_mask, temperature)
+    operands = Operands(input, labels.values, row_mask, temperature)
     if head is not None:
         softcap, fix = head.softcap, "For none, pass None."
         cap = None if softcap is None else _positive(op, "softcap", softcap, input, dtype, fix)
@@ -104,10 +108,26 @@ def _score(
     else:
         scores = sharded.score(operands, options, shard)
 
-    log_probs = _as_result(scores.log_probs, labels.keep, result_dtype, not labels.has_last_dim)
-    if scores.entropy is None:
-        return log_probs
-    return log_probs, _as_result(scores.entropy, row_mask, result_dtype, squeeze=True)
+    results = [_as_result(scores.log_probs, labels.keep, result_dtype, not labels.has_last_dim)]
+    if scores.entropy is not None:
+        results.append(_as_result(scores.entropy, row_mask, result_dtype))
+    if scores.log_total is not None:
+        results.append(_as_result(_log_sum_exp(scores, operands, shard), row_mask, result_dtype))
+    if scores.argmax is not None:
+        results.append(_as_result(scores.argmax, row_mask, torch.int64, fill=-1))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _log_sum_exp(scores: Scores, operands: Operands, shard: VocabularyShard | None) -> Tensor:
+    """Add back the peak that the kernels subtracted. An infinite peak is itself the result."""
+    assert scores.log_total is not None
+    is_infinite, shift = scores.peak.abs() == torch.inf, scores.peak
+    if operands.temperature is not None:
+        # An unused inf or NaN would still reach the temperature's gradient.
+        is_used = ~is_infinite if operands.row_mask is None else operands.row_mask & ~is_infinite
+        shift = torch.where(is_used, shift, 0) / operands.temperature
+        shift = shift if shard is None else sharded.count_once(shift, shard)
+    return torch.where(is_infinite, scores.peak, scores.log_total + shift)
 
 
 def _with_one_class(operands: Operands) -> Operands:
@@ -120,12 +140,14 @@ def _with_one_class(operands: Operands) -> Operands:
     return operands._replace(weight=tensors.with_spare(operands.weight, (0,)), bias=bias)
 
 
-def _as_result(values: Tensor, keep: Tensor | None, dtype: torch.dtype, squeeze: bool) -> Tensor:
+def _as_result(
+    values: Tensor, keep: Tensor | None, dtype: torch.dtype, squeeze: bool = True, fill: int = 0
+) -> Tensor:
     """Return a new tensor and never a view, which would lose FSDP2's hooks when it is edited."""
     values = values.squeeze(-1) if squeeze else values
     if keep is None:
         return values.to(dtype, copy=True)
-    return tensors.to(torch.where(keep.squeeze(-1) if squeeze else keep, values, 0), dtype)
+    return tensors.to(torch.where(keep.squeeze(-1) if squeeze else keep, values, fill), dtype)
 
 
 def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:

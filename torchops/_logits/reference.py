@@ -22,6 +22,7 @@ class _RowSums(NamedTuple):
     """The reductions along each row, where ``x`` is ``(logits - peak) / temperature``."""
 
     peak: Tensor
+    argmax: Tensor | None
     at_labels: Tensor  # This is x at the labels.
     total: Tensor  # This is sum(exp(x)).
     weighted_total: Tensor | None  # This is sum(x * exp(x)), which only the entropy needs.
@@ -42,12 +43,14 @@ def score(operands: Operands, options: Options) -> Scores:
         peak=sums.peak,
         entropy=entropy,
         log_total=log_total if options.with_log_total else None,
+        argmax=sums.argmax,
     )
 
 
 def _row_sums(operands: Operands, options: Options) -> _RowSums:
     logits, temperature = _logits(operands, options), operands.temperature
     peak = logits.detach().amax(-1, True)
+    argmax = logits.argmax(-1, True) if options.with_argmax else None
     shifted = torch.where(peak == -torch.inf, 0, logits - peak)
     at_labels = _pick_labels(shifted, operands.labels)
     if temperature is not None:  # Dividing -inf would make the temperature's gradient NaN.
@@ -60,7 +63,7 @@ def _row_sums(operands: Operands, options: Options) -> _RowSums:
     if options.with_entropy:
         weighted = exponentials * shifted.clamp_min(EXP_UNDERFLOW)
         weighted_total = accurate_sum(weighted, class_dim, options.dtype)
-    return _RowSums(peak, at_labels, total, weighted_total)
+    return _RowSums(peak, argmax, at_labels, total, weighted_total)
 
 
 def _pick_labels(logits: Tensor, labels: Tensor) -> Tensor:

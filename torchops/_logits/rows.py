@@ -34,6 +34,7 @@ class Options(NamedTuple):
     matmul_dtype: torch.dtype = torch.float32  # The head multiplies in this dtype.
     with_entropy: bool = False
     with_log_total: bool = False
+    with_argmax: bool = False
 
 
 class Scores(NamedTuple):
@@ -48,6 +49,7 @@ class Scores(NamedTuple):
     peak: Tensor
     entropy: Tensor | None
     log_total: Tensor | None  # This is log(sum(exp((logits - peak) / temperature))).
+    argmax: Tensor | None  # This is the first class whose logit is the peak, as int64.
 
 
 class BackwardInputs(NamedTuple):

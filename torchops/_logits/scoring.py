@@ -34,15 +34,16 @@ def score(operands: Operands, options: Options) -> Scores:
 
 
 def _zero_scores(operands: Operands, options: Options) -> Scores:
-    def zeros(width: int) -> Tensor:  # Selective checkpointing might save the result of new_zeros.
-        shape = (*operands.input.shape[:-1], width)
-        return operands.input.new_empty(shape, dtype=options.dtype).zero_()
+    def zeros(width: int, dtype: torch.dtype = options.dtype) -> Tensor:
+        # Selective checkpointing might save the result of new_zeros, which must then not change.
+        return operands.input.new_empty((*operands.input.shape[:-1], width), dtype=dtype).zero_()
 
     return Scores(
         log_probs=zeros(operands.labels.shape[-1]),
         peak=zeros(1),
         entropy=zeros(1) if options.with_entropy else None,
         log_total=zeros(1) if options.with_log_total else None,
+        argmax=zeros(1, torch.int64) if options.with_argmax else None,
     )
 
 
@@ -159,6 +160,7 @@ def _without_placeholders(scores: Scores, options: Options) -> Scores:
     return scores._replace(
         entropy=scores.entropy if options.with_entropy else None,
         log_total=scores.log_total if options.with_log_total else None,
+        argmax=scores.argmax if options.with_argmax else None,
     )
 
 
@@ -175,10 +177,11 @@ def _score_rows(
     matmul_dtype: torch.dtype,
     with_entropy: bool,
     with_log_total: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    with_argmax: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the fields of ``Scores``. The annotations are the operator's schema."""
     operands = Operands(input, labels, row_mask, temperature, class_mask, softcap, weight, bias)
-    options = Options(dtype, matmul_dtype, with_entropy, with_log_total)
+    options = Options(dtype, matmul_dtype, with_entropy, with_log_total, with_argmax)
     return _with_placeholders(_forward(operands, options), input)
 
 

@@ -8,7 +8,9 @@ One sum over the ranks gives that total, and with it the scores of the whole row
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from torchops._core import runtime
 from torchops._core.ranks import Ranks
 from torchops._logits import scoring
 from torchops._logits.rows import Operands, Options, Scores
@@ -35,7 +37,11 @@ def score(operands: Operands, options: Options, shard: VocabularyShard) -> Score
     if operands.row_mask is not None:
         has_share, is_local = has_share & operands.row_mask, is_local & operands.row_mask
 
-    peak = shard.ranks.gather(torch.where(has_share, local.peak, -torch.inf)).amax(0)
+    peaks = shard.ranks.gather(torch.where(has_share, local.peak, -torch.inf))
+    peak, argmax = peaks.amax(0), None
+    if local.argmax is not None:  # Of equal peaks, the first rank's has the first class.
+        candidates = shard.ranks.gather(local.argmax + shard.start)
+        argmax = candidates.gather(0, peaks.argmax(0, True)).squeeze(0)
     below_peak = torch.where(has_share, local.peak - peak, 0)
     if operands.temperature is not None:
         below_peak = below_peak / operands.temperature
@@ -56,4 +62,13 @@ def score(operands: Operands, options: Options, shard: VocabularyShard) -> Score
         peak=peak,
         entropy=sums["entropy"] / total + log_total if options.with_entropy else None,
         log_total=log_total if options.with_log_total else None,
+        argmax=argmax,
     )
+
+
+def count_once(value: Tensor, shard: VocabularyShard) -> Tensor:
+    """Return ``value``, which all ranks computed alike, so that only one passes its gradient on.
+
+    The ranks' gradients of a shared operand, such as the temperature, are added up afterwards.
+    """
+    return shard.ranks.sum(value * (shard.start == 0)) if runtime.records_grad(value) else value
