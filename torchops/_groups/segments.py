@@ -184,7 +184,7 @@ class Segments(Parts):
             "only an id of 0 may repeat the kept id before it. Leave padding out with mask=. If "
             "tokens share an id, as an image's do, use Segments.from_offsets"
         )
-        _require(op, "position_ids", given, ~repeats, rule)
+        given = _require(op, "position_ids", given, ~repeats, rule)
         starts = (seen == 1) | (given != previous + 1)
         numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
         total = _size(op, "count", largest(numbers) if count is None else count, given)
