@@ -175,13 +175,15 @@ def jit_trace(function, tensors):
 @pytest.mark.thorough
 @for_each(CASES)
 @pytest.mark.parametrize("sizes", [{}, {"B": 1, "T": 3, "C": 1}], ids=["usual", "sizes of 1"])
-def test_jit_trace_is_right_or_refuses(case, sizes):
-    try:
-        traced = jit_trace(lambda *ts: tuple(listed(case(*ts))), case.make(Inputs(**sizes)))
-    except TypeError as error:
-        assert "torch.jit.trace" in str(error)
-        assert "segments" in case.name or not case.op.startswith(("global_", "batch_"))
+def test_jit_trace_is_right_unless_it_is_documented_to_refuse(case, sizes):
+    def trace():
+        return jit_trace(lambda *ts: tuple(listed(case(*ts))), case.make(Inputs(**sizes)))
+
+    if "segments" in case.name or case.name in ("pack_padded", "unstack_padded"):
+        with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
+            trace()
         return
+    traced = trace()
     for other in ({"B": 5, "T": 9, "C": 7}, {"B": 2, "T": 4, "C": 11}):
         tensors = case.make(Inputs(seed=1, **other))
         assert_close(list(traced(*leaves(tensors))), listed(case(*tensors)))
