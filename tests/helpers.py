@@ -115,6 +115,28 @@ def with_gradients(function, tensors):
     return result, torch.autograd.grad(loss(result), wanted) if wanted else ()
 
 
+def edited_in_place(result):
+    """Return ``result`` after a write to each of its tensors that leaves their values alone."""
+    for tensor in listed(result):
+        tensor.mul_(True)
+    return result
+
+
+def compiled_twice(function, **options):
+    """``torch.compile``, where each call runs twice and has its results edited in place.
+
+    A graph's first run takes another path through PyTorch than its later ones, and only a later
+    one may return a view that cannot be edited.
+    """
+    compiled = torch.compile(function, **options)
+
+    def run(*arguments, **keywords):
+        edited_in_place(compiled(*arguments, **keywords))
+        return edited_in_place(compiled(*arguments, **keywords))
+
+    return run
+
+
 # Under autocast, these give float32 for half precision.
 WIDENED = ("sum_pool", "prod_pool", "logsumexp_pool", "cumsum", "cumprod", "softmax", "standardize")
 

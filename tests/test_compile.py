@@ -8,7 +8,18 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.helpers import ROOT, for_each, loss, peak, run_python, some, spoiled, with_gradients
+from tests.helpers import (
+    ROOT,
+    compiled_twice,
+    edited_in_place,
+    for_each,
+    loss,
+    peak,
+    run_python,
+    some,
+    spoiled,
+    with_gradients,
+)
 from tests.table import BY_NAME, CASES, STATIC, Inputs
 
 pytestmark = pytest.mark.real_devices
@@ -60,7 +71,7 @@ def check_compiled(case, backend, device):
         graphs.append(torch._dynamo.lookup_backend(backend)(graph, inputs))
         return graphs[-1]
 
-    compiled = torch.compile(function_of(case), backend=counting, fullgraph=True, dynamic=True)
+    compiled = compiled_twice(function_of(case), backend=counting, fullgraph=True, dynamic=True)
     for sizes in SIZES:
         tensors = case.make(Inputs(device=device, **sizes))
         assert_close(with_gradients(compiled, tensors), with_gradients(case, tensors))
@@ -77,10 +88,18 @@ def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)
 
 
+def test_a_compiled_segment_sum_can_be_edited_in_place_on_every_call():
+    segments = torchops.Segments.from_ids(torch.arange(256) % 8)
+    pool = compiled_twice(torchops.global_sum_pool, backend="aot_eager", fullgraph=True)
+    x = torch.ones(256, 16, requires_grad=True)
+    pool(x, segments=segments).relu_().sum().backward()
+    assert_close(x.grad, torch.ones_like(x))
+
+
 @pytest.mark.thorough
 @for_each(STATIC)
 def test_fixed_sizes_compile_without_a_break(case, device):
-    compiled = torch.compile(function_of(case), backend="eager", fullgraph=True, dynamic=False)
+    compiled = compiled_twice(function_of(case), backend="eager", fullgraph=True, dynamic=False)
     tensors = case.make(Inputs(device=device))
     assert_close(compiled(*tensors), case(*tensors))
 
@@ -95,14 +114,14 @@ def test_inductor(case, device):
 @for_each([case for case in CASES if not case.static])
 def test_ops_with_dynamic_shapes_compile_with_breaks(case, device):
     tensors = case.make(Inputs(device=device))
-    assert_close(torch.compile(function_of(case), backend="aot_eager")(*tensors), case(*tensors))
+    assert_close(compiled_twice(function_of(case), backend="aot_eager")(*tensors), case(*tensors))
 
 
 @for_each([BY_NAME[n] for n in ("batch_gathering", "global_max_pool", "batch_slice")])
 def test_compiled_transforms(case):
     function = function_of(case)
     per_sample = torch.vmap(torch.func.grad(lambda *tensors: loss(function(*tensors))))
-    compiled = torch.compile(per_sample, backend="aot_eager", fullgraph=True)
+    compiled = compiled_twice(per_sample, backend="aot_eager", fullgraph=True)
     tensors = [torch.stack([tensor, tensor]) for tensor in case.make(Inputs())]
     assert_close(compiled(*tensors), per_sample(*tensors))
     if case.checks:
@@ -120,7 +139,7 @@ def test_modules_lists_arrays_and_symbolic_options():
         last = torchops.copy_slice_to_element(x, x.shape[0] - 1)
         return pool(x + last, lengths=lengths), torchops.sequence_mask(lengths, x.shape[2])
 
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = compiled_twice(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for sizes in SIZES:
         inputs = Inputs(**sizes)
         arguments = inputs.data(), inputs.index(0, 5, inputs.B).numpy(), inputs.B / 2
@@ -140,7 +159,7 @@ def test_inductor_keeps_long_sums_accurate(shape, device):
 
     x = torch.full(shape, 0.1, device=device)
     mask = torch.ones(shape[:2], dtype=torch.int64, device=device)
-    for mean in torch.compile(means, fullgraph=True)(x, mask):
+    for mean in compiled_twice(means, fullgraph=True)(x, mask):
         assert_close(mean, x[:, 0], rtol=1e-5, atol=0)
 
 
@@ -148,7 +167,7 @@ def test_inductor_keeps_long_sums_accurate(shape, device):
 def test_inductor_adds_up_repeated_half_reads_in_float32(device):
     x = torch.ones(1, 2, 4, dtype=torch.bfloat16, device=device, requires_grad=True)
     zeros = torch.zeros(1, 1000, dtype=torch.int64, device=device)
-    torch.compile(torchops.batch_gathering, fullgraph=True)(x, zeros).sum().backward()
+    compiled_twice(torchops.batch_gathering, fullgraph=True)(x, zeros).sum().backward()
     assert x.grad[0, 0].tolist() == [1000] * 4
 
 
@@ -162,7 +181,7 @@ def test_compiled_gathered_pools_build_no_gathered_tensor(weighted):
     def messages(x, weights=None):
         return torchops.global_avg_pool(x, indices=sources, segments=segments, weights=weights)
 
-    compiled = torch.compile(messages, fullgraph=True, dynamic=True)
+    compiled = compiled_twice(messages, fullgraph=True, dynamic=True)
     tensors = [inputs.data(500, 256), inputs.weights(40_000)][: 1 + weighted]
     assert_close(
         with_gradients(compiled, tensors), with_gradients(messages, tensors), rtol=1e-4, atol=1e-4
@@ -197,20 +216,21 @@ def test_inductor_reads_a_source_before_it_writes_over_it(prepare, device):
     def run(function):
         # Longer than a vector, which would be read whole before any of it is written.
         batches = [torch.arange(1600, device=device).view(40, 40).clone() for _ in OVERLAPPING]
-        return function(batches, torch.tensor(1, device=device)), batches
+        return edited_in_place(function(batches, torch.tensor(1, device=device))), batches
 
-    assert_close(run(torch.compile(model, fullgraph=True)), run(model))
+    compiled = torch.compile(model, fullgraph=True)
+    assert_close([run(compiled), run(compiled)], [run(model)] * 2)
 
 
 BAD_VALUES = """
 import pytest, torch, torchops
-from tests.helpers import spoiled
+from tests.helpers import compiled_twice, spoiled
 from tests.table import BY_NAME, Inputs
 
 torch.set_num_threads(2)  # a failed bounds check aborts the process only in a parallel loop
 for name in ["batch_gathering", "batch_scattering", "batch_slice", "batch_slice_update_"]:
     case, op = BY_NAME[name], getattr(torchops, name)
-    compiled = torch.compile(case.call, fullgraph=True)
+    compiled = compiled_twice(case.call, fullgraph=True)
     good = case.make(Inputs(B=64, T=32, C=256))
     compiled(op, *good)
     for value in (-1, 32):

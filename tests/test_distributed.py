@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import ROOT, leaves, listed, loss, run_python, with_gradients
+from tests.helpers import ROOT, compiled_twice, leaves, listed, loss, run_python, with_gradients
 from tests.ranks import Traffic, mesh_of, on_ranks, spread, whole
 from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
 from tests.test_compile import function_of
@@ -505,7 +505,7 @@ def compiled(rank):
         case, tensors = BY_NAME[name], BY_NAME[name].make(Inputs(B=5))
         given = [spread(t, mesh, dim) for t, dim in itertools.zip_longest(tensors, dims)]
         torch.compiler.reset()
-        function = torch.compile(function_of(case), backend="aot_eager", fullgraph=True)
+        function = compiled_twice(function_of(case), backend="aot_eager", fullgraph=True)
         result, gradients = with_gradients(case, tensors)
         try:
             found = with_gradients(lambda *ts, f=function: whole(listed(f(*ts))), given)

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import for_each, on_route, some, with_gradients
+from tests.helpers import compiled_twice, for_each, on_route, some, with_gradients
 from tests.table import CASES, Inputs
 from torchops import Segments
 from torchops._core import arguments, runtime
@@ -110,7 +110,7 @@ def test_segments_made_in_inference_mode(name, compiled):
     ]
     op, x = getattr(torchops, name), Inputs().data(64, 64)
     torch.compiler.reset()
-    run = torch.compile(op, backend="aot_eager", fullgraph=True) if compiled else op
+    run = compiled_twice(op, backend="aot_eager", fullgraph=True) if compiled else op
     for make in makers[: 3 if name == "masked_softmax" else 4][:: 3 if compiled else 1]:
         with torch.inference_mode():
             frozen = make()
@@ -144,7 +144,7 @@ def test_spans_do_not_compile_again_for_each_size():
 
     graphs, counts = [], []
     torch.compiler.reset()
-    compiled = torch.compile(pool, backend=lambda g, _: graphs.append(g) or g, dynamic=True)
+    compiled = compiled_twice(pool, backend=lambda g, _: graphs.append(g) or g, dynamic=True)
     for size in (11, 12, 13, 14, 15):
         given = torch.ones(size, 3), torch.tensor([0, 1]), torch.tensor([4, size])
         assert_close(compiled(*given), pool(*given))
@@ -186,7 +186,7 @@ def test_a_long_constant_segment_has_no_deviation(way, weighted):
     x = torch.full((500_000,), 1.9, dtype=torch.float16)
     torch.compiler.reset()
     ways = {
-        "compiled": lambda: torch.compile(Deviation(), backend="aot_eager", fullgraph=True)(x),
+        "compiled": lambda: compiled_twice(Deviation(), backend="aot_eager", fullgraph=True)(x),
         "exported": lambda: torch.export.export(Deviation(), (x,), strict=False).module()(x),
         "vmap": lambda: torch.vmap(Deviation())(x[None])[0],
         "accelerator": lambda: Deviation()(x),

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.helpers import leaves, on_route, peak, with_gradients
+from tests.helpers import compiled_twice, leaves, on_route, peak, with_gradients
 from tests.table import Inputs
 from torchops import gathering_log_softmax, linear_gathering_log_softmax
 
@@ -175,7 +175,7 @@ def test_a_float_that_changes_on_each_compiled_call_is_no_constant(option):
         return linear_gathering_log_softmax(hidden, weight, labels, bias=bias, **{option: value})
 
     torch.compiler.reset()
-    compiled = torch.compile(score, backend=counting, fullgraph=True)
+    compiled = compiled_twice(score, backend=counting, fullgraph=True)
     for value in [step / 8 for step in range(1, 13)]:
         options = {"scale" if option == "temperature" else option: value}
         assert_close(compiled(value), whole(hidden, weight, bias, labels, **options)[0])

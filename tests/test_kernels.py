@@ -12,6 +12,7 @@ import torch
 import torchops
 from tests.helpers import (
     TARGETS,
+    compiled_twice,
     for_each,
     on_route,
     on_target,
@@ -154,7 +155,7 @@ def test_an_unmasked_pool_is_pytorch_s_own_operator(name, operator, dim):
 def test_which_operator_a_compiled_average_calls(options, operator):
     graphs = []
     torch.compiler.reset()
-    compiled = torch.compile(
+    compiled = compiled_twice(
         lambda x: torchops.global_avg_pool(x, **options),
         backend=lambda graph, _: graphs.append(graph) or graph,
     )

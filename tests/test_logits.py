@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import on_route, with_gradients
+from tests.helpers import compiled_twice, on_route, with_gradients
 from tests.table import Inputs
 
 LAYOUTS = {
@@ -99,7 +99,7 @@ def test_a_compiled_row_has_the_same_bits_in_any_batch():
     inputs = Inputs(dtype=torch.float32)
     logits, labels = inputs.data(8, 50_257) * 4, inputs.index(0, 50_257, 8)
     torch.compiler.reset()
-    compiled = torch.compile(
+    compiled = compiled_twice(
         torchops.gathering_log_softmax, backend="aot_eager", fullgraph=True, dynamic=False
     )
     alone = torch.cat([compiled(logits[row, None], labels[row, None]) for row in range(8)])

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import torchops
 from tests import oracle
-from tests.helpers import assert_matches, to_numpy, with_gradients
+from tests.helpers import assert_matches, compiled_twice, to_numpy, with_gradients
 from tests.table import Inputs
 from torchops import Segments
 
@@ -127,7 +127,7 @@ def graphs(size, count):
 def test_it_is_an_input_of_one_compiled_graph():
     torch.compiler.reset()
     made = []
-    compiled = torch.compile(
+    compiled = compiled_twice(
         Readout(),
         backend=lambda graph, _: made.append(graph) or graph,
         fullgraph=True,
