@@ -82,7 +82,7 @@ def check_compiled(case, backend, device):
 @some(
     "case",
     STATIC,
-    ["batch_gathering", "global_avg_pool"],
+    ["batch_gathering", "global_avg_pool", "batch_slice_update_"],
 )
 def test_one_graph_serves_all_sizes(case, device):
     check_compiled(case, "aot_eager", device)

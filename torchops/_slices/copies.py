@@ -78,11 +78,8 @@ def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
                 corner = corner.narrow(dim, 0, rows.shape[dim])
         corner.copy_(rows)
         return result
-    zero = torch.zeros(1, dtype=torch.int64, device=dst.device)
-    positions = portable.positions_from([zero + offset, *[zero] * (dst.ndim - 1)], rows.shape)
-    dims = tuple(range(1, dst.ndim + 1))
-    result = portable.write_at(dst.unsqueeze(0), positions, rows.unsqueeze(0), dims, in_place)
-    return dst if in_place else result.squeeze(0)
+    index = [tensors.steps(dst.ndim, dim, size, dst.device) for dim, size in enumerate(rows.shape)]
+    return portable.put(dst, (index[0] + offset, *index[1:]), rows, in_place)
 
 
 def read_element(op: str, batch: Tensor, index: Integer, out: Tensor | None) -> Tensor:

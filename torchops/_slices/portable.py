@@ -81,29 +81,35 @@ def write_at(
     keep: Tensor | None = None,
 ) -> Tensor:
     """Write at distinct positions. Where ``keep`` is false, the old value is written back."""
-    rank, rows = 1 + len(dims), input.shape[0]
-    front = tuple(range(1, rank))
-    index = (
-        tensors.steps(rank, 0, rows, input.device),
-        *[_spread(along_dim, 1 + i, rank) for i, along_dim in enumerate(positions)],
+    # Every dim up to the last of `dims` is indexed. A write through a permuted view would do too,
+    # but a compiled graph then returns a view, which its caller cannot edit.
+    rank, along = dims[-1] + 1, dict(zip(dims, positions, strict=True))
+    index = tuple(
+        _spread(along[dim], dim, rank)
+        if dim in along
+        else tensors.steps(rank, dim, input.shape[dim], input.device)
+        for dim in range(rank)
     )
+    return put(input, index, updates, in_place, keep)
 
-    def window_dims_first(tensor: Tensor) -> Tensor:
-        return tensor if dims == front else tensor.movedim(dims, front)
 
-    target, values = (
-        window_dims_first(tensors.indexable(input)),
-        window_dims_first(tensors.indexable(updates)),
-    )
+def put(
+    input: Tensor,
+    index: tuple[Tensor, ...],
+    updates: Tensor,
+    in_place: bool,
+    keep: Tensor | None = None,
+) -> Tensor:
+    """Return ``input``, or a copy of it, after ``input[index] = updates`` in any dtype."""
+    target, values = tensors.indexable(input), tensors.indexable(updates)
     if keep is not None:
         # Unlike gather, advanced indexing does not save the input, which is about to change.
-        values = tensors.where(window_dims_first(keep), values, target[index])
+        values = tensors.where(keep, values, target[index])
     if in_place:
         target.index_put_(index, values)
         return input
     with runtime.without_autocast(input):
-        result = target.index_put(index, values)
-    return tensors.restored(result if dims == front else result.movedim(front, dims), input.dtype)
+        return tensors.restored(target.index_put(index, values), input.dtype)
 
 
 def write(
