@@ -213,13 +213,11 @@ if ACCELERATOR == "cuda":
 def on_route(name):
     """Force a set of kernels wherever they are correct, and the portable ones elsewhere.
 
-    On "accelerator", CPU tensors take the kernels and branches that a GPU's take.
+    On "accelerator", CPU tensors take the kernels that read no values. That serves tests that need
+    what the simulated device lacks, such as autocast, sparse tensors or the memory profiler.
     """
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        kernels.forced(*KERNELS.get(name.removeprefix("accelerator "), ())),
-    ):
-        if name.startswith("accelerator"):
+    with pytest.MonkeyPatch.context() as patch, kernels.forced(*KERNELS.get(name, ())):
+        if name == "accelerator":
             patch.setattr(runtime, "_count_dispatch_modes", lambda: 1)
             patch.setattr(runtime, "is_watched", lambda: torch._C._len_torch_dispatch_stack() > 0)
             patch.setattr(runtime, "is_readable", lambda tensor: False)

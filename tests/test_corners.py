@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
-from tests.helpers import ROOT, on_route, peak
+from tests.helpers import ACCELERATOR, DEVICE_ROUTES, ROOT, peak
 from tests.table import Inputs
 from torchops import Segments
 
@@ -225,19 +225,16 @@ def test_a_tie_does_not_make_top_k_sort_the_row(dtype, monkeypatch):
     assert 0 < max(lengths) < 100
 
 
-@pytest.mark.parametrize("route", ["accelerator", "accelerator at scale"])
-def test_long_segment_sums_on_an_accelerator(route):
+@pytest.mark.parametrize("target", [f"{ACCELERATOR}-{r}" for r in DEVICE_ROUTES], indirect=True)
+def test_long_segment_sums_on_an_accelerator(target):
     """With bags, these take three levels of runs."""
     lengths = torch.tensor([0, 1, 128, 0, 129, 2_000_000, 5, 0])
     ids = torch.cat([torch.repeat_interleave(lengths), torch.full((9,), -1)])
     segments = torchops.Segments.from_ids(ids[torch.randperm(len(ids))], len(lengths))
     x = torch.where(segments.ids >= 0, 0.1, torch.nan)[:, None]
     table = torch.tensor([[0.1], [torch.nan]], requires_grad=True)
-    with on_route(route):
-        gathered = torchops.global_sum_pool(
-            table, indices=x[:, 0].isnan().long(), segments=segments
-        )
-        for sums in (torchops.global_sum_pool(x, segments=segments), gathered):
-            assert_close(sums[:, 0], lengths * 0.1, rtol=1e-5, atol=0)
-        gathered.backward(torch.full_like(gathered, 0.1))
-    assert_close(table.grad[:, 0], torch.tensor([lengths.sum() * 0.1, 0]), rtol=1e-5, atol=0)
+    gathered = torchops.global_sum_pool(table, indices=x[:, 0].isnan().long(), segments=segments)
+    for sums in (torchops.global_sum_pool(x, segments=segments), gathered):
+        assert_close(sums[:, 0], lengths * 0.1, rtol=1e-5, atol=0)
+    gathered.backward(torch.full_like(gathered, 0.1))
+    assert_close(table.grad[:, 0], torch.tensor([int(lengths.sum()) * 0.1, 0]), rtol=1e-5, atol=0)

@@ -13,7 +13,15 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import compiled_twice, for_each, on_route, some, with_gradients
+from tests.helpers import (
+    ACCELERATOR,
+    compiled_twice,
+    for_each,
+    on_device,
+    on_route,
+    some,
+    with_gradients,
+)
 from tests.table import CASES, Inputs
 from torchops import Segments
 from torchops._core import arguments, runtime
@@ -189,9 +197,9 @@ def test_a_long_constant_segment_has_no_deviation(way, weighted):
         "compiled": lambda: compiled_twice(Deviation(), backend="aot_eager", fullgraph=True)(x),
         "exported": lambda: torch.export.export(Deviation(), (x,), strict=False).module()(x),
         "vmap": lambda: torch.vmap(Deviation())(x[None])[0],
-        "accelerator": lambda: Deviation()(x),
+        "accelerator": lambda: Deviation()(x.to(ACCELERATOR)),
     }
-    with on_route(way if way == "accelerator" else "default"):
+    with on_device(ACCELERATOR if way == "accelerator" else "cpu"):
         assert ways[way]().tolist() == [0]
 
 

@@ -11,7 +11,18 @@ from hypothesis import strategies as st
 
 import torchops
 from tests import oracle
-from tests.helpers import ROUTES, assert_matches, leaves, listed, on_route, some, to_numpy
+from tests.helpers import (
+    DEVICE_ROUTES,
+    ROUTES,
+    SIMULATED,
+    assert_matches,
+    leaves,
+    listed,
+    on_device,
+    on_route,
+    some,
+    to_numpy,
+)
 from tests.table import CASES, Inputs
 
 OURS = (TypeError, ValueError, IndexError)
@@ -21,7 +32,8 @@ POOLS = ["avg", "sum", "max", "min", "var", "std", "first", "last", "logsumexp",
 
 sizes = st.sampled_from([3, 2, 1, 4, 2, 3, 5, 0])
 seeds = st.integers(0, 2**16)
-routes = st.sampled_from(list(ROUTES))
+cpu_routes = st.sampled_from(ROUTES)
+routes = st.sampled_from([*ROUTES, *[(SIMULATED, route) for route in DEVICE_ROUTES]])
 reads = st.sampled_from(["raise", "fill", "wrap", "clamp", "reflect", "symmetric"])
 writes = st.sampled_from(["raise", "drop", "wrap"])
 
@@ -64,8 +76,22 @@ def some_dims(draw, low, rank):
     return [dim - rank * draw(st.booleans()) for dim in dims]
 
 
+def moved(value, device):
+    """Return an argument with its tensors on ``device``, and their strides unchanged."""
+    if isinstance(value, list):
+        return [moved(item, device) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if 0 in value.stride():
+        return value.to(device)
+    result = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+    return result.copy_(value)
+
+
 def check(op, route, *arguments, **options):
+    """Compare a call with the oracle. ``route`` may also be a device and one of its routes."""
     function = getattr(torchops, op)
+    device, route = route if isinstance(route, tuple) else ("cpu", route)
     try:
         want = getattr(oracle, op)(
             *map(to_numpy, arguments), **{name: to_numpy(v) for name, v in options.items()}
@@ -74,7 +100,15 @@ def check(op, route, *arguments, **options):
         with on_route(route), pytest.raises(type(error), match=f"^{op}: "):
             function(*arguments, **options)
         return
-    first = arguments[0]
+    with on_device(device):
+        if device != "cpu":
+            arguments = moved(list(arguments), device)
+            options = {name: moved(value, device) for name, value in options.items()}
+        check_result(op, route, want, arguments, options)
+
+
+def check_result(op, route, want, arguments, options):
+    function, first = getattr(torchops, op), arguments[0]
     if isinstance(first, torch.Tensor) and first.dtype == torch.float64 and not op.endswith("_"):
         gradients = []
         for name in ("portable", route):
@@ -370,7 +404,9 @@ def test_a_wrong_argument_never_reaches_pytorch(op):
 
 
 @some("name", POOLS, ["avg", "max"])
-@given(st.data(), st.lists(st.integers(0, 6), min_size=1, max_size=4), st.booleans(), seeds, routes)
+@given(
+    st.data(), st.lists(st.integers(0, 6), min_size=1, max_size=4), st.booleans(), seeds, cpu_routes
+)
 def test_a_row_ignores_other_rows_and_its_padding(name, d, lengths, first, seed, route):
     inputs, pool = Inputs(seed=seed), getattr(torchops, f"global_{name}_pool")
     total = max(lengths) + d.draw(st.integers(1, 4))

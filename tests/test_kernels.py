@@ -11,6 +11,7 @@ import torch
 
 import torchops
 from tests.helpers import (
+    SIMULATED,
     TARGETS,
     compiled_twice,
     for_each,
@@ -22,7 +23,7 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.table import CASES, CHECKING, Inputs
-from torchops._core import bounds, kernels, steps
+from torchops._core import kernels, steps
 from torchops._core.dtype_rules import Dtypes
 from torchops._pools import pooling
 from torchops._pools.pooling import Request
@@ -236,10 +237,10 @@ def test_an_unknown_reduction_and_a_method_that_groups_lack_both_raise():
 
 @for_each(CHECKING)
 @pytest.mark.parametrize("value", [-1, 99])
-def test_a_bad_value_fails_where_nothing_is_read(case, value, monkeypatch):
-    tensors = spoiled(case.make(Inputs()), value)
-    before = tensors[0].clone()
-    monkeypatch.setattr(bounds, "is_checked_in_python", lambda values: False)
-    with on_route("accelerator"), pytest.raises((RuntimeError, IndexError)):
-        case.call(getattr(torchops, case.op), *tensors)
-    assert torch.equal(tensors[0], before)
+def test_a_bad_value_fails_where_nothing_is_read(case, value):
+    with on_target(SIMULATED):
+        tensors = spoiled(case.make(Inputs(device=SIMULATED)), value)
+        before = tensors[0].clone()
+        with pytest.raises((RuntimeError, IndexError)):
+            case.call(getattr(torchops, case.op), *tensors)
+        assert torch.equal(tensors[0], before)
