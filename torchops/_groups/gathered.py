@@ -114,15 +114,13 @@ def _in_pieces(
     zeros = table.new_zeros(job.reduced, dtype=wide)
     reads, weights = reads_of(groups.inner, groups.index, job.index_dims, zeros, weights)
     totals, count = reads.slopes, len(reads.rows)
-    # Selective checkpointing may have saved an operator's result, which must then stay as it is.
-    add = Tensor.index_add if runtime.is_watched() else Tensor.index_add_
     operands = reads.rows, reads.owners, reads.kept, weights
     for rows, owners, kept, factors in tensors.split(operands, 0, count, _piece_size(table, count)):
         terms = tensors.indexable(table).index_select(0, rows)
         terms = tensors.to(tensors.restored(terms, table.dtype), wide)
         terms = terms if factors is None else terms * factors
         terms = terms if kept is None else terms.where(kept.view(-1, *[1] * (table.ndim - 1)), 0)
-        totals = add(totals, 0, owners, terms)
+        totals.index_add_(0, owners, terms)
     result = tensors.to(totals.view(job.reduced), job.acc_dtype)
     return result / groups.divisor() if job.how == "mean" else result
 

@@ -514,7 +514,7 @@ def refuse_spans(op: str, segments: Segments) -> None:
 def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
     """Return the result of ``derive``, which is cached under ``name`` wherever that is safe."""
     _notice_capture(segments)
-    # Selective checkpointing needs the same operators again when it recomputes.
+    # What a tracer or a dispatch mode returns may be of no use outside it.
     is_recorded = runtime.route(segments._slots) == "traced" or runtime.is_watched()
     if is_recorded or segments._is_graph_input:
         return derive()
