@@ -141,5 +141,5 @@ def test_compiled_and_exported(training):
     for x, mask in batches:
         expected = step(eager, lambda x, mask=mask: eager(x, mask), x)
         for module, function in ((inner, compiled), (exported, exported)):
-            found = step(module, lambda x, mask=mask, f=function: f(x, mask), x)
+            found = step(module, lambda x, mask=mask, f=function: f(x, mask).mul_(1), x)
             assert_close(found, expected, rtol=1e-4, atol=1e-4)

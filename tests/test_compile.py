@@ -286,11 +286,9 @@ def test_the_custom_operators_and_their_gradients(name, gathered):
         weighted = {"weights": weights[0]} if weights else {}
         return getattr(torchops, name)(x, mask, **options, **weighted)
 
-    compiled = torch.compile(pool, backend="aot_eager", fullgraph=True, dynamic=False)
+    compiled = compiled_twice(pool, backend="aot_eager", fullgraph=True, dynamic=False)
     tensors = [inputs.data(300, 16), inputs.weights(300)][: 1 + (name == "global_sum_pool")]
-    for _ in range(2):
-        found = with_gradients(lambda *ts: compiled(*ts).mul_(1), tensors)
-        assert_close(found, with_gradients(pool, tensors))
+    assert_close(with_gradients(compiled, tensors), with_gradients(pool, tensors))
 
 
 @pytest.mark.parametrize(
@@ -303,11 +301,9 @@ def test_an_op_inside_and_outside_a_checkpoint_compiles(name):
     def model(x):
         return checkpoint(op, x, use_reentrant=False) + op(2 * x)
 
-    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    compiled = compiled_twice(model, backend="eager", fullgraph=True, dynamic=True)
     tensors = [Inputs(**SIZES[2]).data()]
-    for _ in range(2):
-        found = with_gradients(lambda x: compiled(x).mul_(1), tensors)
-        assert_close(found, with_gradients(model, tensors))
+    assert_close(with_gradients(compiled, tensors), with_gradients(model, tensors))
 
 
 SEGMENT_AVERAGE = """

@@ -87,7 +87,7 @@ def test_the_peak_is_a_block_of_logits_however_many_rows_there_are(compiled):
 
         def step(hidden=hidden, weight=weight, labels=labels):
             results = function(hidden, weight, labels, return_logsumexp=True, return_argmax=True)
-            return torch.autograd.grad((results[0] + results[1]).sum(), (hidden, weight))
+            return torch.autograd.grad(results[0].add_(results[1]).sum(), (hidden, weight))
 
         step()
         beyond.append(peak(step) - hidden.nbytes - weight.nbytes)

@@ -219,7 +219,6 @@ def test_any_true_byte_is_true(name, byte, target):
         torch.testing.assert_close(pool(data, odd, dim=dim), pool(data, mask, dim=dim))
 
 
-@pytest.mark.real_devices
 def test_an_outlier_costs_the_variance_s_gradient_nothing(route, device):
     x = torch.randn(1, 10**6, generator=torch.Generator().manual_seed(0)).to(device)
     x[0, 0] = 1e6
