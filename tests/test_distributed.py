@@ -494,7 +494,7 @@ COMPILED = [
     ("copy_element_to_slice_", 0),
     ("pad_packed-segments", 1),
     ("stack_padded", 1, 1, 1),
-    ("gathering_log_softmax-a mask and the entropy", 2),
+    ("gathering_log_softmax-a temperature for each row", 2),
     ("linear_gathering_log_softmax", None, 0),
 ]
 

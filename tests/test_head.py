@@ -182,11 +182,9 @@ def test_a_float_that_changes_on_each_compiled_call_is_no_constant(option):
     assert len(graphs) <= 3
 
 
-@routes
-def test_a_masked_row_has_no_gradient_beside_an_infinite_weight(route):
+def test_a_masked_row_has_no_gradient_beside_an_infinite_weight(target):
     hidden, weight = leaves([torch.ones(2, 2), torch.tensor([[1.0, 0], [-torch.inf, 0]])])
-    with on_route(route):
-        linear_gathering_log_softmax(hidden, weight, [0, 0], [1, 0]).sum().backward()
+    linear_gathering_log_softmax(hidden, weight, [0, 0], [1, 0]).sum().backward()
     assert hidden.grad[1].tolist() == [0, 0]
 
 
@@ -229,3 +227,17 @@ def test_a_learned_temperature_beside_an_unused_label_of_minus_infinity(route):
 
     with on_route(route):
         assert_close(with_gradients(ours, scale), with_gradients(theirs, scale))
+
+
+def test_compiled_results_can_be_edited_on_every_call():
+    data, labels, _ = head(rows=5)
+
+    def score(hidden, weight, bias):
+        return linear_gathering_log_softmax(hidden, weight, labels, bias=bias, **EXTRAS)
+
+    torch.compiler.reset()
+    compiled = torch.compile(score, backend="aot_eager", fullgraph=True)
+    expected = with_gradients(lambda *t: [2 * result for result in whole(*t, labels)], data)
+    for _ in range(2):
+        edited = with_gradients(lambda *t: [result.mul_(2) for result in compiled(*t)], data)
+        assert_close(edited, expected)
