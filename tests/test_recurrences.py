@@ -196,6 +196,7 @@ EXTREME_DISCOUNTS = [
         torch.float64,
         1e300,
     ),
+    ([1e15, 0, 0, 0, 0], [1, 1, 1e-160, 1e-161, 1e150], torch.float64, 1e-156),
     ([inf] + [0] * 16, [1e-30] * 17, torch.float32, inf),
 ]
 
