@@ -18,7 +18,7 @@ _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float,
 
 
 def public(
-    rule: sharded.Rule,
+    rule: sharded.Rule | None = None,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Make a function one node under ``torch.fx``, its results editable in place, and run it on
     DTensors by ``rule``."""
@@ -50,7 +50,7 @@ def public(
                 special = _first_special(given)
             if isinstance(special, torch.fx.Proxy):
                 return special.tracer.create_proxy("call_function", wrapper, args, kwargs)
-            if special is not None and len(args) <= len(names):
+            if rule is not None and special is not None and len(args) <= len(names):
                 named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
                 return sharded.call(function, rule, named, first, special.device_mesh)
             if not compiling and runtime.is_capturing():

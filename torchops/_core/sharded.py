@@ -97,46 +97,111 @@ def _rehearse(function: Function, given: Arguments, device: str) -> None:
 
 def call(function: Function, rule: Rule, given: Arguments, first: str, mesh: Any) -> Any:
     """``first`` names the argument that holds the batch."""
-    op, compiling = function.__name__, runtime.is_compiling()
+    op = function.__name__
     for batch in [tensor for tensor, _ in _leaves(given[first], ())] or [given[first]]:
         refuse_plain_input(op, first, batch)
-    if given.get("group") is not None:
-        raise TypeError(
-            f"{op}: a DTensor has a mesh of its own. Pass group only with plain tensors."
-        )
-    if not compiling:
+    if not runtime.is_compiling():
         _rehearse(function, given, mesh.device_type)
     labels, results, run, written = rule(op, given)
     names = [*labels, *[name for name in given if name not in labels]]
-    every = [leaf for name in names for leaf in _leaves(given[name], labels.get(name, ()))]
     in_place = op.endswith("_")
-    split = Split(op, mesh, every, 1 if in_place else len(every))
-    own = {name: _mapped(split.local, given[name], labels.get(name, ())) for name in names}
+    result = run_on_shards(
+        op,
+        lambda split, **local: function(**local) if run is None else run(function, local, split),
+        {name: (given[name], labels.get(name, ())) for name in names},
+        results if not in_place and given.get("out") is None else None,
+        batch=first,
+        written=written,
+        keeps_placement=in_place,
+    )
+    return given[written[0]] if result is None else result
 
+
+def has_dtensor(*values: object) -> bool:
+    """Return whether any of these arguments is a DTensor, or a list or ``Segments`` of them."""
+    for value in values:
+        if type(value) is Tensor or value is None:
+            continue
+        if isinstance(value, Parts):
+            value = value._slots
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if any([is_sharded(item) for item in items]):
+            return True
+    return False
+
+
+def run_on_shards(
+    op: str,
+    function: Callable[..., Any],
+    arguments: Mapping[str, tuple[Any, Labels]],
+    result_labels: Sequence[Labels] | None,
+    *,
+    batch: str | None = None,
+    written: Sequence[str] = (),
+    keeps_placement: bool = False,
+) -> Any:
+    """Run ``function`` on this rank's part of each argument, and return its results as DTensors.
+
+    The caller has checked the whole shapes, so a bad call has failed on every rank by now.
+
+    Args:
+        op: The op's name, for messages.
+        function: Is called as ``function(split, **local_arguments)``. It returns a tensor, a list
+            of tensors, ``Segments``, or a tuple of those. Anything else is passed on as it is.
+        arguments: For each name, a value and the labels of its dims. Dims that correspond share a
+            label. A dim that is labelled None, or has no label, is made whole. A value may be a
+            tensor, a list of them, or ``Segments``; anything else is passed on as it is. Where
+            placements disagree, the earlier argument keeps its own.
+        result_labels: The labels of each result. The last entry serves all further results. With
+            None, the results are dropped, as for an op that returns what it wrote to.
+        batch: The argument that holds the batch, which must not be plain. By default, the first.
+        written: The arguments that ``function`` edits in place.
+        keeps_placement: Whether the first argument alone decides how the work is split, as the
+            destination of an in-place op does. Autograd may then record the write.
+    """
+    batch = next(iter(arguments)) if batch is None else batch
+    batch_tensors = [tensor for tensor, _ in _leaves(*arguments[batch])]
+    for value in batch_tensors or [arguments[batch][0]]:
+        refuse_plain_input(op, batch, value)
+    labelled = [leaf for argument in arguments.values() for leaf in _leaves(*argument)]
+    mesh = batch_tensors[0].device_mesh  # type: ignore[attr-defined]
+    split = Split(op, mesh, labelled, 1 if keeps_placement else len(labelled))
+    local = {name: _mapped(split.local, *argument) for name, argument in arguments.items()}
+
+    # A write goes straight into a local shard where it can. Otherwise it goes to a copy, which is
+    # then assigned to the DTensor.
+    compiling = runtime.is_compiling()
     if compiling and runtime.LOSES_COPIES_INTO_PARTIAL:
-        held = [p for n in written if is_sharded(given[n]) for p in given[n].placements]
-        if any([each.is_partial() for each in held]):
-            raise ValueError(
-                f"{op}: torch 2.9 loses a compiled write into a Partial DTensor. "
-                "Redistribute it first."
-            )
-    tracked = in_place and any([runtime.records_grad(tensor) for tensor, _ in every])
+        _refuse_partial(op, [arguments[name][0] for name in written])
+    is_recorded = keeps_placement and any([runtime.records_grad(t) for t, _ in labelled])
     copied = [
-        n for n in written if compiling or tracked or not split.is_in_place(given[n], labels[n])
+        name
+        for name in written
+        if compiling or is_recorded or not split.is_in_place(*arguments[name])
     ]
-    own.update({name: own[name].clone() for name in copied})
-    found = function(**own) if run is None else run(function, own, split)
+    local.update({name: local[name].clone() for name in copied})
+    results = function(split, **local)
     for name in written:
+        destination, labels = arguments[name]
         if name in copied:
-            split.assign(given[name], split.whole(own[name], labels[name]))
-        elif is_sharded(given[name]):
-            torch.autograd.graph.increment_version(given[name])
-    if in_place or given.get("out") is not None:
-        return given[written[0]]
-    if not isinstance(found, tuple):
-        return _mapped(split.whole, found, results[0])
+            split.assign(destination, split.whole(local[name], labels))
+        elif is_sharded(destination):
+            torch.autograd.graph.increment_version(destination)
+
+    if result_labels is None:
+        return None
+    if not isinstance(results, tuple):
+        return _mapped(split.whole, results, result_labels[0])
     wholes = [
-        _mapped(split.whole, each, results[min(number, len(results) - 1)])
-        for number, each in enumerate(found)
+        _mapped(split.whole, result, result_labels[min(number, len(result_labels) - 1)])
+        for number, result in enumerate(results)
     ]
-    return tuple(wholes) if type(found) is tuple else type(found)(*wholes)
+    return tuple(wholes) if type(results) is tuple else type(results)(*wholes)
+
+
+def _refuse_partial(op: str, destinations: Sequence[Any]) -> None:
+    placements = [p for tensor in destinations if is_sharded(tensor) for p in tensor.placements]
+    if any([placement.is_partial() for placement in placements]):
+        raise ValueError(
+            f"{op}: torch 2.9 loses a compiled write into a Partial DTensor. Redistribute it first."
+        )
