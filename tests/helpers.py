@@ -175,6 +175,7 @@ KERNELS = {
         "index_put",
         "copy",
         "fused_softmax",
+        "native_batch_norm",
         "one_topk",
         "pairs",
         "bitwise",

@@ -84,7 +84,7 @@ def test_fewer_than_two_positions_leave_the_state_alone(lengths):
             ValueError,
             r"without the channels, \(2, 4\)",
             torch.ones(2, 3, 4),
-            {"mask": torch.ones(2, 1, 4)},
+            {"mask": torch.ones(2, 3, 4)},
         ),
         (ValueError, "does not fit", torch.ones(2, 3, 4), {"mask": torch.ones(2, 5)}),
         (ValueError, r"lengths\[1\] is 5", torch.ones(2, 3, 4), {"lengths": [1, 5]}),

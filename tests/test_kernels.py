@@ -23,10 +23,8 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.table import CASES, CHECKING, Inputs
-from torchops._core import kernels, steps
-from torchops._core.dtype_rules import Dtypes
+from torchops._core import dtype_rules, kernels, steps
 from torchops._pools import pooling
-from torchops._pools.pooling import Request
 from torchops._reduce.job import MOMENTS
 
 
@@ -225,14 +223,16 @@ def test_equal_options_of_another_kind_are_planned_again():
 
 def test_an_unknown_reduction_and_a_method_that_groups_lack_both_raise():
     def pool(statistic):
-        request = Request(statistic, Dtypes(torch.float32, torch.float32), simple="new")
-        given = torch.ones(4, 2), None, None, None, None, torch.tensor([[0, 1]])
-        return pooling.pool("new")(lambda *_: request)(given, None, False, 0)
+        options = {"dim": None, "lengths": None, "segments": None, "keepdim": False, "empty": 0}
+        options |= {"indices": torch.tensor([[0, 1]]), "shortcut_name": "new"}
+        return pooling.pool(
+            "new", statistic, dtype_rules.for_sum, torch.ones(4, 2), None, **options
+        )
 
     with pytest.raises(ValueError, match="no reduction named 'max'"):
-        pool(lambda groups, x, _: groups.reduce(x, "max"))
+        pool(lambda groups, x: groups.reduce(x, "max"))
     with pytest.raises(NotImplementedError):
-        pool(lambda groups, x, _: groups.sum_terms(x, x[:1], MOMENTS))
+        pool(lambda groups, x: groups.sum_terms(x, x[:1], MOMENTS))
 
 
 @for_each(CHECKING)

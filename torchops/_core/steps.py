@@ -1,6 +1,7 @@
 """Plan once and run straight: a warm eager call is one lookup on its metadata, then its steps."""
 
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ Result_co = TypeVar("Result_co", covariant=True)
 # Padded lengths vary, so a model may show a few hundred shapes to each of its calls.
 _MOST_CACHED = 4096
 # Equal values of one of these types are the same option, as 0.0 and -0.0 are not.
-_EXACT = frozenset({type(None), bool, int, str, torch.dtype})
+_EXACT = frozenset({type(None), bool, int, str, torch.dtype, FunctionType})
 CACHE: dict[Hashable, Any] = {}
 
 

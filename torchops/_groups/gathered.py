@@ -326,81 +326,37 @@ _GATHERED_REDUCE = custom_ops.define(
 _TABLE_GRADIENT = custom_ops.define(gathered_sum_backward, fake=_gathered_sum_backward_fake)
 
 
-def lined_up_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
-    """The checked index of each position, with the gathered tensor's rank."""
-    count, plan = index.ndim, groups.plan
-    index = index.expand(plan.shape[:count]).view(*plan.shape[:count], *[1] * (table.ndim - 1))
-    index = groups.at_members(index, True) if plan.dims[0] < count else index
-    return _checked_index(plan.op, groups, index, count, table.shape[0])
-
-
-def _may_stay_lazy(groups: Groups, count: int) -> bool:
-    """Whether each group is a list of whole rows of the table."""
-    plan, channels = groups.plan, tuple(range(count, len(groups.plan.shape)))
-    served = plan.route != "traced" or runtime.may_call_operator()
-    if not (plan.lazy and served) or 0 in plan.shape or 0 in plan.reduced:
+def may_stay_lazy(groups: Groups, index_dims: int) -> bool:
+    """Return whether each group is a list of whole rows of the table, and a kernel takes those."""
+    plan, channels = groups.plan, tuple(range(index_dims, len(groups.plan.shape)))
+    has_kernel = plan.route != "traced" or runtime.may_call_operator()
+    if not (plan.lazy and has_kernel) or 0 in plan.shape or 0 in plan.reduced:
         return False
-    return plan.dims[-1] < count and is_constant(groups.mask_shape, channels)
+    return plan.dims[-1] < index_dims and is_constant(groups.mask_shape, channels)
 
 
-def _is_worth_copying(plan: Plan, table: Tensor, index: Tensor, rows: int) -> bool:
-    """A strided table would be copied, which is worse than gathering fewer rows than it has."""
-    return plan.route == "traced" or table.is_contiguous() or index.numel() > rows
+def is_worth_copying(plan: Plan, table: Tensor, index: Tensor, row_dim: int = 0) -> bool:
+    """Return whether to make a table contiguous. Reading fewer rows than it has costs less."""
+    if plan.route == "traced" or table.is_contiguous():
+        return True
+    return index.numel() > shapes.product(table.shape[: row_dim + 1])
 
 
 def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None) -> Grouped:
-    count, plan = index.ndim - table.ndim + 1, groups.plan
-    gathered = Gathered(groups, index, count)
-    if plan.sparse and runtime.records_grad(table):  # whose gradient has the gathered size anyway
-        input = sparse.read(plan.op, table, index, groups.mask())
-    elif _may_stay_lazy(groups, count) and _is_worth_copying(plan, table, index, table.shape[0]):
+    """Return the groups of the rows ``table[index]``, which are read only if they must be."""
+    index_dims, plan = index.ndim - table.ndim + 1, groups.plan
+    gathered = Gathered(groups, index, index_dims)
+    if plan.sparse and runtime.records_grad(table):  # Its gradient has the gathered size anyway.
+        rows = sparse.read(plan.op, table, index, groups.mask())
+    elif may_stay_lazy(groups, index_dims) and is_worth_copying(plan, table, index):
         return Grouped(gathered, table.contiguous(), weights)
     else:
-        input = gathered.read(table)
-    if plan.dims[0] < count or groups.slots_shape is None:
-        return Grouped(groups, input, weights)
-    return Grouped(groups, groups.at_members(input.expand(*plan.shape), True), weights)
+        rows = gathered.read(table)
+    return of_rows_read(groups, rows, index_dims, weights)
 
 
-def of_segments(groups: Segmented, input: Tensor, weights: Tensor | None) -> Grouped:
-    """Spans are a gathered pool of the input's own rows."""
-    (dim,), members = groups.plan.dims, groups.members()
-    if members is not None and _may_stay_lazy(groups, dim + 1):
-        leading = input.shape[: dim + 1]
-        firsts = torch.arange(shapes.product(leading[:-1]), device=input.device) * leading[-1]
-        index = firsts.view(*leading[:-1], *[1] * (input.ndim - dim)) + members
-        if _is_worth_copying(groups.plan, input, index, shapes.product(leading)):
-            return of_table(groups, input.flatten(0, dim), index, weights)
-    input = input.expand(*groups.plan.shape) if groups.batch_dims else input
-    return Grouped(groups, groups.at_members(input, True), weights)
-
-
-def _checked_index(op: str, groups: Groups, index: Tensor, count: int, rows: int) -> Tensor:
-    """``index``, with any row in place of one that no group keeps. It has ``count`` own dims."""
-    if groups.plan.route == "cpu" and bounds.are_within(index, rows - 1):
-        return index
-    mask, given = groups.mask(), index
-    if mask is not None:
-        channels = tuple(range(count, mask.ndim))
-        varies = not runtime.is_surely(shapes.product(mask.shape[count:]) == 1)
-        mask = mask.int().sum(channels, True) > 0 if channels and varies else mask
-        index = torch.where(mask, index, 0)
-
-    def complaint(at: list[int]) -> Exception:
-        value = int(given[tuple(at)])
-        (dim, *_), device = groups.plan.dims, given.device
-        if dim < count:  # for spans, from a member to its position
-            steps = tensors.steps(given.ndim, dim, given.shape[dim], device)
-            at[dim] = int(groups.locate(steps).expand_as(given)[tuple(at)])
-        return IndexError(
-            f"{op}: {bounds.subscript('indices', at[:count])} is {value}, but input has {rows} "
-            "rows. If it marks padding, leave it out with a mask, such as indices >= 0."
-            + f" To count it from the end, pass indices % {rows}."
-            * (-rows <= value < 0)
-        )
-
-    summary = f"{op}: an index is out of range. If it marks padding, leave it out with a mask."
-    if rows == 0:
-        dropped = torch.zeros_like(index, dtype=torch.bool) if mask is None else ~mask
-        bounds.require(dropped.expand_as(index), summary, complaint)
-    return bounds.require_range(index, runtime.longest([rows - 1, 0]), summary, complaint)
+def of_rows_read(groups: Local, rows: Tensor, index_dims: int, weights: Tensor | None) -> Grouped:
+    """Line the gathered tensor up with its groups, if those are segments of its channels."""
+    if groups.plan.dims[0] >= index_dims and groups.plan.segmented:
+        rows = groups.at_members(rows.expand(*groups.plan.shape), True)
+    return Grouped(groups, rows, weights)

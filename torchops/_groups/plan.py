@@ -26,10 +26,12 @@ class Shapes(NamedTuple):
     lengths: Shape | None = None
     segments: tuple[Shape, int] | None = None  # that of their lengths, and their size
     weights: Shape | None = None
+    weights_name: str = "weights"  # What the op calls its weights, for messages.
 
 
 def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes) -> Plan:
-    (mask, lengths, segments, weights), shape = given, call.shape
+    mask, lengths, segments, weights = given.mask, given.lengths, given.segments, given.weights
+    shape = call.shape
     named = dim is not None and not isinstance(dim, str)
     if isinstance(dim, str):
         dim = None if segments is not None else 1 if len(shape) > 1 else 0
@@ -45,9 +47,10 @@ def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes)
         if call.route != "traced" and 0 not in reduced:
             shapes.check_affordable(op, reduced, call.dtype.itemsize, "the largest id or the count")
     kept = None if mask is None else tuple(align(op, "mask", mask, shape, dims))
+    lengths_batch_dim, lengths_dims = _lengths_dims(lengths, len(shape), dims)
     if lengths is not None:
-        kept = tuple(_lengths_mask(op, lengths, shape, dims))
-    name = "discount" if op == "masked_cumsum" else "weights"
+        kept = tuple(_lengths_mask(op, lengths, shape, lengths_batch_dim, lengths_dims))
+    name = given.weights_name
     scale = None if weights is None else align(op, name, weights, shape, dims)
     if not named:
         _check_default(op, "mask", None if mask is None else kept, shape, dims)
@@ -61,6 +64,8 @@ def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, given: Shapes)
         reduced=reduced,
         mask=kept,
         weights=scale,
+        lengths_batch_dim=lengths_batch_dim,
+        lengths_dims=lengths_dims,
         segmented=segments is not None,
     )
 
@@ -159,16 +164,23 @@ def segment_dim(
     return dim
 
 
-def counted_dims(lengths: Shape, rank: int, dims: Dims) -> tuple[int | None, Dims]:
-    """The dim that has an entry of ``lengths`` for each row, and the dims that they count along."""
-    if len(dims) == 2 and dims[0] == 0 and len(lengths) < 2:
+def _lengths_dims(lengths: Shape | None, rank: int, dims: Dims) -> tuple[int | None, Dims]:
+    """Return the dim that has an entry of ``lengths`` for each row, and the dims that they count.
+
+    Where dim 0 is grouped too, lengths with one column fewer count along the other grouped dims.
+    """
+    if lengths is None:
+        return None, ()
+    columns = lengths[-1] if len(lengths) > 1 else 1
+    if dims[0] == 0 and columns == len(dims) - 1 > 0:
         return 0, dims[1:]
     return shapes.batch_dim(rank, dims), dims
 
 
-def _lengths_mask(op: str, lengths: Shape, shape: Shape, dims: Dims) -> list[int]:
-    """The shape of the mask that ``lengths`` stand for."""
-    batch, dims = counted_dims(lengths, len(shape), dims)
+def _lengths_mask(
+    op: str, lengths: Shape, shape: Shape, batch: int | None, dims: Dims
+) -> list[int]:
+    """Return the shape of the mask that ``lengths`` stand for."""
     rows = 1 if batch is None else shape[batch]
     flat = len(dims) == 1 and len(lengths) < 2
     hint = " For runs that lie end to end, pass segments=Segments.from_lengths(lengths)."

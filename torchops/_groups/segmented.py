@@ -101,7 +101,7 @@ class Segmented(Local):
         if self.plan.route != "traced":
             return gradients.Broadcast.apply(values, self)
         # The backward pass is a scatter, in the dtype that is read here.
-        wide = accuracy.exact(values.dtype, values.device, self.slots_shape[self._dim])
+        wide = accuracy.exact(values.dtype, values.device, self.slots().shape[self._dim])
         exact = tensors.to(values, wide)
         return tensors.to(scatter.broadcast(exact, self.slots(), self._dim), values.dtype)
 

@@ -26,10 +26,10 @@ def _values_like(op: str, name: str, value: Any, input: Any) -> Any:
 
 
 def pool_jagged(
-    op: str, pool: Callable[..., Any], dim: Dim, keepdim: bool, lead: int, given: Sequence[Any]
+    op: str, pool: Callable[..., Any], operands: Sequence[Any], dim: Dim, keepdim: bool, lead: int
 ) -> Any:
     """``pool`` takes ``Operands`` and a dim. Its results have ``lead`` more dims in front."""
-    input, mask, lengths, segments, weights, indices = given
+    input, mask, lengths, segments, weights, indices = operands
     ragged = runtime.ragged_dim(input)
     if dim is not None and arguments.dims(op, dim, [0] * input.ndim) != (ragged,):
         raise ValueError(

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
-from torchops._reduce.gradients import Rule
+from torchops._reduce.gradients import CustomVJP
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
 
@@ -245,12 +245,12 @@ def _by_var_mean(
     def reference(groups: Groups, input: Tensor) -> Tensor:
         return _around(groups, input * tensors.to(unit, input.dtype), None, mass, center).squares
 
-    def backward(groups: Groups, input: Tensor, grad: Tensor) -> Tensor:
+    def backward(groups: Groups, grad: Tensor, input: Tensor) -> list[Tensor]:
         grad_squares, deviations = grad * unit, moments.deviations(groups, input)
         grad_total, out = grad_squares * (-2 * shift), torch.empty_like(input)
-        return groups.fill(MOMENTS.gradient(deviations, grad_total, grad_squares, out))
+        return [groups.fill(MOMENTS.gradient(deviations, grad_total, grad_squares, out))]
 
-    squares = Rule(reference, lambda *_: (moments.squares, []), backward).apply(groups, input)
+    squares = CustomVJP(reference, lambda *_: (moments.squares, []), backward).apply(groups, input)
     return moments._replace(squares=squares)
 
 

@@ -1,4 +1,9 @@
-"""The steps that every pool takes around its own arithmetic."""
+"""The steps that every pool takes around its own statistic.
+
+A pool is its public function and one *statistic*, which the function passes to ``pool``. The
+statistic is written on ``Groups``, so it serves masks, lengths, segments, indices, jagged tensors
+and DTensors alike. ``global_logsumexp_pool`` is a short example.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,99 +13,196 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, steps, tensors
-from torchops._core.arguments import Number, Scalar
-from torchops._core.dtype_rules import Dtypes
+from torchops._core.arguments import Integer, Integers, Number, Scalar, TensorLike
+from torchops._core.dtype_rules import DtypeRule
+from torchops._core.plain_rows import refuse_plain_input, refuse_plain_positions
 from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
+from torchops._groups import selection
+from torchops._groups.local import Grouped
 from torchops._groups.plan import check_has_positions
-from torchops._groups.selection import Operands, converted, grouped, plan_groups
-from torchops._pools import shortcuts
+from torchops._groups.segments import Segments
+from torchops._groups.selection import Operands
 from torchops._pools.jagged import pool_jagged
-from torchops._reduce.groups import Groups, Plan
+from torchops._pools.shortcuts import SHORTCUTS
+from torchops._reduce.groups import Plan
+from torchops._sharding.groups import run_on_dtensors
 
 Empty: TypeAlias = Number | Literal["raise"]
 
-# A statistic's values with the pooled dims kept; which groups have an answer, or None if those that
-# keep nothing hold 0; and the positions, if it was asked for them. A group without an answer holds
-# anything, and passes no NaN to a gradient.
-Answer: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
+
+class Pooled(NamedTuple):
+    """What a statistic returns. Its tensors keep the pooled dims, with size 1 or one a segment."""
+
+    # A group that is not valid may hold anything here, but must pass no NaN to a gradient.
+    values: Tensor
+    # Which groups have a result. None means that those which keep nothing already hold 0.
+    valid: Tensor | None = None
+    positions: Tensor | None = None  # Where each value came from, with return_indices.
 
 
-class Request(NamedTuple):
-    """What a pool makes of its own options."""
+def pool(
+    op: str,
+    statistic: Callable[..., Pooled],
+    dtype_rule: DtypeRule,
+    input: Tensor,
+    mask: TensorLike | None,
+    *,
+    dim: Integers | None,
+    lengths: TensorLike | None,
+    segments: Segments | TensorLike | None,
+    keepdim: bool,
+    empty: Empty,
+    weights: TensorLike | None = None,
+    indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
+    dtype: torch.dtype | None = None,
+    sparse_grad: bool = False,
+    return_indices: bool = False,
+    shortcut_name: str = "",
+    needs_whole_groups: bool = False,
+    leading_shape: tuple[int, ...] = (),
+    tensor_options: dict[str, Any] | None = None,
+) -> Any:
+    """Check a pool's arguments, take its statistic, and give groups without a result ``empty``.
 
-    statistic: Callable[..., Answer]  # of the groups, the input and the weights
-    dtypes: Dtypes
-    # Its name, if it only reduces and picks. It then needs no gathered tensor, and has shortcuts.
-    simple: str = ""
-    return_indices: bool = False
-    sparse: bool = False
-    leading: tuple[int, ...] = ()  # dims that the result has in front of the input's
+    The arguments from ``input`` to ``return_indices`` are the public function's own.
 
-
-def pool(op: str) -> Callable[[Callable[..., Request]], steps.Call[Any]]:
-    """Make a pool of ``ask(op, input, whether there are weights, *options)``.
-
-    Call it with the six tensors of ``Operands``, and then ``dim, keepdim, empty, *options``.
+    Args:
+        op: The public function's name, for messages.
+        statistic: Is called as ``statistic(groups, input)``. It also gets ``weights=`` if there
+            are any, and ``tensor_options`` by name.
+        dtype_rule: One of the functions in ``dtype_rules``.
+        shortcut_name: The job's name in ``shortcuts.py``. A statistic that has one may only call
+            ``groups.reduce`` and ``groups.pick``, so that ``indices`` need no gathered tensor.
+        needs_whole_groups: Whether each group must lie on one rank, as for a sort.
+        leading_shape: The sizes of dims that the statistic puts in front of the input's.
+        tensor_options: The statistic's own arguments that may be tensors, which need a gradient
+            from every rank.
     """
-    return lambda ask: steps.cached(partial(_prepare, op, ask), partial(_convert, op, ask))
+    operands: Sequence[Any] = input, mask, lengths, segments, weights, indices
+    options = dtype, dim, batch_dims, keepdim, empty, sparse_grad, return_indices, shortcut_name
+    is_jagged = getattr(input, "is_nested", False)
+    if not is_jagged:
+        plan, operands = steps.lookup(_plan, _convert, operands, (op, dtype_rule, *options))
+        # A shortcut does the whole pool in a few operator calls, or returns None.
+        result = SHORTCUTS.run(plan, plan, operands[0], operands[1]) if plan.kind else None
+        if result is not None:
+            return result
+
+    take_statistic = partial(_take_statistic, statistic, leading_shape, return_indices)
+    extras = tensor_options or {}
+    if is_jagged:
+        dtype_rule(op, input, dtype)
+
+        def pool_packed(packed: Operands, packed_dim: int) -> Any:
+            options = dtype, packed_dim, batch_dims, False, empty, sparse_grad, return_indices, ""
+            plan, operands = steps.lookup(_plan, _convert, packed, (op, dtype_rule, *options))
+            return take_statistic(selection.make_groups(plan, operands), **extras)
+
+        keepdim = arguments.flag(op, "keepdim", keepdim)
+        return pool_jagged(op, pool_packed, operands, dim, keepdim, len(leading_shape))
+    if not plan.has_dtensors:
+        return take_statistic(selection.make_groups(plan, operands), **extras)
+
+    operands, count = Operands._make(operands), plan.table_batch_dims
+    refuse_plain_input(op, "input", input)
+    if operands.indices is not None:
+        batch_sizes = operands.indices.shape[:count], input.shape[:count]
+        refuse_plain_positions(op, "indices", indices, *batch_sizes)
+    kept = [None if dim in plan.dims else dim for dim in range(len(plan.shape))]
+    kept = kept if plan.keepdim or plan.segmented else [dim for dim in kept if dim is not None]
+    return run_on_dtensors(
+        plan,
+        operands,
+        take_statistic,
+        [*[None] * len(leading_shape), *kept],
+        combines_ranks=not needs_whole_groups,
+        splits_table=shortcut_name in ("sum", "mean"),
+        replicated=extras,
+    )
 
 
 def _convert(
-    op: str, ask: Callable[..., Request], given: Sequence[Any], *options: object
+    operands: Sequence[Any], op: str, dtype_rule: DtypeRule, dtype: torch.dtype | None, *_: Any
 ) -> Operands:
-    raw = Operands(*given)
-    request = ask(op, raw.input, raw.weights is not None, *options[3:])
-    return raw if raw.input.is_nested else converted(op, request.dtypes.acc, given)
+    return selection.convert(op, dtype_rule(op, operands[0], dtype).acc, operands)
 
 
-def _prepare(op: str, ask: Callable[..., Request], given: Operands, *options: Any) -> Callable:
-    dim, keepdim, empty, *own = options
-    request = ask(op, given.input, given.weights is not None, *own)
-    if arguments.flag(op, "keepdim", keepdim) and given.segments is not None:
+def _plan(
+    operands: Operands,
+    op: str,
+    dtype_rule: DtypeRule,
+    dtype: torch.dtype | None,
+    dim: Integers | None,
+    batch_dims: Integer,
+    keepdim: bool,
+    empty: Empty,
+    sparse_grad: bool,
+    return_indices: bool,
+    shortcut_name: str,
+) -> Plan:
+    """Check everything about a pool that does not depend on its tensors' values."""
+    input, mask, lengths, segments, weights, indices = operands
+    arguments.flag(op, "return_indices", return_indices)
+    if arguments.flag(op, "keepdim", keepdim) and segments is not None:
         raise ValueError(f"{op}: with segments, dim stays in the result. Leave keepdim out.")
-    if arguments.flag(op, "sparse_grad", request.sparse) and given.indices is None:
+    if arguments.flag(op, "sparse_grad", sparse_grad) and indices is None:
         raise ValueError(
             f"{op}: sparse_grad is for a table that is read at indices. Pass them, or leave it out."
         )
-    if given.input.is_nested:
+    types = dtype_rule(op, input, dtype)
+    plan = selection.plan_groups(op, operands, dim, types, batch_dims=batch_dims)
+    if sparse_grad:
+        _check_sparse_grad(plan)
+    plan.empty = checked_empty(op, empty, plan.result_dtype)
+    if not plan.segmented:
+        check_has_positions(plan)
+    plan.keepdim, plan.lazy = keepdim, bool(shortcut_name)
+    plan.sparse = sparse_grad and input.shape[0] > 0
+    has_only_a_mask = lengths is None and segments is None and weights is None and indices is None
+    if has_only_a_mask and not return_indices and (mask is None or mask.ndim == 2):
+        plan.kind = shortcut_name
+    return plan
 
-        def packed(raw: Operands, along: int) -> object:
-            inner = _convert(op, ask, raw, *options)
-            return _prepare(op, ask, inner, along, False, empty, *own)(inner)
 
-        return partial(pool_jagged, op, packed, dim, keepdim, len(request.leading))
-    plan = plan_groups(op, given, dim, request.dtypes)
-    if request.sparse and plan.route == "traced":
-        raise ValueError(
-            f"{op}: sparse_grad is for eager mode, and not for graphs or torch.func. Leave it out."
-        )
-    plan.lazy, plan.keepdim = bool(request.simple), keepdim
-    plan.sparse = request.sparse and given.input.shape[0] > 0
-    plain = given.lengths is given.segments is given.weights is given.indices is None
-    plain = plain and not plan.across
-    if plain and not request.return_indices and getattr(given.mask, "ndim", 2) == 2:
-        plan.kind = request.simple
-    by_groups = partial(_by_groups, request, checked_empty(op, empty, plan.result_dtype))
-    return partial(shortcuts.TABLE.run, plan, plan, by_groups)
+def _check_sparse_grad(plan: Plan) -> None:
+    if plan.has_dtensors:
+        reason = "a DTensor has no sparse gradient"
+    elif plan.route == "traced":
+        reason = "sparse_grad is for eager mode, and not for graphs or torch.func"
+    elif plan.table_batch_dims:
+        reason = "sparse_grad is for one table that all rows share, and not for batch_dims"
+    else:
+        return
+    raise ValueError(f"{plan.op}: {reason}. Leave sparse_grad out.")
 
 
 def checked_empty(op: str, empty: Empty, dtype: torch.dtype) -> Scalar | str:
+    """Return ``empty`` as a number that ``dtype`` holds, or as ``"raise"``."""
     if not isinstance(empty, str):
         return arguments.number(op, "empty", empty, dtype)
     arguments.check_choice(op, "empty, if not a number,", empty, ("raise",))
     return empty
 
 
-def _by_groups(request: Request, empty: Scalar | str, plan: Plan, given: Operands) -> object:
-    """Take the statistic, and give groups without an answer ``empty``."""
-    groups, input, weights = grouped(plan, given)
+def _take_statistic(
+    statistic: Callable[..., Pooled],
+    leading_shape: tuple[int, ...],
+    return_indices: bool,
+    grouped: Grouped,
+    **extras: Any,
+) -> Tensor | ValuesIndices:
+    """Take the statistic, fill in ``empty``, and drop the pooled dims."""
+    (groups, input, weights), plan = grouped, grouped.groups.plan
     if 0 in plan.shape and not plan.segmented:
-        values, valid, position = _of_nothing(request, groups, input, weights)
+        values, valid, positions = _of_empty_batch(grouped, leading_shape, return_indices, extras)
+    elif weights is None:
+        values, valid, positions = statistic(groups, input, **extras)
     else:
-        values, valid, position = request.statistic(groups, input, weights)
-    if values.dtype != plan.result_dtype:
-        values = values.to(plan.result_dtype)
+        values, valid, positions = statistic(groups, input, weights=weights, **extras)
+    values, empty = tensors.to(values, plan.result_dtype), plan.empty
+
     if valid is None and (isinstance(empty, str) or empty != 0):
         valid = groups.nonempty()
     if valid is not None and 0 not in plan.reduced:
@@ -108,29 +210,37 @@ def _by_groups(request: Request, empty: Scalar | str, plan: Plan, given: Operand
             refuse_empty_rows(plan.op, valid, () if plan.segmented else plan.dims)
         elif not bounds.is_known_true(valid):
             values = tensors.where(valid, values, empty)
-            position = None if position is None else torch.where(valid, position, -1)
+            positions = None if positions is None else torch.where(valid, positions, -1)
+
     if plan.segmented:
-        values, position = values.contiguous(), None if position is None else position.contiguous()
+        values = values.contiguous()
+        positions = None if positions is None else positions.contiguous()
     elif not plan.keepdim:
-        dims: Any = tuple([dim + len(request.leading) for dim in plan.dims])
+        dims: Any = tuple([dim + len(leading_shape) for dim in plan.dims])
         dims = dims[0] if len(dims) == 1 else dims
         values = values.squeeze(dims)
-        position = None if position is None else position.squeeze(dims)
-    return values if position is None else ValuesIndices(values, position)
+        positions = None if positions is None else positions.squeeze(dims)
+    return values if positions is None else ValuesIndices(values, positions)
 
 
-def _of_nothing(request: Request, groups: Groups, input: Tensor, weights: Tensor | None) -> Answer:
-    """Any reduction will do, as long as it keeps both tensors in the autograd graph."""
-    check_has_positions(groups.plan)
+def _of_empty_batch(
+    grouped: Grouped, leading_shape: tuple[int, ...], return_indices: bool, extras: dict[str, Any]
+) -> Pooled:
+    """Return an empty result that keeps every tensor in the autograd graph."""
+    (groups, input, weights), plan = grouped, grouped.groups.plan
     values = input if weights is None else input * weights
-    if values.is_complex() and not request.dtypes.result.is_complex:
+    if values.is_complex() and not plan.result_dtype.is_complex:
         values = values.real
-    values = values.reshape(*request.leading, *groups.plan.reduced).clone()
-    position = torch.zeros_like(values, dtype=torch.int64) if request.return_indices else None
-    return values, None, position
+    values = values.reshape(*leading_shape, *groups.plan.reduced).clone()
+    for option in extras.values():
+        if isinstance(option, Tensor) and option.is_floating_point() and values.is_floating_point():
+            values = values + option.sum().to(values)
+    positions = torch.zeros_like(values, dtype=torch.int64) if return_indices else None
+    return Pooled(values, positions=positions)
 
 
 def refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
+    """Fail unless every group is ``valid``. ``dims`` are the pooled dims, or none for segments."""
     noun = "row" if dims else "segment"
     rule = 'keeps too little to pool, and empty="raise". Check the mask, or pass a number as empty.'
 

@@ -4,7 +4,6 @@ Those with a mask hope that no row is empty and that padding holds no NaN, and d
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,8 @@ from torchops._reduce.groups import Plan
 _OPERATORS: Any = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
-def _unmasked(plan: Plan, _: object, given: Sequence[Tensor]) -> Tensor:
-    return _OPERATORS[plan.kind](given[0], plan.dims, plan.keepdim)
+def _unmasked(plan: Plan, input: Tensor, mask: None) -> Tensor:
+    return _OPERATORS[plan.kind](input, plan.dims, plan.keepdim)
 
 
 def _unmasked_can(plan: Plan) -> bool:
@@ -78,8 +77,8 @@ class _Mean(torch.autograd.Function):
         return bitwise.filled(slope, keep) if plain else torch.where(keep, slope, 0), None, None
 
 
-def _mean(plan: Plan, _: object, given: Sequence[Tensor]) -> Tensor:
-    input, keep = given[0], masks.boolean(plan.op, given[1], plan.device)
+def _mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+    keep = masks.boolean(plan.op, mask, plan.device)
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
     means = _Mean.apply(input, keep, plan) if plan.grad else _by_bmm(plan, input, keep)[0]
@@ -96,9 +95,9 @@ def _mean_pays(plan: Plan) -> bool:
     return numel < (table.MIN_BAG_NUMEL if wide else table.SMALL_INPUT_NUMEL)
 
 
-def _extreme(plan: Plan, _: object, given: Sequence[Tensor]) -> Tensor:
+def _extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
     """Clamping to infinite bounds is vectorised, where selecting is not."""
-    input, keep = given[0], masks.boolean(plan.op, given[1], plan.device)
+    keep = masks.boolean(plan.op, mask, plan.device)
     bound = math.inf
     limits = keep.type(plan.dtype).sub_(0.5).mul_(bound if plan.kind == "max" else -bound)
     if plan.kind == "max":
@@ -108,9 +107,9 @@ def _extreme(plan: Plan, _: object, given: Sequence[Tensor]) -> Tensor:
     return result if result.max().item() < bound else NotImplemented
 
 
-def _end(plan: Plan, _: object, given: Sequence[Tensor]) -> Tensor:
+def _end(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
     """Its work goes with the mask and the result, so it serves a large input too."""
-    input, keep = given[0], masks.boolean(plan.op, given[1], plan.device)
+    keep = masks.boolean(plan.op, mask, plan.device)
     rows, length, channels = plan.shape
     kept = layout.array(keep)
     if plan.kind == "last":
@@ -126,7 +125,7 @@ def _forward_can(plan: Plan) -> bool:
     return _is_usual_batch(plan) and not plan.grad
 
 
-TABLE: Table[Plan] = Table(
+SHORTCUTS: Table[Plan] = Table(
     "pool",
     Kernel("unmasked", _unmasked, ("cpu", "eager"), _unmasked_can, _unmasked_pays, (*_OPERATORS,)),
     Kernel(
@@ -144,5 +143,5 @@ TABLE: Table[Plan] = Table(
         pays=lambda plan: math.prod(plan.shape) < table.MIN_SPARSE_NUMEL,
     ),
     Kernel("small_end", _end, jobs=("first", "last"), can=_forward_can),
-    portable=lambda plan, by_groups, given: by_groups(plan, given),
+    portable=lambda plan, input, mask: None,  # The pool then takes its statistic.
 )

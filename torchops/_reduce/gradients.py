@@ -191,34 +191,48 @@ class Broadcast(torch.autograd.Function):
         return groups.reduce(grad.contiguous(), "sum").sum_to_size(ctx.shape), None
 
 
-class Rule(NamedTuple):
-    """An op on groups, whose first derivative costs far less by hand than by autograd."""
+class CustomVJP(NamedTuple):
+    """An op on groups whose first derivative costs far less by hand than by autograd.
 
-    reference: Callable[[Groups, Tensor], Tensor]  # in differentiable operators
-    # The result, and what backward needs.
-    forward: Callable[[Groups, Tensor], tuple[Tensor, Sequence[Tensor | None]]]
-    backward: Callable[..., Tensor]  # of the groups, the input, the gradient, and those tensors
+    Graphs, transforms and higher derivatives all differentiate the reference instead.
+    """
 
-    def apply(self, groups: Groups, input: Tensor) -> Tensor:
-        if groups.plan.route == "traced" and runtime.may_need_grad(input):
-            return self.reference(groups, input)
-        if runtime.records_grad(input):
-            return _ByRule.apply(input, groups, self)
-        return self.forward(groups, input)[0]
+    # (groups, *inputs) -> the result, in differentiable operators.
+    reference: Callable[..., Tensor]
+    # (groups, *inputs) -> the result, and the other tensors that backward needs.
+    forward: Callable[..., tuple[Tensor, Sequence[Tensor | None]]]
+    # (groups, grad, *inputs, *those tensors) -> a gradient for each input.
+    backward: Callable[..., Sequence[Tensor | None]]
 
-
-class _ByRule(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, groups: Groups, rule: Rule) -> Tensor:
-        result, saved = rule.forward(groups, input)
-        ctx.save_for_backward(input, groups.given_mask(), *saved)
-        ctx.groups, ctx.rule = groups.with_mask(None), rule
+    def needs_reference(groups: Groups, *inputs: Tensor | None) -> bool:
+        """Return whether a graph or a transform may differentiate a call on these inputs."""
+        needs_grad = [tensor is not None and runtime.may_need_grad(tensor) for tensor in inputs]
+        return groups.plan.route == "traced" and any(needs_grad)
+
+    def apply(self, groups: Groups, *inputs: Tensor | None) -> Tensor:
+        if self.needs_reference(groups, *inputs):
+            return self.reference(groups, *inputs)
+        if any([runtime.records_grad(tensor) for tensor in inputs]):
+            return _WithCustomVJP.apply(self, groups, *inputs)
+        return self.forward(groups, *inputs)[0]
+
+
+class _WithCustomVJP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rule: CustomVJP, groups: Groups, *inputs: Tensor | None) -> Tensor:
+        result, saved = rule.forward(groups, *inputs)
+        ctx.save_for_backward(groups.given_mask(), *inputs, *saved)
+        ctx.groups, ctx.input_count = groups.with_mask(None), len(inputs)
+        # The forward function is not kept, since it may hold tensors that hooks would not see.
+        ctx.reference, ctx.first_derivative = rule.reference, rule.backward
         return result.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, mask, *saved = ctx.saved_tensors
+        mask, *saved = ctx.saved_tensors
         groups = ctx.groups.for_backward(mask, grad)
         if groups.plan.route == "traced":
-            return *by_autograd(partial(ctx.rule.reference, groups), [input], [grad]), None, None
-        return ctx.rule.backward(groups, input, grad, *saved), None, None
+            inputs = saved[: ctx.input_count]
+            return None, None, *by_autograd(partial(ctx.reference, groups), inputs, [grad])
+        return None, None, *ctx.first_derivative(groups, grad, *saved)

@@ -19,17 +19,23 @@ class Plan(kernels.Plan):
 
     op: str
     result_dtype: torch.dtype
-    acc_dtype: torch.dtype  # in which values are added up
-    dims: Dims  # ascending
-    reduced: list[int]  # a pool's shape, with the pooled dims kept
-    mask: Shape | None = None  # of the input's rank
-    weights: Shape | None = None
-    weights_dtype: torch.dtype | None = None  # as they were given
+    acc_dtype: torch.dtype  # Values are added up in this dtype.
+    dims: Dims  # The grouped dims, ascending.
+    reduced: list[int]  # A pool's shape, with the pooled dims kept.
+    mask: Shape | None = None  # The mask's shape, with the input's rank.
+    weights: Shape | None = None  # The weights' shape, with the input's rank.
+    weights_dtype: torch.dtype | None = None  # Their dtype as the user gave them.
+    lengths_batch_dim: int | None = None  # The dim that has an entry of the lengths for each row.
+    lengths_dims: Dims = ()  # The dims that the lengths count along.
     segmented: bool = False
-    across: bool = False  # whether other ranks have positions too
-    lazy: bool = False  # whether the op only reduces and picks, and so needs no gathered tensor
-    sparse: bool = False  # whether a table's gradient is
+    has_dtensors: bool = False
+    across: bool = False  # Whether other ranks hold positions of the same groups.
+    # The rest is for pools alone.
+    table_batch_dims: int = 0  # With indices, the dims in which each row has a table of its own.
+    lazy: bool = False  # Whether the pool only reduces and picks, and so needs no gathered tensor.
+    sparse: bool = False  # Whether the table's gradient is sparse.
     keepdim: bool = False
+    empty: Scalar | str = 0
     jobs: dict[Hashable, Job] = field(default_factory=dict)
 
 
@@ -150,6 +156,14 @@ class Groups:
     ) -> Sequence[Tensor]:
         """The weighted sum of each of ``terms`` of ``input - center``, for a constant center."""
         raise NotImplementedError
+
+    def local(self) -> "Groups":
+        """Return the groups of this rank's positions alone, whose reductions need no collective."""
+        return self
+
+    def sum_over_ranks(self, *parts: Tensor) -> Sequence[Tensor]:
+        """Add up, over the ranks, tensors of one shape that came from the ``local`` groups."""
+        return parts
 
     def nonempty(self) -> Tensor | None:
         """Which groups keep something, or None if all do."""

@@ -1,176 +1,288 @@
-"""The rules of the ops over groups. A dim's label is its number in what is grouped."""
+"""Running the arithmetic of an op over groups on several ranks.
 
-from collections.abc import Sequence
+The op has already been planned on the whole shapes. Each rank plans again for its own part, and
+runs the same arithmetic as one process would. If the grouped dims are split between ranks, that
+arithmetic gets ``ShardedGroups``, whose reductions combine the ranks' results.
+
+A dim's label is its number in the input or, with indices, in the gathered tensor.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, dtypes, runtime, shapes
+from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.ranks import Ranks
-from torchops._core.shapes import Dims
-from torchops._core.sharded import Arguments, Function, Layout
+from torchops._core.sharded import has_dtensor, run_on_shards
 from torchops._core.split import Labels, Split
-from torchops._groups import gathered, segments, selection
-from torchops._groups.plan import Dim, counted_dims, mask_dims
+from torchops._groups import indexed, segments, selection
+from torchops._groups.local import Grouped
+from torchops._groups.plan import mask_dims
 from torchops._groups.selection import Operands
-from torchops._groups.sharded import Across
 from torchops._reduce.groups import Plan
-from torchops._sharding import parts
+from torchops._sharding.sharded_groups import GroupShard, ShardedGroups
 
-_NAMES = Operands._fields
-_TYPES = Dtypes(torch.float32, torch.float32)  # which play no part in the shapes
-# Ranks with plain tensors count their positions from multiples of this.
+# The label of a table's rows, which are no dim of the gathered tensor.
+_TABLE_ROWS = "table rows"
+# Ranks of a process group count their positions from multiples of this.
 _FAR_APART = 2**40
 
 
-def _planned(op: str, given: Arguments, default: Dim) -> Plan:
-    """It leaves clean tensors and a named dim in ``given``."""
-    input = given["input"]
-    wide = dtypes.real(given.get("dtype") or input.dtype) == torch.float64
-    acc_dtype = (
-        torch.float64 if wide or dtypes.real(input.dtype) == torch.float64 else torch.float32
-    )
-    operands = selection.converted(op, acc_dtype, [given.get(name) for name in _NAMES])
-    given.update({n: t for n, t in zip(_NAMES, operands, strict=True) if t is not None})
-    for name in ("discount", "initial"):
-        if arguments.is_array(given.get(name)):
-            value = arguments.tensor(op, name, given[name], acc_dtype)
-            if op == "masked_shift":
-                value = arguments.cast_numbers(op, name, value, input.dtype)
-            dtype = value.dtype
-            given[name] = value.to(input.device, acc_dtype if dtype == torch.float64 else dtype)
-    dim = default if given["dim"] is None and operands.segments is None else given["dim"]
-    plan = selection.plan_groups(op, operands, dim, _TYPES)
-    given["dim"] = plan.dims[0] if len(plan.dims) == 1 else plan.dims
-    return plan
+def run_on_dtensors(
+    plan: Plan,
+    operands: Operands,
+    arithmetic: Callable[..., Any],
+    result_dims: Sequence[int | None],
+    *,
+    combines_ranks: bool,
+    splits_table: bool = False,
+    per_group: Mapping[str, Any] | None = None,
+    replicated: Mapping[str, Any] | None = None,
+    written: Sequence[str] = (),
+) -> Any:
+    """Return ``arithmetic(Grouped, **per_group, **replicated)`` of each rank's part, as DTensors.
+
+    Args:
+        plan: The plan for the whole shapes.
+        operands: The op's tensors, of which the input is a DTensor.
+        arithmetic: Works on this rank's groups.
+        result_dims: For each dim of the results, the input's dim that it stands for, or None.
+        combines_ranks: Whether the arithmetic can work on a part of the grouped dims. If not, as
+            for a sort, they are made whole first.
+        splits_table: Whether it can also work on a part of a table's rows, as a sum can.
+        per_group: More arguments, with a value for each group. The grouped dims may be left out.
+        replicated: More arguments, which every rank needs whole.
+        written: The names in ``per_group`` that the arithmetic edits in place.
+    """
+    has_spans = operands.segments is not None and operands.segments._members is not None
+    combines_ranks = combines_ranks and operands.indices is None and not has_spans
+    labels = [None if d in plan.dims and not combines_ranks else d for d in range(len(plan.shape))]
+    labelled = _labelled_operands(plan, operands, labels, splits_table)
+    for name, value in (per_group or {}).items():
+        labelled[name] = value, _per_group_labels(plan, value)
+    for name, value in (replicated or {}).items():
+        labelled[name] = value, ()
+
+    def run_on_this_rank(split: Split, **local: Any) -> Any:
+        part, shard = Operands._make([local.pop(name) for name in Operands._fields]), None
+        if split.splits(_TABLE_ROWS):
+            part, shard = _part_of_table(plan, part, split)
+        elif split.splits(*plan.dims):
+            part, shard = _part_of_grouped_dims(plan, part, split)
+        keeps_grouped_dims = plan.dims[0] in result_dims
+        return _run_on_part(plan, part, shard, partial(arithmetic, **local), keeps_grouped_dims)
+
+    result_labels = [None if dim is None else labels[dim] for dim in result_dims]
+    return run_on_shards(plan.op, run_on_this_rank, labelled, [result_labels], written=written)
 
 
-def _rule(
-    default: Dim,
-    result: Literal["pooled", "each", "best"],
-    combines: bool,
-    op: str,
-    given: Arguments,
-) -> Layout:
-    """An op that ``combines`` works on its part of the grouped dims."""
-    if given.get("sparse_grad"):
-        raise ValueError(f"{op}: a DTensor has no sparse gradient. Leave sparse_grad out.")
-    refuse_plain_positions(op, "indices", given.get("indices"))
-    plan, index, ids = _planned(op, given, default), given.get("indices"), given["segments"]
-    rank, dims = len(plan.shape), plan.dims
-    combines = combines and index is None and (ids is None or ids._members is None)
-    labels: Labels = [None if d in dims and not combines else d for d in range(rank)]
-    pooled = [None if d in dims else d for d in range(rank)]
-    squeezed = pooled if plan.segmented else [d for d in pooled if d is not None]
-    named = {"input": labels}
+def _labelled_operands(
+    plan: Plan, operands: Operands, labels: Labels, splits_table: bool
+) -> dict[str, tuple[Any, Labels]]:
+    input, mask, lengths, ids, weights, index = operands
+    input_labels = labels
     if index is not None:
-        rows = "rows" if op in ("global_sum_pool", "global_avg_pool") else None
-        named = {"input": [rows, *labels[index.ndim :]], "indices": labels}
-    for name in ("mask", "weights", "discount"):
-        if isinstance(given.get(name), Tensor):
-            named[name] = [labels[d] for d in mask_dims(given[name].ndim, rank, dims)]
-    if given.get("lengths") is not None:
-        named["lengths"] = [counted_dims(given["lengths"].shape, rank, dims)[0]]
-    if ids is not None:
-        named["segments"] = [*range(ids._slots.ndim - 1), labels[dims[0]]]
-    if isinstance(given.get("initial"), Tensor):
-        named["initial"] = pooled if given["initial"].ndim == rank else squeezed
-    found: Labels = labels
-    if result == "pooled":
-        several = arguments.is_sequence(given.get("q"))
-        found = [*[None] * several, *(pooled if given["keepdim"] else squeezed)]
-    elif result == "best":
-        found = [*pooled[: dims[0]], *[None] * plan.segmented, *pooled[dims[0] :]]
-    return Layout(named, [found], partial(_run, dims, result == "each"))
+        rows = _TABLE_ROWS if splits_table and plan.table_batch_dims == 0 else None
+        input_labels = [*labels[: plan.table_batch_dims], rows, *labels[index.ndim :]]
+
+    def like_a_mask(tensor: Tensor | None) -> Labels:
+        dims = () if tensor is None else mask_dims(tensor.ndim, len(labels), plan.dims)
+        return [labels[dim] for dim in dims]
+
+    batch = plan.lengths_batch_dim
+    segment_batch = () if ids is None else labels[: ids._slots.ndim - 1]
+    return {
+        "input": (input, input_labels),
+        "indices": (index, labels),
+        "mask": (mask, like_a_mask(mask)),
+        "weights": (weights, like_a_mask(weights)),
+        "lengths": (lengths, [None if batch is None else labels[batch]]),
+        "segments": (ids, [*segment_batch, labels[plan.dims[0]]]),
+    }
 
 
-POOL = partial(_rule, None, "pooled", True)
-ENTROPY = partial(_rule, -1, "pooled", True)
-QUANTILE = partial(_rule, None, "pooled", False)
-SOFTMAX = partial(_rule, -1, "each", True)
-STANDARDIZE = partial(_rule, None, "each", True)
-RUNNING = partial(_rule, "along", "each", True)
-REORDERING = partial(_rule, "along", "each", False)
-TOPK = partial(_rule, "along", "best", False)
+def _per_group_labels(plan: Plan, value: Any) -> Labels:
+    labels = [None if dim in plan.dims else dim for dim in range(len(plan.shape))]
+    if isinstance(value, Tensor) and value.ndim < len(labels):
+        return [label for label in labels if label is not None]
+    return labels
 
 
-def _lined_up_mask(op: str, own: Arguments, dims: Dims, split: Split) -> Tensor | None:
-    input, mask, lengths = own["input"], own["mask"], own.get("lengths")
-    if lengths is not None:
-        batch, counted = counted_dims(lengths.shape, input.ndim, dims)
-        ranks = split.ranks(batch if batch in dims else None)  # which have other lengths
-        check = partial(parts.mask_of_lengths, op, input, lengths, batch, counted, split)
-        return ranks.together(op, input, check)
-    if mask is None:
-        return None
-    return parts.lined_up(
-        op, input, mask, mask_dims(mask.ndim, input.ndim, dims), split.ranks(*dims)
+def _plan_part(plan: Plan, part: Operands, across: bool) -> Plan:
+    """Plan this rank's part, with the options that the whole call was planned with."""
+    types = Dtypes(plan.result_dtype, plan.acc_dtype)
+    local = selection.plan_groups(plan.op, part, plan.dims, types, batch_dims=plan.table_batch_dims)
+    local.across, local.lazy = across, plan.lazy
+    local.keepdim, local.empty = plan.keepdim, plan.empty
+    return local
+
+
+def _run_on_part(
+    plan: Plan,
+    part: Operands,
+    shard: GroupShard | None,
+    arithmetic: Callable[[Grouped], Any],
+    keeps_grouped_dims: bool,
+) -> Any:
+    """Run the arithmetic. With a ``shard``, other ranks hold positions of the same groups."""
+    empty_dims = []
+    if shard is not None and part.indices is None:
+        empty_dims = [dim for dim in plan.dims if part.input.shape[dim] == 0]
+    if empty_dims:  # This rank must join the collectives, so it gets one position of padding.
+        part = _with_one_padding_position(plan, part, empty_dims)
+    grouped = selection.make_groups(_plan_part(plan, part, shard is not None), part)
+    if shard is not None:
+        grouped = grouped._replace(groups=ShardedGroups(grouped.groups, shard))
+    result = arithmetic(grouped)
+    for dim in empty_dims if keeps_grouped_dims else ():
+        result = result.narrow(dim, 0, 0)
+    return result
+
+
+def _with_one_padding_position(plan: Plan, part: Operands, empty_dims: Sequence[int]) -> Operands:
+    input, mask, _, ids, weights, _ = part
+    if weights is not None:
+        dims = enumerate(mask_dims(weights.ndim, input.ndim, plan.dims))
+        empty = [number for number, dim in dims if dim in empty_dims and weights.shape[number] == 0]
+        weights = tensors.with_spare(weights, empty)
+    # The counts take the mask's shape, and must have the same shape on every rank.
+    mask_shape = [1] * input.ndim if mask is None else mask.shape
+    mask_shape = shapes.resized(mask_shape, plan.dims, [1] * len(plan.dims))
+    return Operands(
+        tensors.with_spare(input, empty_dims),
+        mask=input.new_zeros(mask_shape, dtype=torch.bool),
+        segments=None if ids is None else segments.with_spare(ids),
+        weights=weights,
     )
 
 
-def _run(dims: Dims, elementwise: bool, function: Function, own: Arguments, split: Split) -> Any:
-    op, ids = function.__name__, own["segments"]
-    if split.splits("rows"):
-        return function(**{**own, **_at_own_rows(op, own, split)})
-    if not split.splits(*dims):
-        return function(**own)
-    own["segments"] = None if ids is None else segments.with_count(ids, ids.count)
-    across = parts.across(_lined_up_mask(op, own, dims, split), dims, split)
-    across = across._replace(ordered=ids is not None and ids._ordered)
-    return parts.call(function, own, dims, across, elementwise)
+def _part_of_grouped_dims(plan: Plan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
+    """Describe this rank's positions by a bool mask, and say where they lie among all."""
+    ids, ranks = part.segments, split.ranks(*plan.dims)
+    if ids is not None:  # The lengths that they hold count the positions on all ranks.
+        ids = segments.with_count(ids, ids.count)
+    mask = None
+    if part.lengths is not None:
+        batch = plan.lengths_batch_dim
+        with_other_lengths = split.ranks(batch if batch in plan.dims else None)
+        make_mask = partial(_mask_of_lengths, plan, part.input, part.lengths, split)
+        mask = with_other_lengths.together(plan.op, part.input, make_mask)
+    elif part.mask is not None:
+        mask = _checked_mask(plan, part.input, part.mask, ranks)
+    extents = [split.extent(dim) for dim in plan.dims]
+    shard = GroupShard(
+        ranks,
+        starts=[start for start, _ in extents],
+        local_sizes=[size for _, size in extents],
+        whole_sizes=[split.sizes[dim] for dim in plan.dims],
+        has_ordered_segments=ids is not None and ids._ordered,
+    )
+    return part._replace(mask=mask, lengths=None, segments=ids), shard
 
 
-def _at_own_rows(op: str, own: Arguments, split: Split) -> Arguments:
-    """With a table that is split by rows, each position lies on the rank that has its row."""
-    (start, size), table, index = split.extent("rows"), own["input"], own["indices"]
-    whole = table.new_empty(()).expand(split.sizes["rows"], *table.shape[1:])
-    operands = Operands._make([whole, *[own[name] for name in _NAMES[1:]]])
-    plan = selection.plan_groups(op, operands, own["dim"], _TYPES)
-    index = arguments.on_device(op, "indices", index, table.device)
-    mask, lengths = own["mask"], own["lengths"]
-    groups = selection.local_groups(plan, mask, lengths, operands.segments)
-    gathered.lined_up_index(groups, index, whole)  # which checks it
-    keep = selection.local_groups(plan, mask, lengths, None).mask()
-    owned = ((index >= start) & (index < start + size)).view(*index.shape, *[1] * (table.ndim - 1))
-    across = Across(bounds.both(keep, owned), split.ranks("rows"), (), (), ())
-    return {"mask": across, "lengths": None, "indices": index - start}
+def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
+    """Return the mask as bools of the input's rank. A bad value on one rank fails on all."""
+    checking = Ranks(()) if mask.dtype in (torch.bool, torch.uint8) else ranks
+    keep = checking.together(plan.op, input, lambda: masks.boolean(plan.op, mask, input.device))
+    dims = mask_dims(mask.ndim, input.ndim, plan.dims)
+    return keep.view(shapes.resized([1] * input.ndim, dims, mask.shape))
 
 
-def over_group(function: Function, given: Arguments, group: Any) -> Tensor:
-    """An op with a result at each position, for ranks that hold plain tensors of any widths."""
-    op, input, ranks = function.__name__, given["input"], Ranks([group])
-    if not isinstance(group, torch.distributed.ProcessGroup):
+def _mask_of_lengths(plan: Plan, input: Tensor, lengths: Tensor, split: Split) -> Tensor | None:
+    mask = None
+    for dim, ends in zip(plan.lengths_dims, selection.checked_lengths(plan, lengths), strict=True):
+        positions = tensors.steps(input.ndim, dim, input.shape[dim], input.device)
+        mask = bounds.both(mask, positions < ends - split.extent(dim)[0])
+    return mask
+
+
+def _part_of_table(plan: Plan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
+    """With a table that is split by rows, give each position to the rank that holds its row."""
+    table, mask, lengths, ids, _, index = part
+    assert index is not None
+    index = arguments.on_device(plan.op, "indices", index, table.device)
+    whole_table = table.new_empty(()).expand(split.sizes[_TABLE_ROWS], *table.shape[1:])
+    plan = _plan_part(plan, part._replace(input=whole_table), across=False)
+    groups = selection.groups_of_positions(plan, mask, lengths, ids)
+    indexed.checked_index(groups, index, whole_table)
+
+    start, size = split.extent(_TABLE_ROWS)
+    is_here = (index >= start) & (index < start + size)
+    is_here = is_here.view(*index.shape, *[1] * (table.ndim - 1))
+    keep = bounds.both(selection.groups_of_positions(plan, mask, lengths, None).mask(), is_here)
+    shard = GroupShard(split.ranks(_TABLE_ROWS), starts=(), local_sizes=(), whole_sizes=())
+    return part._replace(mask=keep, lengths=None, indices=index - start), shard
+
+
+def check_process_group(op: str, name: str, group: Any) -> None:
+    """Check the type of an argument that names data-parallel ranks."""
+    if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
         raise TypeError(
-            f"{op}: group must be a process group, such as torch.distributed.group.WORLD or "
+            f"{op}: {name} must be a process group, such as torch.distributed.group.WORLD or "
             f"mesh.get_group(), but is a {type(group).__name__}."
         )
-    bare = not isinstance(given["segments"], segments.Segments)
-
-    def checked() -> tuple[Plan, Tensor | None]:
-        plan = _planned(op, given, None)
-        if given["segments"] is not None:
-            segments.refuse_spans(op, given["segments"])
-        return plan, selection.local_groups(plan, given["mask"], given["lengths"], None).mask()
-
-    plan, mask = ranks.together(op, input, checked)
-    ids, readable = given["segments"], runtime.is_readable(input)
-    if ids is not None and (bare or readable):
-        given["segments"] = segments.with_count(ids, ranks.largest(ids.count, input.device))
-    if readable:
-        _check_same(op, [n for d, n in enumerate(input.shape) if d not in plan.dims], ranks)
-    (own, count), length = ranks.own(), shapes.product([input.shape[d] for d in plan.dims])
-    across = Across(mask, ranks, [own * _FAR_APART], [length], [count * _FAR_APART])
-    return parts.call(function, given, plan.dims, across, elementwise=True)
 
 
-def _check_same(op: str, sizes: Sequence[int], ranks: Ranks) -> None:
-    counts = ranks.gather(torch.tensor(shapes.product(sizes), device="cpu")).tolist()
-    if min(counts) != max(counts):
-        raise ValueError(
-            f"{op}: the ranks have {counts} groups, but with group= they share theirs. Pass a dim "
-            "that holds every dim whose size differs, such as dim=(0, 1)."
-        )
+def run_on_process_group(
+    op: str,
+    group: Any,
+    input: Tensor,
+    plan_call: Callable[[], tuple[Plan, Operands]],
+    arithmetic: Callable[[Grouped], Any],
+    *,
+    has_bare_ids: bool = False,
+) -> Any:
+    """Run an op with a result at each position, on groups that span ranks with plain tensors.
+
+    Args:
+        op: The op's name, for messages.
+        group: The ranks. Their inputs may differ in the sizes of the grouped dims.
+        input: This rank's input.
+        plan_call: Checks this rank's arguments. If it fails on one rank, the call fails on all.
+        arithmetic: Works on this rank's groups.
+        has_bare_ids: Whether the segments were given as ids, whose count is then not yet known.
+    """
+    ranks = Ranks([group])
+
+    def check_arguments() -> tuple[Plan, Operands]:
+        plan, operands = plan_call()
+        if has_dtensor(*operands):
+            raise TypeError(
+                f"{op}: a DTensor has a mesh of its own. Pass a process group only with plain "
+                "tensors."
+            )
+        mask = selection.groups_of_positions(plan, operands.mask, operands.lengths, None).mask()
+        return plan, operands._replace(mask=mask, lengths=None)
+
+    plan, part = ranks.together(op, input, check_arguments)
+    sizes = [size for dim, size in enumerate(plan.reduced) if dim not in plan.dims]
+    if part.segments is not None:
+        count = part.segments.count
+        # Agreeing on a count stalls an accelerator, but finding one from ids has done so already.
+        if has_bare_ids or runtime.is_readable(input):
+            count = ranks.largest(count, input.device)
+            part = part._replace(segments=segments.with_count(part.segments, count))
+        sizes.append(count)
+    _require_same_groups(op, shapes.product(sizes), ranks, input.device)
+
+    (rank, rank_count), length = ranks.own(), shapes.product([plan.shape[d] for d in plan.dims])
+    shard = GroupShard(ranks, [rank * _FAR_APART], [length], [rank_count * _FAR_APART])
+    return _run_on_part(plan, part, shard, arithmetic, keeps_grouped_dims=True)
+
+
+def _require_same_groups(op: str, count: int, ranks: Ranks, device: torch.device) -> None:
+    """Fail before the ranks start collectives of different sizes, which NCCL leaves undefined."""
+    counts = ranks.gather(torch.full((), count, device=device))
+    advice = (
+        "but they must share theirs. Pass a dim that holds every dim whose size differs, such as "
+        "dim=(0, 1), and make Segments with the same count on every rank."
+    )
+    bounds.require(
+        counts == count,
+        f"{op}: the ranks have different numbers of groups, {advice}",
+        lambda _: ValueError(f"{op}: the ranks have {counts.tolist()} groups, {advice}"),
+    )

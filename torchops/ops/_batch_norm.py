@@ -1,20 +1,37 @@
 """Batch normalisation over the kept positions, which ``nn.MaskedBatchNorm`` calls."""
 
+from functools import partial
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from torchops._core import arguments, dtype_rules, tensors
+from torchops._core import arguments, bounds, dtype_rules, masks, runtime, shapes, tensors
 from torchops._core.arguments import TensorLike
+from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
-from torchops._groups.selection import Selection, make_elementwise_groups
-from torchops._groups.sharded import Across
-from torchops._pools.moments import FOR_VARIANCE, measure
-from torchops._reduce.groups import Groups
-from torchops._sharding import norm
-from torchops._sharding.norm import OP
+from torchops._pools import moments
+from torchops._pools.normalize import Epsilons, normalize
+from torchops._reduce.groups import Groups, Plan
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Call, Selection
+
+OP = "MaskedBatchNorm"
+# PyTorch's CPU kernel multiplies before it subtracts the mean. That loses no more than a few bits
+# if the mean is within this many standard deviations of 0.
+_MAX_MEAN_IN_DEVIATIONS = 16
 
 
-@public(norm.rule)
+class _Normalized(NamedTuple):
+    """A result, and the batch's own statistics, which have no gradient."""
+
+    result: Tensor
+    mean: Tensor
+    unbiased_variance: Tensor
+
+
+@public()
 def batch_norm(
     input: Tensor,
     mask: TensorLike | None,
@@ -30,54 +47,221 @@ def batch_norm(
     training: bool,
     momentum: float | None,
     eps: float,
+    process_group: Any = None,
 ) -> Tensor:
-    """The running statistics change last, and only if two or more positions are kept."""
+    """Normalise each channel, and in training update the running statistics.
+
+    They change last, so a call that fails leaves them alone. ``batches`` is the module's
+    ``num_batches_tracked``, or None if the running statistics are not to be updated.
+    """
     arguments.check_dense(OP, "input", input)
+    state = {"weight": weight, "bias": bias}
+    state |= {"running_mean": running_mean, "running_var": running_var}
+    has_statistics = running_mean is not None and running_var is not None
+    is_updated = training and has_statistics and batches is not None
+    written = {"running_mean": running_mean, "running_var": running_var, "batches": batches}
+    written = written if is_updated else {}
+
+    def plan_call() -> Call:
+        for name, tensor in {**state, **written}.items():
+            if tensor is not None:
+                arguments.check_same_device(OP, "the module", tensor, "input", input.device)
+                if name in written:
+                    arguments.check_writable(OP, "the module", tensor)
+        return _plan(input, mask, lengths, channels, channel_dim)
+
+    if has_statistics and not training:
+        return groupwise.run(plan_call(), partial(_by_running_statistics, eps), per_group=state)
+    arithmetic = partial(_by_batch_statistics, eps, momentum)
+    per_group = {"weight": weight, "bias": bias, **written}
+    if process_group is None or not training:
+        return groupwise.run(plan_call(), arithmetic, per_group=per_group, written=list(written))
+    arithmetic = partial(arithmetic, **per_group)
+    return groupwise.run_across_ranks(OP, process_group, input, plan_call, arithmetic)
+
+
+def _plan(
+    input: Tensor,
+    mask: TensorLike | None,
+    lengths: TensorLike | None,
+    channels: int,
+    channel_dim: int,
+) -> Call:
+    """Check the shapes. Each channel is one group, which spans all other dims."""
     types = dtype_rules.for_scores(OP, input, None)
-    channel = norm.checked_channel(OP, input, channels, channel_dim)
-    if not isinstance(mask, Across):
-        mask = norm.checked_mask(OP, input, mask, lengths, channel)
-    for each in (weight, running_mean):
-        if each is not None:
-            arguments.check_same_device(OP, "the module", each, "input", input.device)
+    channel = arguments.dim(OP, channel_dim, input.shape)
+    if input.ndim < 2 or channel == 0 or input.shape[channel] != channels:
+        raise ValueError(
+            f"{OP}: input {tuple(input.shape)} needs a batch dim first, and {channels} channels in "
+            f"dim {channel_dim}. If they are last, make the module with channel_dim=-1."
+        )
     dims = tuple([dim for dim in range(input.ndim) if dim != channel])
-    # Converted once, so that the parts of its gradient are added before they are rounded.
-    wide, selection = tensors.to(input, types.acc), Selection(mask, dims, None, None)
-    groups, x, _ = make_elementwise_groups(OP, wide, selection, types)
-    x, shape = groups.fill(x), groups.plan.reduced
-    if not training and running_mean is not None and running_var is not None:
-        mean, scale = running_mean.view(shape), (running_var.view(shape).to(x.dtype) + eps).rsqrt()
-    else:
-        mean, variance = (x.new_ones(shape),) * 2 if 0 in x.shape else _moments(groups, x)
-        if not (running_mean is None or running_var is None or batches is None or 0 in x.shape):
-            _update(running_mean, running_var, batches, mean, variance, groups.count(), momentum)
-        mean, scale = groups.broadcast(mean), groups.broadcast((variance + eps).rsqrt())
-    scale = scale if weight is None else scale * weight.view(shape)
-    result = (
-        (x - mean) * scale if bias is None else torch.addcmul(bias.view(shape), x - mean, scale)
+    if lengths is not None:
+        if mask is not None or len(dims) == 1:
+            raise ValueError(f"{OP}: lengths needs a dim to count along, and no mask beside it.")
+        lengths = arguments.positions(OP, "lengths", lengths)
+        columns = None if len(dims) == 2 and lengths.ndim < 2 else len(dims) - 1
+        arguments.check_per_row(OP, "lengths", lengths.shape, input.shape[0], columns)
+        if lengths.ndim < 2 and columns is not None:  # An empty list shows no columns.
+            lengths = lengths.reshape(0, columns)
+    elif mask is not None:
+        mask = masks.given(OP, mask)
+        has_channel_dim = mask.ndim == input.ndim and mask.shape[channel] == 1
+        if mask.ndim != len(dims) and not has_channel_dim:
+            raise ValueError(
+                f"{OP}: mask has shape {tuple(mask.shape)}. Give it the shape of input "
+                f"{tuple(input.shape)} without the channels, "
+                f"{tuple([input.shape[dim] for dim in dims])}, or with a size of 1 for them, or "
+                "pass lengths=."
+            )
+    return groupwise.plan(OP, input, Selection(mask, dims, lengths, None), types)
+
+
+def _channel_dim(plan: Plan) -> int:
+    return sum(range(len(plan.shape))) - sum(plan.dims)
+
+
+def _widened(plan: Plan, vector: Tensor | None) -> Tensor | None:
+    """Return a parameter or a buffer in the dtype of sums."""
+    return None if vector is None else tensors.to(vector, plan.acc_dtype)
+
+
+def _lined_up(plan: Plan, vector: Tensor | None) -> Any:
+    return None if vector is None else vector.view(plan.reduced)
+
+
+def _is_centered(mean: Tensor, variance: Tensor, eps: float) -> bool:
+    """Return whether PyTorch's CPU kernel is accurate for these statistics."""
+    limit = (variance + eps) * _MAX_MEAN_IN_DEVIATIONS**2
+    return bounds.is_known_true((mean * mean < limit) & (limit < torch.inf))
+
+
+def _by_batch_statistics(
+    eps: float,
+    momentum: float | None,
+    groups: Groups,
+    input: Tensor,
+    *,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    batches: Tensor | None = None,
+) -> Tensor:
+    plan = groups.plan
+    weight, bias = _widened(plan, weight), _widened(plan, bias)
+    if 0 in input.shape:  # The parameters stay in the autograd graph.
+        return _affine(groups, input, None, _lined_up(plan, weight), _lined_up(plan, bias))
+    result, mean, variance = _TRAINING.run(plan, groups, input, weight, bias, eps)
+    if running_mean is None or running_var is None or batches is None:
+        return result
+
+    is_counted = groups.count().flatten()[0] > 1  # One position has no variance.
+    batches.add_(is_counted)
+    share = 1 / batches.clamp_min(1).to(mean.dtype) if momentum is None else momentum
+    for running, latest in ((running_mean, mean), (running_var, variance)):
+        updated = tensors.to(running, latest.dtype) * (1 - share) + latest * share
+        running.copy_(torch.where(is_counted, updated, running))
+    return result
+
+
+def _train_on_groups(
+    groups: Groups, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> _Normalized:
+    plan, divisors = groups.plan, moments.divisors(groups, None, 0)
+    result, measured = normalize(
+        groups, input, divisors, Epsilons(eps), _lined_up(plan, weight), _lined_up(plan, bias)
     )
-    return groups.fill(tensors.to(result, input.dtype))
+    mean = measured.center + measured.shift.detach()
+    variance = measured.squares.detach() / (divisors.mass - 1).clamp_min(1)
+    if measured.unit is not None:  # The unit's square may underflow.
+        mean, variance = mean / measured.unit, variance / measured.unit / measured.unit
+    return _Normalized(result, mean.flatten(), variance.flatten())
 
 
-def _moments(groups: Groups, x: Tensor) -> tuple[Tensor, Tensor]:
-    found = measure(groups, x, None, groups.divisor(), FOR_VARIANCE)
-    variance = found.squares / groups.divisor()
-    return groups.reduce(x, "mean"), variance if found.unit is None else variance / found.unit**2
+def _train_natively(
+    groups: Groups, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> _Normalized:
+    """Run PyTorch's kernel. With a momentum of 1, its running statistics are the batch's own."""
+    if eps <= 0:
+        return NotImplemented
+    mean, variance = input.new_zeros(input.shape[1]), input.new_zeros(input.shape[1])
+    result = functional.batch_norm(input, mean, variance, weight, bias, True, 1.0, eps)
+    is_accurate = _is_centered(mean, variance, eps)
+    return _Normalized(result, mean, variance) if is_accurate else NotImplemented
 
 
-def _update(
-    means: Tensor,
-    variances: Tensor,
-    batches: Tensor,
+def _native_training_can(plan: Plan) -> bool:
+    """The kernel adds up in float64 only for contiguous channels-first input of full precision."""
+    is_plain = plan.mask is None and not plan.across and plan.dtype == plan.acc_dtype
+    is_contiguous = plan.strides[-1] == 1 and shapes.are_flat(
+        plan.shape, plan.strides, range(len(plan.shape))
+    )
+    has_runs = _channel_dim(plan) == 1 and shapes.product(plan.shape[2:]) > 1 < plan.shape[1]
+    return is_plain and is_contiguous and has_runs
+
+
+def _by_running_statistics(
+    eps: float, groups: Groups, input: Tensor, **state: Tensor | None
+) -> Tensor:
+    plan = groups.plan
+    state = {name: _widened(plan, tensor) for name, tensor in state.items()}
+    vectors = state["running_mean"], state["running_var"], state["weight"], state["bias"]
+    if any([vector is not None and runtime.may_need_grad(vector) for vector in vectors]):
+        input = groups.fill(input)  # Otherwise NaN in the padding would reach their gradients.
+    for vector in vectors:
+        groups = groups if vector is None else groups.beside(vector)
+    return _EVALUATION.run(groups.plan, groups, input, *vectors, eps)
+
+
+def _evaluate_on_groups(
+    groups: Groups,
+    input: Tensor,
     mean: Tensor,
     variance: Tensor,
-    count: Tensor,
-    momentum: float | None,
-) -> None:
-    count = count.flatten()[0]
-    counted = count > 1
-    batches.add_(counted)
-    share = 1 / batches.clamp_min(1).to(mean.dtype) if momentum is None else momentum
-    unbiased = variance.detach() * count / (count - 1).clamp_min(1)
-    for old, new in ((means, mean.detach().flatten()), (variances, unbiased.flatten())):
-        old.copy_(torch.where(counted, tensors.to(old, new.dtype) * (1 - share) + new * share, old))
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    scale = (variance + eps).rsqrt()
+    scale = scale if weight is None else scale * weight
+    return _affine(groups, input, *[_lined_up(groups.plan, each) for each in (mean, scale, bias)])
+
+
+def _affine(
+    groups: Groups, input: Tensor, mean: Tensor | None, scale: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Return ``(input - mean) * scale + bias``, rounded once, with 0 in the padding."""
+    result = input.to(groups.plan.acc_dtype, copy=True) if mean is None else input - mean
+    if scale is not None:
+        result = result * scale if bias is None else torch.addcmul(bias, result, scale)
+    return groups.fill(tensors.to(result, groups.plan.result_dtype))
+
+
+def _evaluate_natively(
+    groups: Groups,
+    input: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    if eps <= 0 or mean.requires_grad or not _is_centered(mean, variance.detach(), eps):
+        return NotImplemented
+    channel = _channel_dim(groups.plan)
+    channels_first = input.movedim(channel, 1)
+    result = functional.batch_norm(channels_first, mean, variance, weight, bias, False, 0.0, eps)
+    return groups.fill(result.movedim(1, channel))
+
+
+_TRAINING: Table[Plan] = Table(
+    "batch norm",
+    Kernel("native_batch_norm", _train_natively, can=_native_training_can),
+    portable=_train_on_groups,
+)
+_EVALUATION: Table[Plan] = Table(
+    "batch norm in eval",
+    Kernel("native_batch_norm", _evaluate_natively, can=lambda plan: 0 not in plan.shape),
+    portable=_evaluate_on_groups,
+)

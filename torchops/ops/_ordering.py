@@ -1,5 +1,7 @@
 """Ops that rearrange each row's or segment's kept values: flip, sort and forward fill."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,23 +10,22 @@ from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, along_one_dim, make_elementwise_groups
 from torchops._reduce.groups import Groups
 from torchops._sequences import order
-from torchops._sharding import groups as sharding
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Selection
 
 
-def _grouped(
+def _plan(
     op: str, input: Tensor, selection: Selection, fill_value: Number
-) -> tuple[Groups, Tensor, Scalar]:
+) -> tuple[groupwise.Call, Scalar]:
+    """Check the arguments that these ops share, and return the call and its fill value."""
     arguments.check_dense(op, "input", input)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
-    types = dtype_rules.unchanged(op, input)
-    groups, input, _ = make_elementwise_groups(op, input, along_one_dim(op, selection), types)
-    return groups, input, fill
+    return groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input)), fill
 
 
-@public(sharding.REORDERING)
+@public()
 def masked_flip(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -45,8 +46,13 @@ def masked_flip(
         tensor([[3, 2, 1],
                 [5, 4, 0]])
     """
-    selection = Selection(mask, dim, lengths, segments)
-    groups, input, fill = _grouped("masked_flip", input, selection, fill_value)
+    op = "masked_flip"
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
+    call, fill = _plan(op, input, selection, fill_value)
+    return groupwise.run(call, partial(_flip, fill), needs_whole_groups=True)
+
+
+def _flip(fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
     if 0 in input.shape:
         return input.clone()
     moves = order.Order.of(groups)
@@ -58,7 +64,7 @@ def masked_flip(
     return groups.fill(tensors.take(input, (sources,), moves.dim), fill)
 
 
-@public(sharding.REORDERING)
+@public()
 def masked_sort(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -83,9 +89,14 @@ def masked_sort(
         ValuesIndices(values=tensor([3, 8, 7, 9, 0]), indices=tensor([ 2,  3,  0,  1, -1]))
     """
     op = "masked_sort"
-    groups, input, fill = _grouped(op, input, Selection(mask, dim, lengths, segments), fill_value)
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
+    call, fill = _plan(op, input, selection, fill_value)
     arguments.check_comparable(op, input.dtype)
     arguments.flag(op, "descending", descending)
+    return groupwise.run(call, partial(_sort, descending, fill), needs_whole_groups=True)
+
+
+def _sort(descending: bool, fill: Scalar, groups: Groups, input: Tensor) -> ValuesIndices:
     if 0 in input.shape:
         return ValuesIndices(input.clone(), torch.zeros_like(input, dtype=torch.int64))
     (along,), sources = groups.plan.dims, groups.ranked(input.detach(), descending)
@@ -97,7 +108,7 @@ def masked_sort(
     return ValuesIndices(values, indices)
 
 
-@public(sharding.RUNNING)
+@public()
 def forward_fill(
     input: Tensor,
     mask: TensorLike,
@@ -121,6 +132,11 @@ def forward_fill(
     op = "forward_fill"
     if mask is None:
         raise TypeError(f"{op}: mask is None. Mark the values that exist, as ~input.isnan() does.")
-    groups, input, fill = _grouped(op, input, Selection(mask, dim, None, segments), fill_value)
+    selection = Selection(mask, groupwise.one_dim(op, dim), None, segments)
+    call, fill = _plan(op, input, selection, fill_value)
     arguments.flag(op, "reverse", reverse)
+    return groupwise.run(call, partial(_fill_gaps, reverse, fill))
+
+
+def _fill_gaps(reverse: bool, fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
     return input.clone() if 0 in input.shape else groups.nearest(input, reverse, fill)

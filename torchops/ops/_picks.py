@@ -4,18 +4,17 @@ from functools import partial
 
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, results, runtime
-from torchops._core.arguments import Integers, TensorLike
+from torchops._core import dtype_rules, results, runtime
+from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups.segments import Segments
-from torchops._pools.pooling import Answer, Empty, Request, pool
+from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups
-from torchops._sharding import groups as sharding
 
 
 @results.with_indices
-@public(sharding.POOL)
+@public()
 def global_max_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -24,6 +23,7 @@ def global_max_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -41,12 +41,26 @@ def global_max_pool(
         >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
         tensor([-3.])
     """
-    given = input, mask, lengths, segments, None, indices
-    return _POOLS["max"](given, dim, keepdim, empty, return_indices)
+    return pool(
+        "global_max_pool",
+        partial(_extreme, "max", return_indices),
+        dtype_rules.comparable,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        return_indices=return_indices,
+        shortcut_name="max",
+    )
 
 
 @results.with_indices
-@public(sharding.POOL)
+@public()
 def global_min_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -55,6 +69,7 @@ def global_min_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -72,12 +87,26 @@ def global_min_pool(
         >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
         tensor([-5.])
     """
-    given = input, mask, lengths, segments, None, indices
-    return _POOLS["min"](given, dim, keepdim, empty, return_indices)
+    return pool(
+        "global_min_pool",
+        partial(_extreme, "min", return_indices),
+        dtype_rules.comparable,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        return_indices=return_indices,
+        shortcut_name="min",
+    )
 
 
 @results.with_indices
-@public(sharding.POOL)
+@public()
 def global_first_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -86,6 +115,7 @@ def global_first_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -101,12 +131,26 @@ def global_first_pool(
         >>> torchops.global_first_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([5, 1])
     """
-    given = input, mask, lengths, segments, None, indices
-    return _POOLS["first"](given, dim, keepdim, empty, return_indices)
+    return pool(
+        "global_first_pool",
+        partial(_end, "first", return_indices),
+        dtype_rules.unchanged,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        return_indices=return_indices,
+        shortcut_name="first",
+    )
 
 
 @results.with_indices
-@public(sharding.POOL)
+@public()
 def global_last_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -115,6 +159,7 @@ def global_last_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = 0,
     return_indices: bool = False,
@@ -130,37 +175,38 @@ def global_last_pool(
         >>> torchops.global_last_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
         tensor([6, 2])
     """
-    given = input, mask, lengths, segments, None, indices
-    return _POOLS["last"](given, dim, keepdim, empty, return_indices)
-
-
-def _request(which: str, op: str, input: Tensor, weighted: bool, wanted: bool) -> Request:
-    types, ordered = dtype_rules.unchanged(op, input), which in ("max", "min")
-    if ordered:
-        arguments.check_comparable(op, input.dtype)
-    statistic = partial(_extreme if ordered else _end, which, wanted)
-    return Request(statistic, types, which, arguments.flag(op, "return_indices", wanted))
-
-
-_POOLS = {
-    which: pool(f"global_{which}_pool")(partial(_request, which))
-    for which in ("max", "min", "first", "last")
-}
-
-
-def _extreme(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -> Answer:
-    if not (wanted or (input.is_floating_point() and runtime.may_need_grad(input))):
-        values = groups.reduce(input.detach(), "amax" if which == "max" else "amin")
-        return values, groups.nonempty(), None
-    position = groups.reduce(input.detach(), "argmax" if which == "max" else "argmin")
-    return (
-        groups.pick(input, position),
-        groups.nonempty(),
-        groups.locate(position).clone() if wanted else None,  # backward needs its own
+    return pool(
+        "global_last_pool",
+        partial(_end, "last", return_indices),
+        dtype_rules.unchanged,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        return_indices=return_indices,
+        shortcut_name="last",
     )
 
 
-def _end(which: str, wanted: bool, groups: Groups, input: Tensor, _: None) -> Answer:
+def _extreme(which: str, return_indices: bool, groups: Groups, input: Tensor) -> Pooled:
+    """Take the "max" or the "min". Reading it at its position gives that position the gradient."""
+    if not (return_indices or (input.is_floating_point() and runtime.may_need_grad(input))):
+        values = groups.reduce(input.detach(), "amax" if which == "max" else "amin")
+        return Pooled(values, groups.nonempty())
+    position = groups.reduce(input.detach(), "argmax" if which == "max" else "argmin")
+    # Backward needs the position as it is now, so the caller gets a copy.
+    indices = groups.locate(position).clone() if return_indices else None
+    return Pooled(groups.pick(input, position), groups.nonempty(), indices)
+
+
+def _end(which: str, return_indices: bool, groups: Groups, input: Tensor) -> Pooled:
+    """Read the "first" or the "last" kept position."""
     position, valid = groups.end(last=which == "last")
     values = groups.pick(input, position)
-    return values, valid, groups.locate(position).expand(values.shape).clone() if wanted else None
+    indices = groups.locate(position).expand(values.shape).clone() if return_indices else None
+    return Pooled(values, valid, indices)

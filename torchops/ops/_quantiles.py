@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, dtype_rules, runtime, shapes, tensors
-from torchops._core.arguments import Integers, TensorLike
+from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.dtypes import accumulator
+from torchops._core.plain_rows import refuse_plain_input
 from torchops._core.public import public
+from torchops._core.sharded import has_dtensor
 from torchops._groups.segments import Segments
-from torchops._pools.pooling import Answer, Empty, Request, pool
+from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups, Plan
 from torchops._sequences import order
-from torchops._sharding import groups as sharding
 
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 _OP = "global_quantile_pool"
@@ -38,7 +38,7 @@ _FRACTION_STEPS = 2**24
 _MAX_LISTED = 2**10
 
 
-@public(sharding.QUANTILE)
+@public()
 def global_quantile_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -49,6 +49,7 @@ def global_quantile_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = 0,
 ) -> Tensor:
@@ -71,38 +72,59 @@ def global_quantile_pool(
     """
     if isinstance(q, (list, tuple)) and len(q) > _MAX_LISTED and not runtime.is_traced():
         q = arguments.tensor(_OP, "q", q)
-    operands = input, mask, lengths, segments, None, indices
-    result = _quantile_pool(operands, dim, keepdim, empty, q, interpolation)
-    if isinstance(q, Tensor) and 0 in result.shape:
-        # An empty batch skips the arithmetic. A rank that holds one must still refuse a bad q with
-        # the others, and take part in q's gradient wherever they do.
-        shares = arguments.on_device(_OP, "q", _checked_shares(q), result.device)
-        if interpolation == "linear":
-            result = result + shares.sum().to(result.dtype)
-    return result
+    arguments.check_choice(_OP, "interpolation", interpolation, _INTERPOLATIONS)
+    if has_dtensor(q):  # Every rank checks all of it, even one that holds no rows.
+        refuse_plain_input(_OP, "input", input)
+        q = q.full_tensor()  # type: ignore[union-attr]
+    shares, leading_shape = _checked_q(q)
+    if isinstance(shares, Tensor) and interpolation != "linear":  # The others are step functions.
+        shares = shares.detach()
+    rule = _for_interpolating if interpolation in ("linear", "midpoint") else _for_ranking
+    return pool(
+        _OP,
+        partial(_quantiles, interpolation, leading_shape),
+        rule,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        needs_whole_groups=True,
+        leading_shape=leading_shape,
+        tensor_options={"shares": shares},
+    )
 
 
-@pool(_OP)
-def _quantile_pool(op: str, input: Tensor, _: bool, q: object, interpolation: str) -> Request:
-    dtype = dtype_rules.unchanged(op, input).result
-    arguments.check_comparable(op, dtype)
-    arguments.check_choice(op, "interpolation", interpolation, _INTERPOLATIONS)
-    if interpolation in ("linear", "midpoint") and not dtype.is_floating_point:
+def _for_ranking(op: str, input: Tensor, dtype: torch.dtype | None) -> Dtypes:
+    """Take any dtype that has an order. For integers, the ranks are worked out in float32."""
+    types = dtype_rules.comparable(op, input)
+    return types if input.is_floating_point() else types._replace(acc=torch.float32)
+
+
+def _for_interpolating(op: str, input: Tensor, dtype: torch.dtype | None) -> Dtypes:
+    types = _for_ranking(op, input, dtype)
+    if not input.is_floating_point():
         raise TypeError(
-            f"{op}: input is {dtype}, which cannot hold a fraction. Convert it with .float(), or "
-            'pass interpolation="lower".'
+            f"{op}: input is {input.dtype}, which cannot hold a fraction. Convert it with "
+            '.float(), or pass interpolation="lower".'
         )
+    return types
+
+
+def _checked_q(q: object) -> tuple[Tensor | list[float], tuple[int, ...]]:
+    """Return ``q`` as a tensor or a list, and the dims that it puts in front of the result."""
     if isinstance(q, (Tensor, np.ndarray)):
-        shares: Tensor | list[float] = arguments.tensor(op, "q", q)
-        if q.ndim > 1 or not isinstance(shares, Tensor) or shares.is_complex():
-            raise ValueError(f"{op}: q must be one real number or a vector, not {tuple(q.shape)}.")
-        leading = tuple(q.shape)
-    else:
-        several = isinstance(q, (list, tuple, range))
-        shares = [_checked_share(each) for each in (q if several else [q])]  # type: ignore[attr-defined]
-        leading = (len(shares),) if several else ()
-    types = Dtypes(dtype, accumulator(dtype) if dtype.is_floating_point else torch.float32)
-    return Request(partial(_quantiles, shares, interpolation, leading), types, leading=leading)
+        shares = arguments.tensor(_OP, "q", q)
+        if shares.ndim > 1 or shares.is_complex():
+            raise ValueError(f"{_OP}: q must be one real number or a vector, not {tuple(q.shape)}.")
+        return _checked_shares(shares), tuple(shares.shape)
+    if isinstance(q, (list, tuple, range)):
+        return [_checked_share(share) for share in q], (len(q),)
+    return [_checked_share(q)], ()
 
 
 def _checked_share(q: object) -> float:
@@ -146,7 +168,6 @@ def _fixed_point_ranks(fixed_q: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
 
 def _ranks(plan: Plan, shares: Tensor | list[float], last: Tensor) -> tuple[Tensor, Tensor]:
     """Return the whole part of each ``q * last``, and its differentiable fraction."""
-    shares = _checked_shares(shares) if isinstance(shares, Tensor) else shares
     q = _on_device(shares, plan.acc_dtype, plan.device)
     lined_up = shapes.along(last.ndim, plan.dims[0] + 1, q.shape[0])
     rounded = q.view(lined_up) * last
@@ -163,13 +184,8 @@ def _ranks(plan: Plan, shares: Tensor | list[float], last: Tensor) -> tuple[Tens
 
 
 def _quantiles(
-    shares: Tensor | list[float],
-    how: str,
-    leading: tuple[int, ...],
-    groups: Groups,
-    input: Tensor,
-    _: None,
-) -> Answer:
+    how: str, leading: tuple[int, ...], groups: Groups, input: Tensor, shares: Tensor | list[float]
+) -> Pooled:
     """The quantiles run along a new dim after the first pooled one, until the end."""
     plan = groups.plan
     if leading and not runtime.is_traced():
@@ -205,4 +221,4 @@ def _quantiles(
     else:
         values = at(low if how == "lower" else high)
     values = values.movedim(dim + 1, 0).contiguous() if leading else values.squeeze(dim + 1)
-    return values, groups.nonempty(), None
+    return Pooled(values, groups.nonempty())

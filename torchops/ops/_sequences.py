@@ -1,5 +1,7 @@
 """Running sums and products, and shifts, along each row's or segment's kept positions."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,15 +11,16 @@ from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.dtypes import INTEGERS, is_fractional, real
 from torchops._core.public import public
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, along_one_dim, factors, make_elementwise_groups
+from torchops._groups.selection import factors
 from torchops._reduce.groups import Groups, Plan
-from torchops._sharding import groups as sharding
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Selection
 
 # A position plus a shift must fit in int64.
 _FARTHEST_SHIFT = 2**62 - 1
 
 
-@public(sharding.RUNNING)
+@public()
 def masked_cumsum(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -62,19 +65,33 @@ def masked_cumsum(
     factor = _checked_discount(op, discount, input, types.acc)
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
-    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
     per_step = factor if isinstance(factor, Tensor) else None
-    groups, input, per_step = make_elementwise_groups(op, input, selection, types, per_step)
-    acc_dtype = groups.plan.acc_dtype
-    start = _checked_initial(groups.plan, initial, acc_dtype, cast=True)
+    call = groupwise.plan(op, input, selection, types, weights=per_step, weights_name="discount")
+    start = _checked_initial(call.plan, initial, call.plan.acc_dtype, cast=True)
+    arithmetic = partial(_cumsum, 1.0 if isinstance(factor, Tensor) else factor, reverse, exclusive)
+    return groupwise.run(call, arithmetic, per_group={"initial": start})
+
+
+def _cumsum(
+    constant_discount: float,
+    reverse: bool,
+    exclusive: bool,
+    groups: Groups,
+    input: Tensor,
+    *,
+    initial: Tensor | Scalar | None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """``weights`` are the discounts, if each step has its own."""
+    acc_dtype, start = groups.plan.acc_dtype, _lined_up_initial(groups.plan, initial)
     if 0 in input.shape:
-        return _empty_result(input, types.result, per_step, start)
+        return _empty_result(input, groups.plan.result_dtype, weights, start)
 
     if start is not None and not isinstance(start, Tensor):
         start = input.new_full([1] * input.ndim, start, dtype=acc_dtype)
     groups = groups if start is None else groups.beside(start)
-    if per_step is not None:
-        factor = tensors.to(per_step, real(acc_dtype))
+    factor = constant_discount if weights is None else tensors.to(weights, real(acc_dtype))
     if exclusive:
         # Shifting before the scan keeps each group's last step, which no result depends on, out of
         # the gradients. The initial value becomes the first value.
@@ -134,7 +151,7 @@ def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype)
 def _checked_initial(
     plan: Plan, value: TensorLike | None, dtype: torch.dtype, cast: bool
 ) -> Tensor | Scalar | None:
-    """Return ``initial`` as None, a number, or a tensor of the input's rank with a value a group.
+    """Return ``initial`` as None, a number, or a tensor with a value for each group.
 
     A tensor of a narrower kind than ``dtype`` is converted only if ``cast`` allows it.
     """
@@ -163,10 +180,17 @@ def _checked_initial(
             f"{op}: initial has shape {tuple(tensor.shape)}, but needs one value for each group of "
             f"input {tuple(plan.shape)} along dim {dim}. Give it the shape {tuple(usual)}."
         )
-    return tensor.view(shape)
+    return tensor
 
 
-@public(sharding.RUNNING)
+def _lined_up_initial(plan: Plan, initial: Tensor | Scalar | None) -> Tensor | Scalar | None:
+    """Give a checked tensor ``initial`` the input's rank."""
+    if not isinstance(initial, Tensor) or initial.ndim == len(plan.shape):
+        return initial
+    return initial.unsqueeze(plan.dims[0]) if initial.ndim else initial.view([1] * len(plan.shape))
+
+
+@public()
 def masked_cumprod(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -193,18 +217,21 @@ def masked_cumprod(
     types = dtype_rules.for_sum(op, input, dtype_rules.under_autocast(input, dtype))
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
-    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input, _ = make_elementwise_groups(op, input, selection, types)
-    if 0 in input.shape:
-        return _empty_result(input, types.result)
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
+    call = groupwise.plan(op, input, selection, types)
+    return groupwise.run(call, partial(_cumprod, reverse, exclusive))
 
-    values = tensors.to(input, types.acc)
+
+def _cumprod(reverse: bool, exclusive: bool, groups: Groups, input: Tensor) -> Tensor:
+    if 0 in input.shape:
+        return _empty_result(input, groups.plan.result_dtype)
+    values = tensors.to(input, groups.plan.acc_dtype)
     if exclusive:  # Shifting before the scan keeps each group's last factor out of the gradient.
         values = groups.shift(values, -1 if reverse else 1, 1)
     return _fresh_result(groups, groups.running_product(values, reverse))
 
 
-@public(sharding.RUNNING)
+@public()
 def masked_shift(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -238,11 +265,16 @@ def masked_shift(
             f"{op}: by is {distance}, but must be less than 2**62 in size. Any shift by at least "
             "the length of dim gives the same result."
         )
-    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input, _ = make_elementwise_groups(
-        op, input, selection, dtype_rules.unchanged(op, input)
-    )
-    start = _checked_initial(groups.plan, initial, input.dtype, cast=False)
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
+    call = groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input))
+    start = _checked_initial(call.plan, initial, input.dtype, cast=False)
+    return groupwise.run(call, partial(_shift, distance, fill), per_group={"initial": start})
+
+
+def _shift(
+    distance: int, fill: Scalar, groups: Groups, input: Tensor, *, initial: Tensor | Scalar | None
+) -> Tensor:
+    start = _lined_up_initial(groups.plan, initial)
     if 0 in input.shape:
         return _empty_result(input, input.dtype, start)
     if start is None:

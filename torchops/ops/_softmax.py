@@ -1,22 +1,24 @@
 """Softmax over the kept positions of each row or segment, its normaliser and its entropy."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
-from torchops._core.arguments import Integers, Number, Scalar, TensorLike
+from torchops._core.arguments import Integer, Integers, Number, Scalar, TensorLike
 from torchops._core.dtypes import EXP_UNDERFLOW
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, make_elementwise_groups
 from torchops._logits import scoring
 from torchops._logits.rows import Operands, Options
 from torchops._pools import softmax
-from torchops._pools.pooling import Answer, Empty, Request, pool
+from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import Terms
-from torchops._sharding import groups as sharding
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Selection
 
 # On an accelerator, a smaller entropy gains less from blocks than their launches cost.
 _MIN_BLOCKS_NUMEL = 2**21
@@ -24,7 +26,7 @@ _MIN_BLOCKS_NUMEL = 2**21
 EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
-@public(sharding.SOFTMAX)
+@public()
 def masked_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -60,7 +62,7 @@ def masked_softmax(
     )
 
 
-@public(sharding.SOFTMAX)
+@public()
 def masked_log_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -92,9 +94,13 @@ def _softmax(
     fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
-    groups, input, _ = make_elementwise_groups(op, input, selection, types)
+    call = groupwise.plan(op, input, selection, types)
+    return groupwise.run(call, partial(_softmax_of_groups, log=log, fill=fill))
+
+
+def _softmax_of_groups(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Tensor:
     if 0 in input.shape:
-        return input.to(types.result, copy=True)
+        return input.to(groups.plan.result_dtype, copy=True)
     return _SOFTMAX.run(groups.plan, groups, input, log, fill)
 
 
@@ -126,7 +132,7 @@ _SOFTMAX: Table[Plan] = Table(
 )
 
 
-@public(sharding.POOL)
+@public()
 def global_logsumexp_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -135,6 +141,7 @@ def global_logsumexp_pool(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     keepdim: bool = False,
     empty: Empty = -torch.inf,
     dtype: torch.dtype | None = None,
@@ -150,9 +157,21 @@ def global_logsumexp_pool(
         >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
         tensor([500.6931])
     """
-    given = input, mask, lengths, segments, None, indices
-    dtype = dtype_rules.under_autocast(input, dtype)
-    return _log_sum_exp_pool(given, dim, keepdim, empty, dtype)
+    return pool(
+        "global_logsumexp_pool",
+        _log_sum_exp,
+        dtype_rules.for_scores,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        dtype=dtype_rules.under_autocast(input, dtype),
+    )
 
 
 def _peak(groups: Groups, input: Tensor) -> Tensor:
@@ -161,21 +180,18 @@ def _peak(groups: Groups, input: Tensor) -> Tensor:
     return tensors.to(peak, groups.plan.acc_dtype).nan_to_num(0, 0, 0)
 
 
-def _log_sum_exp(groups: Groups, input: Tensor, _: None) -> Answer:
+def _log_sum_exp(groups: Groups, input: Tensor) -> Pooled:
     peak = _peak(groups, input)
     (total,) = groups.sum_terms(input, peak, EXPONENTIALS)
     if not runtime.may_need_grad(total):
-        return total.log() + peak, groups.nonempty(), None
-    dead = total == 0  # it keeps nothing above -inf, and the logarithm's slope is infinite
-    return ((total + dead).log() + peak).masked_fill(dead, -torch.inf), groups.nonempty(), None
+        return Pooled(total.log() + peak, groups.nonempty())
+    # A group that keeps nothing above -inf adds up to 0, where the logarithm's slope is infinite.
+    is_zero = total == 0
+    values = ((total + is_zero).log() + peak).masked_fill(is_zero, -torch.inf)
+    return Pooled(values, groups.nonempty())
 
 
-@pool("global_logsumexp_pool")
-def _log_sum_exp_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(_log_sum_exp, dtype_rules.for_scores(op, input, dtype))
-
-
-@public(sharding.ENTROPY)
+@public()
 def masked_entropy(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -196,15 +212,20 @@ def masked_entropy(
         >>> torchops.masked_entropy(torch.tensor([1.0, 0.0, -torch.inf]))
         tensor(0.5822)
     """
-    last = dim is None and segments is None and not getattr(input, "is_nested", False)
-    given = input, mask, lengths, segments, None, None
-    return _entropy_pool(given, -1 if last else dim, keepdim, 0, dtype)
-
-
-@pool("masked_entropy")
-def _entropy_pool(op: str, input: Tensor, weighted: bool, dtype: torch.dtype | None) -> Request:
-    return Request(
-        _entropy, dtype_rules.for_scores(op, input, dtype_rules.or_float32(input, dtype))
+    if dim is None and segments is None and not getattr(input, "is_nested", False):
+        dim = -1
+    return pool(
+        "masked_entropy",
+        _entropy,
+        dtype_rules.for_scores,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        keepdim=keepdim,
+        empty=0,
+        dtype=dtype_rules.or_float32(input, dtype),
     )
 
 
@@ -221,8 +242,8 @@ def _entropy_gradient(deviations: Tensor, plain: Tensor, weighted: Tensor, out: 
 ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
 
 
-def _entropy(groups: Groups, input: Tensor, _: None) -> Answer:
-    return _ENTROPY.run(groups.plan, groups, input), None, None
+def _entropy(groups: Groups, input: Tensor) -> Pooled:
+    return Pooled(_ENTROPY.run(groups.plan, groups, input))
 
 
 def _entropy_by_sums(groups: Groups, input: Tensor) -> Tensor:

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, runtime, tensors
+from torchops._core import arguments, dtype_rules
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, make_elementwise_groups
-from torchops._pools.moments import FOR_DEVIATION, Moments, divisors, measure, sqrt_flat_at_zero
-from torchops._reduce.gradients import Rule
+from torchops._pools import moments
+from torchops._pools.normalize import Epsilons, normalize
 from torchops._reduce.groups import Groups
-from torchops._sharding import groups as sharding
+from torchops._sharding.groups import check_process_group
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Selection
 
 
-@public(sharding.STANDARDIZE)
+@public()
 def masked_standardize(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -58,81 +59,25 @@ def masked_standardize(
     op = "masked_standardize"
     arguments.check_dense(op, "input", input)
     types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
-    lost = arguments.real(op, "correction", correction)
-    eps, std_eps = _epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps)
-    if group is not None:
-        given: dict[str, Any] = {
-            "input": input,
-            **Selection(mask, dim, lengths, segments)._asdict(),
-        }
-        given |= {"correction": lost, "eps": eps, "std_eps": std_eps, "dtype": dtype}
-        return sharding.over_group(masked_standardize, given, group)
-    groups, input, _ = make_elementwise_groups(
-        op, input, Selection(mask, dim, lengths, segments), types
+    correction = arguments.real(op, "correction", correction)
+    epsilons = Epsilons(_epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps))
+    plan_call = partial(groupwise.plan, op, input, Selection(mask, dim, lengths, segments), types)
+    arithmetic = partial(_standardize, correction, epsilons)
+    if group is None:
+        return groupwise.run(plan_call(), arithmetic)
+    check_process_group(op, "group", group)
+    has_bare_ids = not isinstance(segments, Segments)
+    return groupwise.run_across_ranks(
+        op, group, input, plan_call, arithmetic, has_bare_ids=has_bare_ids
     )
+
+
+def _standardize(correction: float, epsilons: Epsilons, groups: Groups, input: Tensor) -> Tensor:
     if 0 in input.shape:
-        return input.to(types.result, copy=True)
-
-    valid, mass, divisor = divisors(groups, None, lost)
-    forward = partial(_standardized, mass, divisor, eps, std_eps)
-
-    def reference(groups: Groups, x: Tensor) -> Tensor:
-        # Converted once, so that the parts of its gradient are added before they are rounded.
-        return forward(groups, tensors.to(x, types.acc), plain=True)[0]
-
-    return Rule(reference, forward, _gradient).apply(
-        groups if valid is None else groups.only(valid), input
-    )
-
-
-def _standardized(
-    mass: Tensor,
-    divisor: Tensor,
-    eps: float,
-    std_eps: float,
-    groups: Groups,
-    input: Tensor,
-    plain: bool = False,
-) -> tuple[Tensor, list[Tensor | None]]:
-    plan = groups.plan
-    # Beside a usual eps, a tiny variance is nothing.
-    units = FOR_DEVIATION._replace(tiny=0) if eps > 2.0**-60 else FOR_DEVIATION
-    found = measure(groups, input, None, mass, units)
-    unit, variance = found.unit, found.squares / divisor
-    if eps != 0:
-        variance = variance + eps if unit is None else torch.addcmul(variance, unit * eps, unit)
-    # A constant group's slope is 1 / (sqrt(eps) + std_eps). If that could overflow, it gets none.
-    steepest = min(torch.finfo(plan.dtype).max, torch.finfo(plan.acc_dtype).max ** (1 / 3)) / 16
-    smooth = eps * steepest**2 >= 1
-    deviation = variance.sqrt() if smooth else sqrt_flat_at_zero(variance)
-    scale = deviation if std_eps == 0 else deviation + (std_eps if unit is None else std_eps * unit)
-    if smooth or std_eps * steepest >= 1:
-        scale = scale.reciprocal()
-    else:
-        scale = (scale + (found.squares == 0)).reciprocal() * (found.squares != 0)
-    deviations = found.deviations(groups, input)
-    if plain:  # or padding's NaN would reach the scale's gradient
-        deviations = groups.fill(deviations)
-    level = groups.broadcast(-found.shift * scale)
-    out = deviations if runtime.may_overwrite(deviations) else None
-    result = torch.addcmul(level, deviations, groups.broadcast(scale), out=out)
-    saved = [scale, deviation, mass, divisor, *found]
-    return groups.fill(tensors.to(result, plan.result_dtype)), saved
-
-
-def _gradient(groups: Groups, input: Tensor, grad: Tensor, *saved: Any) -> Tensor:
-    """``scale * grad``, less what reaches each value through the mean and through the scale."""
-    (scale, deviation, mass, divisor), found = saved[:4], Moments._make(saved[4:])
-    deviations, total = found.deviations(groups, input), groups.reduce(grad, "sum")
-    along = torch.addcmul(groups.reduce(deviations * grad, "sum"), found.shift, total, value=-1)
-    outer = scale if found.unit is None else scale * found.unit
-    # The outer factor comes last, since its product with the slope may leave the dtype.
-    slope = (along * scale / (deviation * -divisor)).masked_fill(deviation == 0, 0)
-    level = torch.addcmul(total / -mass, slope, found.shift, value=-1) * outer
-    torch.addcmul(grad, deviations, groups.broadcast(slope), out=deviations)
-    result = deviations if input.dtype == deviations.dtype else torch.empty_like(input)
-    level, outer = groups.broadcast(level), groups.broadcast(outer)
-    return groups.fill(torch.addcmul(level, deviations, outer, out=result))
+        return input.to(groups.plan.result_dtype, copy=True)
+    divisors = moments.divisors(groups, None, correction)
+    groups = groups if divisors.valid is None else groups.only(divisors.valid)
+    return normalize(groups, input, divisors, epsilons)[0]
 
 
 def _epsilon(op: str, name: str, value: Any) -> float:

@@ -1,20 +1,22 @@
 """The best few kept values of each row or segment."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
-from torchops._core.arguments import Integer, TensorLike
+from torchops._core.arguments import Integer, Scalar, TensorLike
 from torchops._core.dtypes import identity
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups.segments import Segments
-from torchops._groups.selection import Selection, along_one_dim, make_groups
 from torchops._pools.pooling import Empty, checked_empty, refuse_empty_rows
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import Groups, Plan
 from torchops._sequences import topk
-from torchops._sharding import groups as sharding
+from torchops.ops import _groupwise as groupwise
+from torchops.ops._groupwise import Selection
 
 # Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
 _MIN_TOPK_NUMEL = 2**12
@@ -44,7 +46,7 @@ _TOPK: Table[Plan] = Table(
 )
 
 
-@public(sharding.TOPK)
+@public()
 def masked_topk(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -87,27 +89,42 @@ def masked_topk(
     count, largest = arguments.size(op, "k", k), arguments.flag(op, "largest", largest)
     worst = identity("max" if largest else "min", input.dtype)
     fill = worst if empty is None else checked_empty(op, empty, input.dtype)
-    selection = along_one_dim(op, Selection(mask, dim, lengths, segments))
-    groups, input, _ = make_groups(op, input, selection, dtype_rules.unchanged(op, input))
-    (along,), reduced = groups.plan.dims, groups.plan.reduced
-    shape = [*reduced[: along + (segments is not None)], count, *reduced[along + 1 :]]
+    selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
+    call = groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input), takes_spans=True)
     if not runtime.is_traced():
-        shapes.check_affordable(op, shape, 8, "k")
+        shapes.check_affordable(op, _result_shape(call.plan, count), 8, "k")
+    (along,), rank = call.plan.dims, len(call.plan.shape)
+    new_dims = [None, None] if call.plan.segmented else [None]
+    return groupwise.run(
+        call,
+        partial(_topk, count, largest, fill),
+        needs_whole_groups=True,
+        result_dims=[*range(along), *new_dims, *range(along + 1, rank)],
+    )
 
+
+def _result_shape(plan: Plan, count: int) -> list[int]:
+    (along,), reduced = plan.dims, plan.reduced
+    return [*reduced[: along + plan.segmented], count, *reduced[along + 1 :]]
+
+
+def _topk(
+    count: int, largest: bool, fill: Scalar | str, groups: Groups, input: Tensor
+) -> ValuesIndices:
+    plan, along = groups.plan, groups.plan.dims[0]
     if input.shape[along] == 0:
-        input, positions = tensors.with_spare(input, (along,)), input.new_zeros(shape).long()
-        kept = positions > 0
+        positions = input.new_zeros(_result_shape(plan, count), dtype=torch.int64)
+        input, kept = tensors.with_spare(input, (along,)), positions > 0
     elif count == 0:
         positions, kept = topk.by_sorting(groups, input.detach(), 0, largest)
     else:
-        positions, kept = _TOPK.run(groups.plan, groups, input.detach(), count, largest)
+        positions, kept = _TOPK.run(plan, groups, input.detach(), count, largest)
     values, indices = tensors.take(input, (positions,), along), groups.locate(positions)
-    if segments is not None:
-        values, indices, kept = (
-            each.unflatten(along, (reduced[along], count)) for each in (values, indices, kept)
-        )
+    if plan.segmented:
+        sizes = plan.reduced[along], count
+        values, indices, kept = [t.unflatten(along, sizes) for t in (values, indices, kept)]
     if isinstance(fill, str):
-        refuse_empty_rows(op, kept, (along + (segments is not None),))
+        refuse_empty_rows(plan.op, kept, (along + plan.segmented,))
     else:
         values = tensors.where(kept, values, fill)
     return ValuesIndices(values, torch.where(kept, indices, -1))

@@ -6,22 +6,15 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, dtype_rules, runtime
-from torchops._core.arguments import Integers, TensorLike
+from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
-from torchops._pools.moments import (
-    FOR_DEVIATION,
-    FOR_VARIANCE,
-    divisors,
-    measure,
-    sqrt_flat_at_zero,
-)
-from torchops._pools.pooling import Answer, Empty, Request, pool
+from torchops._pools import moments
+from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups
-from torchops._sharding import groups as sharding
 
 
-@public(sharding.POOL)
+@public()
 def global_var_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -31,6 +24,7 @@ def global_var_pool(
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
@@ -48,11 +42,26 @@ def global_var_pool(
         >>> torchops.global_var_pool(x, dim=1, lengths=[2], correction=1)
         tensor([2.])
     """
-    given = input, mask, lengths, segments, weights, indices
-    return _variance_pool(given, dim, keepdim, empty, dtype, correction, False)
+    correction = arguments.real("global_var_pool", "correction", correction)
+    return pool(
+        "global_var_pool",
+        partial(_variance, correction=correction, take_root=False),
+        dtype_rules.for_variance,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        weights=weights,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        dtype=dtype,
+    )
 
 
-@public(sharding.POOL)
+@public()
 def global_std_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -62,6 +71,7 @@ def global_std_pool(
     segments: Segments | TensorLike | None = None,
     weights: TensorLike | None = None,
     indices: TensorLike | None = None,
+    batch_dims: Integer = 0,
     correction: float = 0,
     keepdim: bool = False,
     empty: Empty = 0,
@@ -76,29 +86,42 @@ def global_std_pool(
         >>> torchops.global_std_pool(torch.tensor([[1.0, 3.0], [2.0, 2.0]]), dim=1)
         tensor([1., 0.])
     """
-    given = input, mask, lengths, segments, weights, indices
-    return _deviation_pool(given, dim, keepdim, empty, dtype, correction, True)
+    correction = arguments.real("global_std_pool", "correction", correction)
+    return pool(
+        "global_std_pool",
+        partial(_variance, correction=correction, take_root=True),
+        dtype_rules.for_variance,
+        input,
+        mask,
+        dim=dim,
+        lengths=lengths,
+        segments=segments,
+        weights=weights,
+        indices=indices,
+        batch_dims=batch_dims,
+        keepdim=keepdim,
+        empty=empty,
+        dtype=dtype,
+    )
 
 
-def _request(
-    op: str, input: Tensor, _: bool, dtype: torch.dtype | None, correction: float, rooted: bool
-) -> Request:
-    statistic = partial(_spread, rooted, arguments.real(op, "correction", correction))
-    return Request(statistic, dtype_rules.for_variance(op, input, dtype))
-
-
-_variance_pool = pool("global_var_pool")(_request)
-_deviation_pool = pool("global_std_pool")(_request)
-
-
-def _spread(
-    rooted: bool, correction: float, groups: Groups, input: Tensor, weights: Tensor | None
-) -> Answer:
-    valid, mass, divisor = divisors(groups, weights, correction)
-    differentiable = [runtime.may_need_grad(t) for t in (input, weights) if t is not None]
-    groups = groups.only(valid) if valid is not None and any(differentiable) else groups
-    found = measure(groups, input, weights, mass, FOR_DEVIATION if rooted else FOR_VARIANCE)
-    values = sqrt_flat_at_zero(found.squares / divisor) if rooted else found.squares / divisor
-    if found.unit is not None:
-        values = values / (found.unit if rooted else found.unit * found.unit)
-    return values, valid, None
+def _variance(
+    groups: Groups,
+    input: Tensor,
+    weights: Tensor | None = None,
+    *,
+    correction: float,
+    take_root: bool,
+) -> Pooled:
+    valid, mass, divisor = moments.divisors(groups, weights, correction)
+    operands = [input] if weights is None else [input, weights]
+    if valid is not None and any([runtime.may_need_grad(tensor) for tensor in operands]):
+        groups = groups.only(valid)
+    units = moments.FOR_DEVIATION if take_root else moments.FOR_VARIANCE
+    measured = moments.measure(groups, input, weights, mass, units)
+    values, unit = measured.squares / divisor, measured.unit
+    if take_root:
+        values = moments.sqrt_flat_at_zero(values)
+    if unit is not None:
+        values = values / (unit if take_root else unit * unit)
+    return Pooled(values, valid)

@@ -17,23 +17,28 @@ from torchops._sequences import scaled, scan
 from torchops._sequences.scaled import Scaled
 
 
-class Across(NamedTuple):
-    """Given to an op as its mask: this rank's own, and where its part of the grouped dims lies."""
+class GroupShard(NamedTuple):
+    """Where this rank's part of each grouped dim lies, and which ranks hold the other parts."""
 
-    mask: Tensor | None
     ranks: Ranks
     starts: Shape
-    own: Shape  # a rank with a size of 0 takes part with one position of padding
-    sizes: Shape
-    ordered: bool = False  # whether there are segments whose ids never fall
+    local_sizes: Shape  # A rank with a size of 0 takes part with one position of padding.
+    whole_sizes: Shape
+    has_ordered_segments: bool = False  # Whether there are segments, and their ids never fall.
 
 
-class Sharded(Groups):
-    """``local`` holds this rank's positions."""
+class ShardedGroups(Groups):
+    """Groups that combine the results of this rank's positions with those of the other ranks."""
 
-    def __init__(self, local: Groups, across: Across) -> None:
+    def __init__(self, local: Groups, shard: GroupShard) -> None:
         self.plan, self.mask_shape = local.plan, local.mask_shape
-        self._local, self._across, self._ranks = local, across, across.ranks
+        self._local, self._shard, self._ranks = local, shard, shard.ranks
+
+    def local(self) -> Groups:
+        return self._local
+
+    def sum_over_ranks(self, *parts: Tensor) -> Sequence[Tensor]:
+        return self._ranks.sum(torch.stack(list(parts))).unbind()
 
     def given_mask(self) -> Tensor | None:
         return self._local.given_mask()
@@ -41,11 +46,11 @@ class Sharded(Groups):
     def mask(self) -> Tensor | None:
         return self._local.mask()
 
-    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Sharded":
-        return Sharded(self._local.with_mask(mask, plan), self._across)
+    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "ShardedGroups":
+        return ShardedGroups(self._local.with_mask(mask, plan), self._shard)
 
-    def only(self, valid: Tensor) -> "Sharded":
-        return Sharded(self._local.only(valid), self._across)
+    def only(self, valid: Tensor) -> "ShardedGroups":
+        return ShardedGroups(self._local.only(valid), self._shard)
 
     def mass(self, weights: Tensor) -> Tensor:
         return self._ranks.sum(self._local.mass(weights))
@@ -102,16 +107,15 @@ class Sharded(Groups):
     def sum_terms(
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
     ) -> Sequence[Tensor]:
-        parts = self._local.sum_terms(input, center, terms, weights)
-        return self._ranks.sum(torch.stack(list(parts))).unbind()
+        return self.sum_over_ranks(*self._local.sum_terms(input, center, terms, weights))
 
     def _outermost(self, local: Tensor, candidate: Tensor, last: bool) -> Tensor:
         """The first or last of the candidates' ``local`` positions, as one in the whole input."""
-        across, position = self._across, torch.zeros_like(local)
-        places = tensors.coordinates(local, [max(size, 1) for size in across.own])
-        for place, start, size in zip(places, across.starts, across.sizes, strict=True):
+        shard, position = self._shard, torch.zeros_like(local)
+        places = tensors.coordinates(local, [max(size, 1) for size in shard.local_sizes])
+        for place, start, size in zip(places, shard.starts, shard.whole_sizes, strict=True):
             position = position * size + place + start
-        none = 0 if last else shapes.product(across.sizes) - 1
+        none = 0 if last else shapes.product(shard.whole_sizes) - 1
         every = self._ranks.gather(torch.where(candidate, position, none))
         return every.amax(0) if last else every.amin(0)
 
@@ -120,9 +124,9 @@ class Sharded(Groups):
         return self._outermost(position, self._local.count() > 0, last), self.nonempty()
 
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
-        across, local = self._across, torch.zeros_like(position)
-        owned, places = local == 0, tensors.coordinates(position, across.sizes)
-        for place, start, size in zip(places, across.starts, across.own, strict=True):
+        shard, local = self._shard, torch.zeros_like(position)
+        owned, places = local == 0, tensors.coordinates(position, shard.whole_sizes)
+        for place, start, size in zip(places, shard.starts, shard.local_sizes, strict=True):
             owned = owned & (place >= start) & (place < start + size)
             local = local * size + place - start
         return self._ranks.from_owner(owned, self._local.pick(input, local * owned))
@@ -137,7 +141,9 @@ class Sharded(Groups):
         local, (dim,), (this_rank, rank_count) = self._local, self.plan.dims, self._ranks.own()
         position, at_edge = local.end(last=not reverse)[0], None
         parts = [local.count() > 0, *[local.pick(local.spanning(t), position) for t in running]]
-        if self._across.ordered:  # Only the segment at a rank's edge goes on to the next rank.
+        if (
+            self._shard.has_ordered_segments
+        ):  # Only the segment at a rank's edge goes on to the next rank.
             slots, segments = local.with_mask(None).slots(), self.plan.reduced[dim]
             edge = slots.narrow(dim, 0 if reverse else slots.shape[dim] - 1, 1)
             parts = [scatter.read(part, edge.clamp_max(segments - 1), dim) for part in parts]
@@ -162,7 +168,7 @@ class Sharded(Groups):
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
         step = (by > 0) - (by < 0)
-        for _ in range(min(abs(by), self._across.sizes[0]) or 1):
+        for _ in range(min(abs(by), self._shard.whole_sizes[0]) or 1):
             values = self._local.shift(values, step, self._carried(values, by < 0, before))
         return values if isinstance(before, Tensor) else self.fill(values, before)
 
