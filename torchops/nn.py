@@ -1,5 +1,6 @@
 """Modules for the global pools, which have no parameters, and batch norm for padded batches."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torchops import ops
 from torchops._core.arguments import Integers, TensorLike
 from torchops._groups.segments import Segments
 from torchops._pools.pooling import Empty
+from torchops._sharding.groups import check_process_group
 from torchops.ops._batch_norm import batch_norm
 from torchops.ops._quantiles import Interpolation
 
@@ -28,24 +30,33 @@ __all__ = [
 ]
 
 
-_OWN_OPTIONS = "dtype", "correction", "return_indices", "sparse_grad", "q", "interpolation"
+_OPTIONAL_ATTRIBUTES = "dtype", "correction", "return_indices", "sparse_grad", "q", "interpolation"
 
 
 # Pickles hold these classes' import paths and attribute names, so neither may change.
 class _Pool(torch.nn.Module):
     _function: Any
+    batch_dims: int = 0  # Pickles from before 0.5 lack it.
 
     def __init__(
-        self, dim: Integers | None = None, keepdim: bool = False, empty: Empty = 0
+        self,
+        dim: Integers | None = None,
+        keepdim: bool = False,
+        empty: Empty = 0,
+        *,
+        batch_dims: int = 0,
     ) -> None:
         super().__init__()
-        self.dim, self.keepdim, self.empty = dim, keepdim, empty
+        self.dim, self.keepdim, self.empty, self.batch_dims = dim, keepdim, empty, batch_dims
 
     def _options(self) -> dict[str, Any]:
-        """Without those that this pool lacks, or that are off."""
-        own = {name: getattr(self, name, None) for name in _OWN_OPTIONS}
-        given = {name: each for name, each in own.items() if each is not None and each is not False}
-        return {"dim": self.dim, "keepdim": self.keepdim, "empty": self.empty, **given}
+        """Return the function's keyword arguments, without those that it lacks or that are off."""
+        options = {"dim": self.dim, "keepdim": self.keepdim, "empty": self.empty}
+        for name in _OPTIONAL_ATTRIBUTES:
+            value = getattr(self, name, None)
+            if value is not None and value is not False:
+                options[name] = value
+        return options | ({"batch_dims": self.batch_dims} if self.batch_dims != 0 else {})
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
@@ -73,9 +84,10 @@ class _TypedPool(_Pool):
         keepdim: bool = False,
         empty: Empty = 0,
         *,
+        batch_dims: int = 0,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, keepdim, empty)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims)
         self.dtype = dtype
 
 
@@ -103,10 +115,11 @@ class _LinearPool(_WeightedPool):
         keepdim: bool = False,
         empty: Empty = 0,
         *,
+        batch_dims: int = 0,
         dtype: torch.dtype | None = None,
         sparse_grad: bool = False,
     ) -> None:
-        super().__init__(dim, keepdim, empty, dtype=dtype)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims, dtype=dtype)
         self.sparse_grad = sparse_grad
 
 
@@ -117,10 +130,11 @@ class _VariancePool(_WeightedPool):
         keepdim: bool = False,
         empty: Empty = 0,
         *,
+        batch_dims: int = 0,
         correction: float = 0,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, keepdim, empty, dtype=dtype)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims, dtype=dtype)
         self.correction = correction
 
 
@@ -133,9 +147,10 @@ class _PickingPool(_Pool):
         keepdim: bool = False,
         empty: Empty = 0,
         *,
+        batch_dims: int = 0,
         return_indices: bool = False,
     ) -> None:
-        super().__init__(dim, keepdim, empty)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims)
         self.return_indices = return_indices
 
 
@@ -204,9 +219,10 @@ class GlobalLogSumExpPool(_TypedPool):
         keepdim: bool = False,
         empty: Empty = -torch.inf,
         *,
+        batch_dims: int = 0,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, keepdim, empty, dtype=dtype)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims, dtype=dtype)
 
 
 class GlobalProdPool(_TypedPool):
@@ -220,9 +236,10 @@ class GlobalProdPool(_TypedPool):
         keepdim: bool = False,
         empty: Empty = 1,
         *,
+        batch_dims: int = 0,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, keepdim, empty, dtype=dtype)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims, dtype=dtype)
 
 
 class GlobalQuantilePool(_Pool):
@@ -236,28 +253,48 @@ class GlobalQuantilePool(_Pool):
         keepdim: bool = False,
         empty: Empty = 0,
         *,
+        batch_dims: int = 0,
         q: float | TensorLike = 0.5,
         interpolation: Interpolation = "linear",
     ) -> None:
-        super().__init__(dim, keepdim, empty)
+        super().__init__(dim, keepdim, empty, batch_dims=batch_dims)
         self.q, self.interpolation = q, interpolation
 
 
-# It is no _BatchNorm, which convert_sync_batchnorm would replace with one that takes no mask.
-class MaskedBatchNorm(torch.nn.modules.batchnorm._NormBase):
-    """``torch.nn.BatchNorm1d`` on the kept positions, for input of any rank.
+class MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    """Batch normalisation whose statistics ignore the padding, for input of any rank.
 
-    It shares that module's arguments and state dict, and gives 0 at padding. A batch that keeps
-    fewer than two positions leaves the running statistics alone.
+    It replaces ``torch.nn.BatchNorm1d``, ``2d`` and ``3d``, and has their state dict. As there,
+    channels come first by default: ``(B, C, T)`` with a mask ``(B, T)``. Padding gives 0.
+    A batch that keeps fewer than two positions leaves the running statistics alone.
+
+    To span ranks, pass ``process_group``. Do not use ``SyncBatchNorm.convert_sync_batchnorm``,
+    which replaces this module with one that takes no mask.
 
     Args:
-        channel_dim: The dim that has ``num_features`` channels. Dim 0 is the batch.
+        num_features: The number of channels, ``C``.
+        eps: Added to the variance. Default: 1e-5.
+        momentum: The latest batch's share of the running statistics, or None for a plain average
+            of all batches. Default: 0.1.
+        affine: Whether to learn a scale and a shift for each channel. Default: True.
+        track_running_stats: Whether to keep running statistics for ``eval()``. Without them, it
+            too uses the batch's own. Default: True.
+        device: The device of the parameters and buffers. Default: PyTorch's default.
+        dtype: Their floating dtype. The input may have another. Default: PyTorch's default.
+        bias: With ``affine``, whether to learn the shift. Default: True.
+        channel_dim: The dim that has the channels, such as -1 for ``(B, T, C)``. Dim 0 is the
+            batch. Default: 1.
+        process_group: Data-parallel ranks, such as ``torch.distributed.group.WORLD``. In training
+            the statistics span them, and gradients flow as in ``SyncBatchNorm``. Their widths may
+            differ, and a rank may have no rows. Default: None, for this process alone.
 
     Example:
         >>> norm = torchops.nn.MaskedBatchNorm(1, affine=False)
         >>> norm(torch.tensor([[[1.0, 3.0, torch.nan]]]), lengths=[2])
         tensor([[[-1.0000,  1.0000,  0.0000]]])
     """
+
+    process_group: Any = None  # Pickles from before 0.5 lack it.
 
     def __init__(
         self,
@@ -266,19 +303,55 @@ class MaskedBatchNorm(torch.nn.modules.batchnorm._NormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
         *,
+        bias: bool = True,
         channel_dim: int = 1,
+        process_group: Any = None,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats)
-        self.channel_dim = channel_dim
+        if process_group is not None:
+            check_process_group("MaskedBatchNorm", "process_group", process_group)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:  # Older releases of PyTorch have no such argument.
+            self.register_parameter("bias", None)
+        self.channel_dim, self.process_group = channel_dim, process_group
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, the scale to 1, and the shift to 0."""
+        self.reset_running_stats()
+        if self.weight is not None:
+            torch.nn.init.ones_(self.weight)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, channel_dim={self.channel_dim}"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MaskedBatchNorm":
+        """Copy the module but share its process group, as ``AveragedModel`` needs."""
+        memo[id(self)] = clone = self.__new__(type(self))
+        memo[id(self.process_group)] = self.process_group
+        clone.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return clone
+
     def forward(
         self, input: Tensor, mask: TensorLike | None = None, *, lengths: TensorLike | None = None
     ) -> Tensor:
-        """``mask`` has the input's dims but the channels. ``lengths`` are as for a pool."""
+        """Normalise the kept positions of ``input``.
+
+        Args:
+            input: A floating batch, such as ``(B, C, T)`` or ``(B, C, H, W)``.
+            mask: ``True`` or 1 for data, and ``False`` or 0 for padding. It has the input's shape
+                without the channels, such as ``(B, T)``, or with a size of 1 for them. By default
+                all positions are data.
+            lengths: In place of ``mask``, for right padding: ``(B,)``, or ``(B, 2)`` for images.
+
+        Returns:
+            A tensor of the input's shape and dtype.
+        """
+        if self.process_group is not None:  # It may have been assigned after the constructor ran.
+            check_process_group("MaskedBatchNorm", "process_group", self.process_group)
         batches = self.num_batches_tracked if self.track_running_stats else None
         state = self.weight, self.bias, self.running_mean, self.running_var, batches
         return batch_norm(
@@ -289,4 +362,5 @@ class MaskedBatchNorm(torch.nn.modules.batchnorm._NormBase):
             training=self.training,
             momentum=self.momentum,
             eps=self.eps,
+            process_group=self.process_group,
         )
