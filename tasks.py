@@ -1,6 +1,9 @@
-"""Project tasks. All but `gpu` set up what they need in a virtual environment.
+"""Run one of the project's tasks.
 
-Arguments after the task go to the tool that it runs.
+Most tasks first install what they need into the virtual environment `.venv`, with the torch that
+development is pinned to. `gpu` uses the Python that runs this script, and so does `quickstart` if
+that Python has torch. Arguments after the task go to the tool that the task runs.
+`python tasks.py TASK --help` describes a task, and installs nothing.
 """
 
 import argparse
@@ -8,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -38,37 +42,83 @@ OFFLINE_EXAMPLES = [
     *DISTRIBUTED_EXAMPLES,
 ]
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node", "2")
+# A step that prints nothing by itself is reported to be running this often.
+PROGRESS_SECONDS = 15
+# This script prints torch's version if numpy is there too. It imports neither, so it is quick.
+TORCH_VERSION = "from importlib.metadata import version; version('numpy'); print(version('torch'))"
+# These tasks pass their arguments to a module that has a --help of its own.
+MODULES = {
+    "test": "pytest",
+    "bench": "benchmarks",
+    "gpu": "benchmarks.accelerator",
+    "sweep": "benchmarks.sweep",
+    "report": "benchmarks.report",
+}
 
 
 def run(*command: str | Path) -> None:
-    code = subprocess.run(command, cwd=ROOT).returncode
-    if code:
-        sys.exit(code)
+    """Run a command in the project's folder, and exit with its status if it fails."""
+    status = subprocess.run(command, cwd=ROOT).returncode
+    if status:
+        sys.exit(status)
 
 
-def interpreter(name: str) -> Path:
-    """The Python of the virtual environment ``name``, which is made if it is missing."""
-    python = ROOT / name / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    if not python.exists():
-        run(sys.executable, "-m", "venv", name)
-    return python
+def run_with_progress(step: str, *command: str | Path) -> None:
+    """Run a quiet command as ``run`` does. Announce ``step``, and report while it goes on."""
+    print(f"{step} ...", flush=True)
+    start = time.monotonic()
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        while process.returncode is None:
+            try:
+                process.wait(PROGRESS_SECONDS)
+            except subprocess.TimeoutExpired:
+                print(f"  still working after {time.monotonic() - start:.0f} seconds", flush=True)
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
+def python_in(folder: str) -> Path:
+    """Return where a virtual environment in ``folder`` has its Python."""
+    return ROOT / folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def interpreter(folder: str) -> Path:
+    """Return the Python of the virtual environment in ``folder``, and make it if it is missing."""
+    if not python_in(folder).exists():
+        run_with_progress(f"Making the environment {folder}", sys.executable, "-m", "venv", folder)
+    return python_in(folder)
+
+
+def torch_version(python: str | Path) -> str | None:
+    """Return the version of torch that ``python`` has, or None if it lacks torch or numpy."""
+    if not Path(python).exists():
+        return None
+    probe = subprocess.run([python, "-c", TORCH_VERSION], capture_output=True, text=True)
+    return None if probe.returncode else probe.stdout.strip()
+
+
+def can_run_torchops(python: str | Path) -> bool:
+    """Tell whether ``python`` already has numpy, and a torch that is new enough."""
+    version = torch_version(python)
+    return version is not None and tuple(map(int, version.split(".")[:2])) >= (2, OLDEST_MINOR)
 
 
 def environment(*extras: str) -> Path:
-    """Install the project with ``extras`` and the pinned torch, and return that Python."""
+    """Install the project with ``extras`` and the pinned torch in .venv, and return its Python."""
     python, project = interpreter(".venv"), f".[{','.join(extras)}]" if extras else "."
-    print(f"Installing {PINNED_TORCH} and {project} into .venv", flush=True)
-    run(python, "-m", "pip", "install", "--quiet", PINNED_TORCH, "--editable", project)
+    step = f"Installing {PINNED_TORCH} and {project} into .venv, which takes minutes the first time"
+    pip_install = (python, "-m", "pip", "install", "--quiet")
+    run_with_progress(step, *pip_install, PINNED_TORCH, "--editable", project)
     return python
 
 
 def with_torch(name: str, *requirements: str) -> tuple[Path, str]:
-    """An environment for the tests on another torch: its Python, and that torch's version."""
+    """Set up .venv-NAME for the tests on another torch. Return its Python and torch's version."""
     uv, python = environment("versions").with_name("uv"), interpreter(f".venv-{name}")
+    step = f"Installing {' '.join(requirements)} into .venv-{name}"
     upgrade = ("--quiet", "--upgrade-package", "torch", "--python", python)
-    run(uv, "pip", "install", *upgrade, *requirements, "--editable", ".[test]")
-    script = "from importlib.metadata import version; print(version('torch'))"
-    return python, subprocess.check_output([python, "-c", script], text=True).strip()
+    run_with_progress(step, uv, "pip", "install", *upgrade, *requirements, "--editable", ".[test]")
+    return python, str(torch_version(python))
 
 
 def install(arguments: list[str]) -> None:
@@ -77,8 +127,11 @@ def install(arguments: list[str]) -> None:
 
 
 def quickstart(arguments: list[str]) -> None:
-    """train a small model, and time torchops beside the idioms"""
-    run(environment(), "examples/quickstart.py", *arguments)
+    """train a small model, and time torchops beside plain PyTorch"""
+    python = sys.executable if can_run_torchops(sys.executable) else environment()
+    print(f"Running examples/quickstart.py with {python}", flush=True)
+    # As a module, the example imports this checkout, whether or not torchops is installed.
+    run(python, "-m", "examples.quickstart", *arguments)
 
 
 def test(arguments: list[str]) -> None:
@@ -104,12 +157,13 @@ def fresh(arguments: list[str]) -> None:
     """install as the README says, with the torch that pip picks, and run the quick tests"""
     with tempfile.TemporaryDirectory() as folder:
         python = interpreter(str(Path(folder, "env")))
-        run(python, "-m", "pip", "install", "--quiet", ".")
+        pip_install = (python, "-m", "pip", "install", "--quiet")
+        run_with_progress("Installing the project and torch", *pip_install, ".")
         # Isolated, so that these import the installed package and not the checkout.
         run(python, "-I", "-c", "import torch; print('torch', torch.__version__)")
         run(python, "-I", "-c", README_EXAMPLES)
         run(python, "-I", "examples/quickstart.py")
-        run(python, "-m", "pip", "install", "--quiet", ".[test,lint]")
+        run_with_progress("Installing the tools for the tests", *pip_install, ".[test,lint]")
         run(python, "-m", *PYTEST, "--quick", *arguments)
         run(python, "-m", *PYTEST, "-m", "slow", "tests/test_packaging.py")
 
@@ -119,7 +173,7 @@ def lint(arguments: list[str]) -> None:
     python = environment("lint")
     run(python, "-m", "ruff", "check", *arguments)
     run(python, "-m", "ruff", "format", "--check")
-    run(python, "-m", "mypy")
+    run_with_progress("Checking types", python, "-m", "mypy")
     run(python.with_name("lint-imports"), "--no-cache")
 
 
@@ -130,6 +184,7 @@ def examples(arguments: list[str]) -> None:
     extras += ["models"] * (not set(names) <= set(OFFLINE_EXAMPLES))
     python = environment(*extras)
     for name in names:
+        print(f"Running examples/{name}.py", flush=True)
         run(python, *TORCHRUN * (name in DISTRIBUTED_EXAMPLES), f"examples/{name}.py")
 
 
@@ -151,7 +206,7 @@ def xla(arguments: list[str]) -> None:
 
 
 def sweep(arguments: list[str]) -> None:
-    """time each kernel over many shapes"""
+    """time each kernel against what would run without it, over many shapes"""
     run(environment("bench"), "-m", "benchmarks.sweep", *arguments)
 
 
@@ -162,11 +217,14 @@ def report(arguments: list[str]) -> None:
 
 def docs(arguments: list[str]) -> None:
     """build the manual into build/docs"""
-    run(environment("docs"), "-m", "sphinx", "-q", "-W", "docs", "build/docs", *arguments)
+    sphinx = (environment("docs"), "-m", "sphinx", "-q", "-W", "docs", "build/docs")
+    run_with_progress("Building the manual", *sphinx, *arguments)
+    print(f"The manual is at {(ROOT / 'build' / 'docs' / 'index.html').as_uri()}")
 
 
-def main() -> None:
-    every = (
+TASKS = {
+    task.__name__: task
+    for task in (
         quickstart,
         test,
         lint,
@@ -181,16 +239,36 @@ def main() -> None:
         fresh,
         install,
     )
-    tasks = {task.__name__: task for task in every}
+}
+
+
+def describe(name: str) -> None:
+    """Print a task's help. Its module's options follow if a Python at hand can list them."""
+    print(f"python tasks.py {name}: {TASKS[name].__doc__}", flush=True)
+    if name not in MODULES:
+        return
+    command = ("-m", MODULES[name], "--help")
+    for python in filter(can_run_torchops, (python_in(".venv"), sys.executable)):
+        options = subprocess.run([python, *command], cwd=ROOT, capture_output=True, text=True)
+        if not options.returncode:
+            print(f"\n{options.stdout}")
+            return
+    print(f"Its options are those of `python {' '.join(command)}`, once the task has been set up.")
+
+
+def main(command_line: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"  {name:12}{task.__doc__}" for name, task in tasks.items()),
+        epilog="\n".join(f"  {name:12}{task.__doc__}" for name, task in TASKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("task", choices=tasks, metavar="task")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
-    options = parser.parse_args()
-    tasks[options.task](options.arguments)
+    parser.add_argument("task", choices=TASKS, metavar="task", help="one of the tasks below")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task's tool")
+    options = parser.parse_args(command_line)
+    if {"-h", "--help"} & set(options.arguments):
+        describe(options.task)
+    else:
+        TASKS[options.task](options.arguments)
 
 
 if __name__ == "__main__":
