@@ -83,7 +83,8 @@ def test_every_call_that_a_release_took_still_binds(release):
         name, old = line.rstrip(")").split("(", 1)
         old = old.replace("dim=None, batch_dims=1", "dim=None, batch_dims=None")  # which means 1
         ours, theirs = (re.sub("empty=[^,]*", "empty", each) for each in (now[name], old))
-        assert ours.split(", *")[0] == theirs.split(", *")[0]
+        positional = theirs.split(", *")[0].split(", ")
+        assert ours.split(", ")[: len(positional)] == positional
         changed = {"empty=0"} if name in CHANGED_DEFAULTS else set()
         assert set(old.split(", ")) - changed <= set(now[name].split(", "))
 

@@ -5,12 +5,14 @@ import pickle
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import leaves, loss, on_route
+from tests.helpers import leaves, loss
 from tests.table import Inputs
+from tests.test_devices import WithoutDeviceGuards
 from torchops.nn import MaskedBatchNorm
 
 
@@ -21,7 +23,6 @@ def step(module, function, x):
     return result, gradients, dict(module.state_dict())
 
 
-@pytest.mark.parametrize("route", ["default", "portable", "accelerator"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"momentum": None}, {"affine": False, "eps": 0.1}, {"track_running_stats": False}],
@@ -29,12 +30,13 @@ def step(module, function, x):
 @pytest.mark.parametrize(
     ("shape", "channel"), [((4, 3, 9), 1), ((4, 3, 5, 6), 1), ((4, 9, 3), -1), ((9, 3), 1)]
 )
-def test_training_and_evaluation(route, options, shape, channel):
-    ours = MaskedBatchNorm(3, **options, channel_dim=channel).double()
-    theirs, inputs = torch.nn.BatchNorm1d(3, **options).double(), Inputs()
-    for parameter in theirs.parameters():
+def test_training_and_evaluation(options, shape, channel, device):
+    options = {**options, "device": device, "dtype": torch.float64}
+    ours, inputs = MaskedBatchNorm(3, **options, channel_dim=channel), Inputs()
+    theirs = torch.nn.BatchNorm1d(3, **{**options, "device": "cpu"})
+    for parameter, same in zip(theirs.parameters(), ours.parameters(), strict=True):
         parameter.data = inputs.data(3)
-    ours.load_state_dict(theirs.state_dict())
+        same.data.copy_(parameter.data)
     for training in (True, True, False):
         x = inputs.data(*shape) * 3 + 5
         mask = inputs.mask(*x.movedim(channel, -1).shape[:-1])
@@ -46,10 +48,10 @@ def test_training_and_evaluation(route, options, shape, channel):
             )
 
         ours.train(training), theirs.train(training)
-        with on_route(route):
-            spoiled = x.where(mask.unsqueeze(channel), torch.nan)
-            found = step(ours, lambda x, mask=mask: ours(x, mask.long()), spoiled)
-        assert_close(found, step(theirs, on_kept, x))
+        spoiled, moved = x.where(mask.unsqueeze(channel), torch.nan), mask.long().to(device)
+        moved = moved if training else moved.unsqueeze(channel)
+        found = step(ours, lambda x, mask=moved: ours(x, mask), spoiled.to(device))
+        assert_close(found, step(theirs, on_kept, x), check_device=False)
 
 
 def test_without_a_mask_it_is_batch_norm_2d_and_lengths_are_rectangles():
@@ -58,6 +60,8 @@ def test_without_a_mask_it_is_batch_norm_2d_and_lengths_are_rectangles():
         MaskedBatchNorm(3),
         torch.nn.BatchNorm2d(3),
     )
+    torch.nn.init.normal_(theirs.weight)
+    ours.load_state_dict(theirs.state_dict())
     for training in (True, False):
         ours.train(training), theirs.train(training)
         assert_close(step(ours, ours, x), step(theirs, theirs, x), rtol=1e-4, atol=1e-4)
@@ -126,7 +130,104 @@ def test_meta_pickles_fx_and_conversion():
     assert MaskedBatchNorm(3).to("meta")(x.to("meta"), mask.to("meta")).is_meta
     assert_close(pickle.loads(pickle.dumps(norm))(x, mask), norm(x, mask))
     assert_close(torch.fx.symbolic_trace(copy.deepcopy(norm))(x, mask, lengths=None), norm(x, mask))
-    assert torch.nn.SyncBatchNorm.convert_sync_batchnorm(norm) is norm
+    with pytest.raises(TypeError, match="positional argument"):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(norm)(x, mask)
+
+
+class Masked(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.norm = MaskedBatchNorm(3, **options)
+
+    def forward(self, x):
+        return self.norm(x, lengths=[4, 2])
+
+
+def test_pytorch_s_utilities_for_batch_norms_find_it():
+    model, batches = Masked(), list(Inputs(dtype=torch.float32).data(2, 2, 3, 4))
+    torch.optim.swa_utils.update_bn(batches, model)
+    kept = torch.stack([torch.cat([x[0], x[1, :, :2]], 1) for x in batches])
+    assert_close(model.norm.running_mean, kept.mean((0, 2)))
+    assert_close(model.norm.running_var, kept.var(2).mean(0))
+
+    torch.func.replace_all_batch_norm_modules_(model)
+    assert_close(torch.vmap(model)(torch.stack(batches))[1], Masked()(batches[1]))
+
+    norm = torch.nn.utils.skip_init(MaskedBatchNorm, 3, bias=False, dtype=torch.float64)
+    norm.reset_parameters()
+    assert norm.bias is None and "bias" not in norm.state_dict()
+    assert_close(norm(batches[0].double()), torch.nn.BatchNorm1d(3).double()(batches[0].double()))
+
+
+@pytest.mark.parametrize("lengths", [None, [50, 20]], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_constant_channel_gives_0(lengths, training, device):
+    x = torch.full((2, 2, 50), 1234.567, device=device)
+    norm = MaskedBatchNorm(2, momentum=1.0, device=device)
+    norm(x, lengths=lengths)
+    assert not norm.train(training)(x, lengths=lengths).any()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_huge_values(masked, device):
+    x, norm = torch.tensor([[[1e15, 3e15]]], device=device), MaskedBatchNorm(1, device=device)
+    assert_close(norm(x, lengths=[2] if masked else None).cpu(), torch.tensor([[[-1.0, 1.0]]]))
+    assert_close(norm.running_mean.cpu(), torch.tensor([2e14]))
+    assert_close(norm.running_var.cpu(), torch.tensor([2e29]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_half_precision_module_works_in_float32_and_rounds_once(dtype, training, device):
+    x = (Inputs().data(4, 3, 500) + 20).to(device, dtype)
+    found = []
+    for each in (dtype, torch.float64):
+        norm = MaskedBatchNorm(3, device=device, dtype=each).train(training)
+        norm.running_mean.fill_(20), norm.weight.data.fill_(3), norm.bias.data.fill_(0.5)
+        (data,) = leaves([x.to(each)])
+        result = norm(data, lengths=[500, 3, 0, 77])
+        gradients = torch.autograd.grad(result, [data, *norm.parameters()], x.to(each))
+        found.append([tensor.to(dtype) for tensor in (result, *gradients[1:])])
+    assert_close(*found, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_bfloat16_module_under_cuda_s_float16_autocast(training):
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would ask for a real GPU
+    try:
+        with FakeTensorMode(), WithoutDeviceGuards(), torch.no_grad():
+            like = {"device": "cuda", "dtype": torch.bfloat16}
+            norm = MaskedBatchNorm(3, **like).train(training)
+            result = norm(torch.empty(2, 3, 4, **like), torch.empty(2, 4, device="cuda").bool())
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert (result.dtype, result.shape) == (torch.bfloat16, (2, 3, 4))
+
+
+def test_a_module_made_in_inference_mode_is_refused_unchanged_outside_it():
+    with torch.inference_mode():
+        norm = MaskedBatchNorm(3)
+    with torch.no_grad(), pytest.raises(ValueError, match=r"^MaskedBatchNorm: .*inference_mode"):
+        norm(torch.randn(2, 3, 4))
+    assert_close(dict(norm.state_dict()), dict(MaskedBatchNorm(3).state_dict()))
+
+
+def test_a_process_group_of_the_wrong_type():
+    with pytest.raises(TypeError, match=r"process_group must be a process group.* is a bool"):
+        MaskedBatchNorm(3, process_group=True)
+
+
+@pytest.mark.parametrize("lengths", [None, [60, 7, 0, 31]], ids=str)
+def test_backward_keeps_little_more_than_the_input(lengths):
+    x, saved = torch.randn(4, 32, 60, requires_grad=True), {}
+
+    def pack(tensor):
+        saved[tensor.data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        MaskedBatchNorm(32)(x, lengths=lengths)
+    assert sum(saved.values()) < 1.1 * x.nbytes
 
 
 @pytest.mark.thorough

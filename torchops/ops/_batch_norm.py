@@ -156,7 +156,7 @@ def _by_batch_statistics(
     if running_mean is None or running_var is None or batches is None:
         return result
 
-    is_counted = groups.count().flatten()[0] > 1  # One position has no variance.
+    is_counted = groups.count().reshape(()) > 1  # One position has no variance.
     batches.add_(is_counted)
     share = 1 / batches.clamp_min(1).to(mean.dtype) if momentum is None else momentum
     for running, latest in ((running_mean, mean), (running_var, variance)):
