@@ -27,7 +27,7 @@ test = doctest.DocTestParser().get_doctest(text, {}, "README.md", None, 0)
 result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
 sys.exit(result.failed or not result.attempted)
 """
-DISTRIBUTED_EXAMPLES = ["sharded_training", "fsdp_training"]
+DISTRIBUTED_EXAMPLES = ["sharded_training", "fsdp_training", "synchronized_batch_norm"]
 OFFLINE_EXAMPLES = [
     "quickstart",
     "dlrm_interaction",
@@ -35,6 +35,7 @@ OFFLINE_EXAMPLES = [
     "attentive_statistics",
     "graph_attention",
     "graph_convolution",
+    "edge_convolution",
     "mixture_of_experts",
     "fine_tuning_loss",
     "policy_optimization",

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import runpy
 import zlib
 
 import pytest
@@ -16,6 +17,7 @@ from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
 from tests.test_compile import function_of
 from tests.test_docs import run_page
 from torchops import Segments
+from torchops._core import bounds, runtime
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 PLAIN = "plain"
@@ -102,7 +104,7 @@ def check_case(case, tensors, mesh, placements, expected):
     assert_close(whole(with_gradients(lambda *ts: whole(listed(case(*ts))), placed())), expected)
     given = placed()
     before = getattr(given[0], "placements", None)
-    result = case.call(getattr(torchops, case.op), *given)
+    result = case.call(case.function, *given)
     assert_close(whole(listed(result)), expected[0])
     if case.in_place:
         assert result is given[0] and getattr(result, "placements", None) == before
@@ -208,6 +210,8 @@ def may_move(case, dim):
         return dim in ((2,) if name.rstrip("_") == "batch_slice_update" else windows)
     if op.startswith("batch_scattering"):
         return dim == (0 if "paged" in name else 2 if "number" in name else 1)
+    if "neighbours" in name:
+        return dim == 1
     if "gathered" in name:
         return dim == 0 and op not in ("global_sum_pool", "global_avg_pool")
     if op == "global_quantile_pool":
@@ -443,6 +447,29 @@ def check_group(rank):
         torchops.masked_standardize(torch.ones(2 + rank, 4), dim=1, group=group)
 
 
+def check_segment_counts_on_a_device(rank):
+    """Collectives of different sizes are undefined under NCCL, so an assertion must come first."""
+    x, segments = torch.ones(4), Segments.from_ids([0, 0, 1, 1], 2 + rank)
+    with pytest.MonkeyPatch.context() as patch, Traffic() as traffic:
+        patch.setattr(runtime, "is_readable", lambda tensor: False)
+        patch.setattr(bounds, "is_checked_in_python", lambda tensor: False)
+        with pytest.raises(RuntimeError, match="different numbers of groups"):
+            torchops.masked_standardize(x, segments=segments, group=dist.group.WORLD)
+    assert traffic.count == 1
+
+
+def check_batch_norm_over_a_process_group(rank):
+    example = runpy.run_path(str(ROOT / "examples" / "synchronized_batch_norm.py"))
+    example["check"]("cpu")
+    norm = torchops.nn.MaskedBatchNorm(2, process_group=dist.group.WORLD)
+    assert copy.deepcopy(norm).process_group is norm.process_group
+    with pytest.raises(ValueError, match="is 9" if rank else "another rank"):
+        norm(torch.randn(1, 2, 3), lengths=[9 if rank else 2])
+    assert norm.num_batches_tracked == 0
+    if rank:  # In eval, no rank waits for another.
+        norm.eval()(torch.randn(1, 2, 3))
+
+
 def check_the_manual_s_recipes(mesh, rank):
     recipes, inputs = run_page(ROOT / "docs" / "sharding.md"), Inputs()
     given, labels = [inputs.data(5, 3), inputs.data(8, 3)], inputs.index(0, 8, 5)
@@ -470,6 +497,8 @@ def corners(rank):
     check_batch_norm(mesh)
     check_errors(mesh, rank)
     check_group(rank)
+    check_segment_counts_on_a_device(rank)
+    check_batch_norm_over_a_process_group(rank)
     check_the_manual_s_recipes(mesh, rank)
 
 
