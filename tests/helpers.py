@@ -14,7 +14,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import torchops
 from tests import oracle, simulated_device
 from tests.table import BY_NAME, Inputs
 from torchops._core import kernels, runtime
@@ -143,7 +142,7 @@ WIDENED = ("sum_pool", "prod_pool", "logsumexp_pool", "cumsum", "cumprod", "soft
 
 def under_autocast(case, tensors):
     """What ``case`` must give under autocast, worked out without it."""
-    op = getattr(torchops, case.op)
+    op = case.function
     if not case.op.endswith(WIDENED) or "dtype" in case.name or tensors[0].itemsize > 2:
         return case(*tensors)
     return case.call(functools.partial(op, dtype=torch.float32), *tensors)

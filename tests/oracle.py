@@ -231,6 +231,7 @@ def _pool(statistic, result_dtype=lambda x: x.dtype, end=None):
         segments=None,
         weights=None,
         indices=None,
+        batch_dims=0,
         keepdim=False,
         empty=0,
         dtype=None,
@@ -239,8 +240,9 @@ def _pool(statistic, result_dtype=lambda x: x.dtype, end=None):
     ):
         bad = np.zeros(x.shape, bool)
         if indices is not None:
-            bad = gathering(np.zeros(x.shape, bool), indices, out_of_range="fill", fill_value=True)
-            x = gathering(x, indices, out_of_range="fill")
+            options = {"batch_dims": batch_dims, "out_of_range": "fill"}
+            bad = batch_gathering(np.zeros(x.shape, bool), indices, **options, fill_value=True)
+            x = batch_gathering(x, indices, **options)
         x, dims, segments = _grouped(x, dim, segments, list(range(1, x.ndim - 1)))
         x = x if dtype is None else x.astype(np.result_type(x, float))
         if (
@@ -352,6 +354,20 @@ def masked_standardize(
 
     x, dims, segments = _grouped(x, dim, segments, list(range(1, x.ndim - 1)))
     return _along_groups(standardized, x, mask, dims, lengths, segments, np.zeros(x.shape))
+
+
+def MaskedBatchNorm(x, mask, weight, bias, *, channel_dim=1, running=None, lengths=None):
+    rows = np.moveaxis(x, channel_dim, -1)
+    keep = np.ones(rows.shape[:-1], bool) if mask is None else mask.astype(bool)
+    if lengths is not None:
+        keep = np.arange(rows.shape[1]) < lengths[:, None]
+    result = np.zeros(rows.shape)
+    for channel in range(rows.shape[-1] if keep.any() else 0):
+        values = rows[..., channel][keep]
+        mean, variance = running or (values.mean(), values.var())
+        normal = (values - mean) / np.sqrt(variance + 1e-5)
+        result[..., channel][keep] = normal * weight[channel] + bias[channel]
+    return np.moveaxis(result, -1, channel_dim)
 
 
 def masked_cumsum(

@@ -8,6 +8,7 @@ import torch
 
 import torchops
 from tests import oracle
+from torchops.ops._batch_norm import batch_norm
 
 
 class Inputs:
@@ -44,6 +45,16 @@ class Inputs:
         return values.to(self.device, torch.float64 if self.dtype.itemsize > 4 else torch.float32)
 
 
+def batch_norm_function(x, mask, weight, bias, *, channel_dim=1, running=None, lengths=None):
+    """What ``MaskedBatchNorm`` calls. With ``running``, a mean and a variance, it is in eval."""
+    channels, statistics = x.shape[channel_dim], [None, None]
+    if running:
+        statistics = [torch.full((channels,), float(n), device=x.device) for n in running]
+    options = {"lengths": lengths, "channels": channels, "channel_dim": channel_dim}
+    options |= {"training": not running, "momentum": None, "eps": 1e-5}
+    return batch_norm(x, mask, weight, bias, *statistics, None, **options)
+
+
 class Case(NamedTuple):
     name: str  # the op, then a dash and what is special about the call
     make: Callable  # Inputs -> tensors; floating ones are differentiable, others are positions
@@ -57,6 +68,10 @@ class Case(NamedTuple):
         return self.name.split("-")[0]
 
     @property
+    def function(self):
+        return batch_norm_function if self.op == "MaskedBatchNorm" else getattr(torchops, self.op)
+
+    @property
     def in_place(self):
         return self.op.endswith("_")
 
@@ -64,7 +79,7 @@ class Case(NamedTuple):
         """Run torchops, on a copy of the first tensor if that would change."""
         if self.in_place:
             tensors = (tensors[0].clone(), *tensors[1:])
-        return self.call(getattr(torchops, self.op), *tensors)
+        return self.call(self.function, *tensors)
 
     def __str__(self):
         return self.name
@@ -371,6 +386,52 @@ def _gathered_pools():
         "global_first_pool-segments with indices",
         lambda i: (i.data(), i.index(-1, 3, i.B, i.T)),
         lambda op, x, ids: op(x, segments=segments_for(x).from_ids(ids, 3), return_indices=True),
+    )
+
+
+def _pools_over_each_row_s_table():
+    def neighbours(i):
+        """Three points in each row have T neighbours. Those of the first row are all padding."""
+        indices = i.index(-1, i.T, i.B, 3, i.T)
+        indices[:1] = -1
+        return i.data(), indices
+
+    def over_neighbours(op, x, indices):
+        return op(x, indices >= 0, indices=indices, batch_dims=1, dim=2, empty=0)
+
+    for name, kinds in {"max": "fib", "sum": "fcib", "logsumexp": "f"}.items():
+        yield Case(f"global_{name}_pool-neighbours", neighbours, over_neighbours, kinds)
+    yield Case(
+        "global_avg_pool-neighbours with weights",
+        lambda i: (i.data(), i.weights(i.B, 5), i.index(0, i.T, i.B, 5)),
+        lambda op, x, weights, indices: op(x, indices=indices, weights=weights, batch_dims=1),
+        "fc",
+        IndexError,
+    )
+
+
+def _batch_norms():
+    def parameters(i):
+        return i.weights(i.C), i.weights(i.C) - 1
+
+    yield Case(
+        "MaskedBatchNorm",
+        lambda i: (i.data(), *parameters(i), i.mask()),
+        lambda op, x, weight, bias, mask: op(x, mask, weight, bias, channel_dim=-1),
+        "f",
+    )
+    yield Case(
+        "MaskedBatchNorm-channels first with no mask",
+        lambda i: (i.data(i.B, i.C, i.T), *parameters(i)),
+        lambda op, x, weight, bias: op(x, None, weight, bias),
+        "f",
+    )
+    yield Case(
+        "MaskedBatchNorm-channels first in eval",
+        lambda i: (i.data(i.B, i.C, i.T), *parameters(i), i.index(0, i.T + 1, i.B)),
+        lambda op, x, weight, bias, n: op(x, None, weight, bias, running=(1, 4), lengths=n),
+        "f",
+        ValueError,
     )
 
 
@@ -704,6 +765,8 @@ FAMILIES = (
     _pools,
     _segments,
     _gathered_pools,
+    _pools_over_each_row_s_table,
+    _batch_norms,
     _sequences,
     _logits,
     _packs,

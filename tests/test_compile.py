@@ -59,7 +59,7 @@ def fresh_compiler():
 
 
 def function_of(case):
-    op, call, in_place = getattr(torchops, case.op), case.call, case.in_place
+    op, call, in_place = case.function, case.call, case.in_place
     return lambda x, *others: call(op, x.clone() if in_place else x, *others)
 
 

@@ -88,7 +88,7 @@ def test_a_dtype_outside_the_manual_s_table_is_refused(case, dtype):
         for t in case.make(Inputs())
     ]
     with pytest.raises(TypeError, match=f"^{case.op}: .*{dtype}"):
-        case.call(getattr(torchops, case.op), *tensors)
+        case.call(case.function, *tensors)
 
 
 def test_exponent_only_floats_are_moved_but_not_added():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import torchops
 from tests import oracle
-from tests.helpers import ACCELERATOR, assert_matches, on_target, to_numpy, with_gradients
+from tests.helpers import ACCELERATOR, assert_matches, on_target, peak, to_numpy, with_gradients
 from tests.table import Inputs
 from torchops import Segments
 from torchops._groups import gathered
@@ -130,3 +130,86 @@ def test_windows_within_lengths_never_read_padding(target):
         assert (
             torchops.batch_slice(x, 1, 4, lengths=[2, 3], out_of_range=policy).tolist() == expected
         )
+
+
+def rows_by_loop(table, indices, batch_dims):
+    """Read each batch entry's own table, one entry at a time."""
+    if batch_dims == 0:
+        return table[indices]
+    count = max(len(table), len(indices))
+    pairs = [(table[n % len(table)], indices[n % len(indices)]) for n in range(count)]
+    return torch.stack([rows_by_loop(*pair, batch_dims - 1) for pair in pairs])
+
+
+@pytest.mark.parametrize("name", [*POOLS, "quantile"])
+@pytest.mark.parametrize(
+    ("table_batch", "index_batch"),
+    [((3,), (3,)), ((1,), (3,)), ((3,), (1,)), ((3, 2), (3, 2)), ((3, 1), (1, 2))],
+    ids=str,
+)
+def test_each_row_may_have_a_table_of_its_own(name, table_batch, index_batch, device):
+    inputs, pool = Inputs(device=device), getattr(torchops, f"global_{name}_pool")
+    count, batch = len(table_batch), tuple(map(max, table_batch, index_batch))
+    table = 1 + inputs.data(*table_batch, 50, 32).round() / 16
+    spans = Segments.from_spans([0, 1], [2, 3], 3)
+    for points, reorder in ((20, False), (2, True)):  # few reads of a strided table copy nothing
+        indices = inputs.index(0, 50, *index_batch, points, 9)
+        for options in (
+            {"mask": inputs.mask(*batch, points, 9), "dim": count + 1},
+            {"segments": inputs.index(-1, 4, *batch, points), "dim": count},
+            {"dim": (0, count + 1)},
+            {"segments": spans, "dim": 0},
+        ):
+
+            def ours(x, indices=indices, options=options, reorder=reorder):
+                x = x.transpose(0, count).contiguous().transpose(0, count) if reorder else x
+                return pool(x, indices=indices, batch_dims=count, **options)
+
+            def gathered_first(x, indices=indices, options=options):
+                return pool(rows_by_loop(x, indices, count), **options)
+
+            assert_close(with_gradients(ours, [table]), with_gradients(gathered_first, [table]))
+
+
+@pytest.mark.parametrize("name", ["max", "avg"])
+def test_a_pool_over_neighbours_builds_no_gathered_tensor(name):
+    inputs, pool = Inputs(dtype=torch.float32), getattr(torchops, f"global_{name}_pool")
+    points, neighbours = inputs.data(4, 300, 64), inputs.index(-1, 300, 4, 300, 48)
+
+    def run(x):
+        return pool(x, neighbours >= 0, indices=neighbours, batch_dims=1, dim=2)
+
+    assert peak(lambda: with_gradients(run, [points])) < 48 * points.nbytes / 2
+
+
+def test_a_module_passes_batch_dims_on():
+    points, pool = torch.tensor([[[1.0], [5.0]], [[7.0], [3.0]]]), torchops.nn.GlobalMaxPool
+    assert pool(batch_dims=1)(points, indices=[[0], [1]]).tolist() == [[1], [3]]
+    assert repr(pool(batch_dims=1)).endswith("batch_dims=1)")
+
+
+@pytest.mark.parametrize(
+    ("error", "says", "options"),
+    [
+        (ValueError, r"\(2,\) and \(3,\).*batch_dims=0", {"indices": [[0]] * 3, "batch_dims": 1}),
+        (ValueError, "there are none", {"batch_dims": 1}),
+        (ValueError, "at most 1 batch dims", {"indices": [0, 0], "batch_dims": 2}),
+        (ValueError, "no such dim", {"indices": [[[0]]], "batch_dims": 3}),
+        (TypeError, "batch_dims must be one integer", {"indices": [[0]], "batch_dims": True}),
+        (ValueError, "sparse_grad", {"indices": [[0]], "batch_dims": 1, "sparse_grad": True}),
+        (
+            IndexError,
+            r"indices\[0, 1\] is 5, but its own row .* 5 entries.* add no offsets",
+            {"indices": [[0, 5], [1, 1]], "batch_dims": 1},
+        ),
+        (IndexError, "indices >= 0", {"indices": [[0, 1], [-1, 1]], "batch_dims": 1}),
+        (
+            IndexError,
+            "pass batch_dims=1",
+            {"indices": [[0, 4], [1, 1]], "mask": [[1, 1]], "dim": 1},
+        ),
+    ],
+)
+def test_errors_of_batch_dims(error, says, options):
+    with pytest.raises(error, match=f"^global_sum_pool: .*{says}"):
+        torchops.global_sum_pool(torch.ones(2, 5, 3), **options)

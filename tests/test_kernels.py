@@ -242,5 +242,5 @@ def test_a_bad_value_fails_where_nothing_is_read(case, value):
         tensors = spoiled(case.make(Inputs(device=SIMULATED)), value)
         before = tensors[0].clone()
         with pytest.raises((RuntimeError, IndexError)):
-            case.call(getattr(torchops, case.op), *tensors)
+            case.call(case.function, *tensors)
         assert torch.equal(tensors[0], before)

@@ -14,7 +14,7 @@ LINEAR = [
 
 
 def sparse(case):
-    op = getattr(torchops, case.op)
+    op = case.function
     return lambda *tensors: case.call(lambda *a, **k: op(*a, sparse_grad=True, **k), *tensors)
 
 

@@ -31,7 +31,7 @@ def result_dtype(case, dtype):
 
 
 def test_the_table_has_every_op():
-    assert {case.op for case in CASES} == set(torchops.ops.__all__)
+    assert {case.op for case in CASES} == {*torchops.ops.__all__, "MaskedBatchNorm"}
 
 
 @for_each(CASES)
@@ -57,7 +57,7 @@ def test_dtypes_that_pytorch_only_stores_are_moved(case, target, dtype):
 def test_results_are_fresh_and_inputs_unchanged(case, target):
     tensors = case.make(Inputs(device=target))
     before = [tensor.clone() for tensor in tensors]
-    result = case.call(getattr(torchops, case.op), *tensors)
+    result = case.call(case.function, *tensors)
     assert (result is tensors[0]) == case.in_place
     for each in listed(result):
         each.zero_()
@@ -108,7 +108,7 @@ def test_any_strides(case, target):
     for layout in layouts if case.in_place else [*layouts, expanded]:
         tensors = [layout(tensor) for tensor in case.make(Inputs(device=target))]
         want = expected(case, tensors)
-        assert_matches(case.call(getattr(torchops, case.op), *tensors), want)
+        assert_matches(case.call(case.function, *tensors), want)
 
 
 def awkward_array(tensor):
@@ -143,7 +143,7 @@ def test_a_bad_value_is_named_and_nothing_is_written(case, target, value):
     tensors = spoiled(case.make(Inputs()), value)
     before = tensors[0].clone()
     with pytest.raises(case.checks, match=rf"^{case.op}: \w+(\[0(, 0)*\])? is {value}, but"):
-        case.call(getattr(torchops, case.op), *tensors)
+        case.call(case.function, *tensors)
     assert torch.equal(tensors[0], before)
 
 
