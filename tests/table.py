@@ -392,12 +392,12 @@ def _gathered_pools():
 def _pools_over_each_row_s_table():
     def neighbours(i):
         """Three points in each row have T neighbours. Those of the first row are all padding."""
-        indices = i.index(-1, i.T, i.B, 3, i.T)
+        indices = i.index(0, i.T, i.B, 3, i.T)
         indices[:1] = -1
-        return i.data(), indices
+        return i.data(), i.mask(i.B, 3, i.T), indices
 
-    def over_neighbours(op, x, indices):
-        return op(x, indices >= 0, indices=indices, batch_dims=1, dim=2, empty=0)
+    def over_neighbours(op, x, mask, indices):
+        return op(x, mask, indices=indices, batch_dims=1, dim=2, empty=0)
 
     for name, kinds in {"max": "fib", "sum": "fcib", "logsumexp": "f"}.items():
         yield Case(f"global_{name}_pool-neighbours", neighbours, over_neighbours, kinds)
