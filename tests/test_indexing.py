@@ -69,6 +69,18 @@ def test_repeated_reads_add_up_in_bfloat16(target, width):
         assert x.grad[0, 0, 0].tolist() == [1000] * width
 
 
+@pytest.mark.parametrize(("size", "width"), [(2, 1), (2, 8), (2**22, 1)])
+def test_a_million_half_precision_terms_do_not_drift(device, size, width):
+    """In float32, each 1 that is added to 2**24 is lost."""
+    terms = torch.ones(1, 2**20 + 1, width, dtype=torch.bfloat16, device=device)
+    terms[0, 0] = 2**24
+    zeros = torch.zeros(terms.shape[:2], dtype=torch.int64, device=device)
+    x = terms.new_zeros(1, size, width).requires_grad_()
+    (grad,) = torch.autograd.grad(batch_gathering(x, zeros), x, terms)
+    for total in (grad, batch_scattering(x, zeros, terms, reduce="sum")):
+        assert total[0, :2, 0].tolist() == [2**24 + 2**20, 0]
+
+
 @pytest.mark.parametrize("inner", [(8,), (3, 4)])
 def test_a_great_many_repeated_reads_add_up(device, inner):
     rng = np.random.default_rng(0)

@@ -34,19 +34,28 @@ def max_terms_in_float32(result_dtype: torch.dtype) -> int:
 
 
 def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dtype:
-    """The same for at most ``count`` terms."""
-    if dtype in dtypes.SINGLES and not runtime.is_surely(count <= MAX_SEQUENTIAL_TERMS):
+    """Return the narrowest dtype in which ``count`` terms of ``dtype`` add up accurately."""
+    limit = max_terms_in_float32(dtype)
+    if dtype in dtypes.HALVES:
+        # A symbolic count is taken to be small, or every such graph would move twice the bytes.
+        is_long = runtime.is_surely(count > limit)
+        return exact(torch.float32, device, count) if is_long else torch.float32
+    if dtype in dtypes.SINGLES and not runtime.is_surely(count <= limit):
         return exact(dtype, device, count)
-    return torch.float32 if dtype in dtypes.HALVES else dtype
+    return dtype
 
 
 def for_index(dtype: torch.dtype, index: Tensor, dim: int) -> torch.dtype:
-    """The same for a scatter along ``dim``. Where it is free, the collisions are counted."""
+    """Return the dtype in which a scatter along ``dim`` adds up accurately.
+
+    Where that is free, it counts how many terms really meet at one place.
+    """
     wide = for_terms(dtype, index.device, index.shape[dim])
-    if wide == dtype or dtype in dtypes.HALVES or runtime.route(index) != "cpu":
+    narrow = torch.float32 if dtype in dtypes.HALVES else dtype
+    if wide == narrow or runtime.route(index) != "cpu":
         return wide
     if index.numel() == 0:
-        return dtype
+        return narrow
     shape = list(index.shape)
     shape[dim] = int(index.max()) + 1
     ones = torch.ones((), dtype=torch.int32, device="cpu").expand(index.shape)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, layout, runs, runtime, shapes, tensors
+from torchops._core import accuracy, dtypes, layout, runs, runtime, shapes, tensors
 from torchops._core.shapes import Shape
 from torchops._gather import eager, portable
 from torchops._gather.plan import GatherPlan
@@ -88,7 +88,7 @@ def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
 def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     """Return ``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
     index = rows.view(shapes.along(grad.ndim, 0, len(rows)))
-    if grad.dtype not in dtypes.HALVES:
+    if grad.dtype not in dtypes.HALVES or accuracy.for_index(grad.dtype, index, 0) != torch.float32:
         return eager.add_at(grad, index, 0, count)
     # Unlike index_add, the CPU's scatter_add adds up half precision in float32.
     return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index.expand(grad.shape), grad)

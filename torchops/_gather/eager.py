@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, runtime, shapes, tensors
 from torchops._gather import portable
 from torchops._gather.plan import GatherPlan
 from torchops._gather.portable import Writes
@@ -26,7 +26,7 @@ def add_at(terms: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
         zeros = terms.new_zeros(shapes.resized(terms.shape, (dim,), (size,)), dtype=dtype)
         return add(zeros, dim, index.expand(terms.shape), tensors.to(terms, dtype))
 
-    if wide == dtype or dtype in dtypes.HALVES or size <= 2 * count:
+    if wide in (dtype, torch.float32) or size <= 2 * count:
         return tensors.to(add_to_zeros(terms, index, size, wide), dtype)
     # One write to each place collects the others, so that nothing of a large table's size is wide.
     collected = add_to_zeros(terms, portable.representatives(index, dim), count, wide)
