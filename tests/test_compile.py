@@ -171,6 +171,54 @@ def test_inductor_adds_up_repeated_half_reads_in_float32(device):
     assert x.grad[0, 0].tolist() == [1000] * 4
 
 
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_graph_adds_up_repeated_reads_of_few_or_many_places(dtype, backend, device):
+    compiled = compiled_twice(
+        torchops.batch_gathering, backend=backend, fullgraph=True, dynamic=True
+    )
+    inputs = Inputs(dtype=dtype, device=device)
+    for call, (size, reads) in enumerate([(9000, 6000), (7, 6000), (6000, 6000), (50, 5)]):
+        x, indices = inputs.data(2, size, 8).requires_grad_(), inputs.index(0, 2, 2, reads) * 6
+        grad = torch.full((2, reads, 8), 0.1, dtype=dtype, device=device)
+        indices[0, 0], grad[0, 0, 0], grad[0, 0, 1] = 3, torch.nan, torch.inf
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            result = compiled(x, indices)
+        expanded = indices[..., None].expand_as(grad)
+        assert torch.equal(result, x.gather(1, expanded))
+        expected = torch.zeros_like(x).double().scatter_add(1, expanded, grad.double()).to(dtype)
+        assert_close(torch.autograd.grad(result, x, grad)[0], expected, equal_nan=True)
+
+
+@pytest.mark.thorough
+def test_a_compiled_lookup_makes_no_wide_copy_of_its_table():
+    table, ids = torch.ones(20_000, 64, requires_grad=True), torch.arange(300) % 7
+    compiled = compiled_twice(torchops.gathering, fullgraph=True, dynamic=False)
+
+    def gradient():
+        return torch.autograd.grad(compiled(table, ids).sum(), table)[0]
+
+    assert gradient()[:8, 0].tolist() == [43] * 6 + [42, 0]
+    assert peak(gradient) < 1.2 * table.nbytes
+
+
+def test_a_compiled_scatter_gives_the_last_write_the_value_and_both_derivatives():
+    def write(updates):
+        return torchops.batch_scattering(torch.zeros(1, 3), [[1, 1, 1, 0]], updates)
+
+    def tangent(updates):
+        return torch.func.jvp(write, (updates,), (updates,))[1]
+
+    updates = torch.tensor([[5.0, torch.nan, 7.0, 8.0]], requires_grad=True)
+    result = compiled_twice(write, backend="aot_eager", fullgraph=True)(updates)
+    assert result.tolist() == [[8, 7, 0]]
+    assert torch.autograd.grad(result.sum(), updates)[0].tolist() == [[0, 0, 1, 1]]
+    compiled_tangent = compiled_twice(tangent, backend="aot_eager", fullgraph=True)
+    assert compiled_tangent(updates.detach()).tolist() == [[8, 7, 0]]
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("weighted", [False, True])
 def test_compiled_gathered_pools_build_no_gathered_tensor(weighted):

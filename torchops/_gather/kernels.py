@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from torchops._core import dtypes
+from torchops._core import dtypes, runtime
 from torchops._core.kernels import Kernel, Table
 from torchops._gather import cpu, eager, portable
 from torchops._gather.plan import GatherPlan
@@ -62,6 +62,12 @@ def _gather_can(plan: GatherPlan) -> bool:
     return plain and exact and plan.depth == 1 and not plan.shared
 
 
+def _winners_can(plan: GatherPlan) -> bool:
+    """Tell whether forward mode is ruled out, in which colliding writes' tangents would differ."""
+    only_backward = runtime.is_compiled() and not runtime.is_transformed()
+    return (plan.route != "traced" or only_backward) and _moves_something(plan)
+
+
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
 READ: Table[GatherPlan] = Table(
     "gather",
@@ -92,7 +98,7 @@ READ: Table[GatherPlan] = Table(
         pays=_sorting_pays,
     ),
     Kernel("index_select", cpu.gather_rows, can=_moves_something, pays=_rows_pay),
-    # This kernel saves the wide copy of the input that the portable one makes.
+    # This kernel saves the wide copy that the portable one makes.
     Kernel(
         "wide_backward",
         eager.gather_with_wide_backward,
@@ -107,7 +113,8 @@ READ: Table[GatherPlan] = Table(
 OVERWRITE: Table[GatherPlan] = Table(
     "overwrite",
     Kernel("scatter", cpu.scatter, can=_moves_something),
-    Kernel("scatter_winners", eager.scatter, routes=("cpu", "eager"), can=_moves_something),
+    # This kernel saves the second copy that the portable one makes to cut its spare place off.
+    Kernel("scatter_winners", eager.scatter, routes=("cpu", "eager", "traced"), can=_winners_can),
     portable=portable.scatter,
 )
 COMBINE: Table[GatherPlan] = Table(

@@ -4,9 +4,15 @@ These run on every device and under every tracer, and are the reference for the 
 shape depends on a value: a write that is to be skipped goes to a spare place at the end of the dim,
 which is then cut off. Where writes collide, each is numbered, and a scatter of the numbers with a
 maximum finds the last one.
+
+Autograd adds up the gradients of repeated reads in the dtype that was read, which is too narrow,
+so a gather that needs a gradient reads from a widened input. Backward then fills a wide tensor of
+the input's size. A compiled graph avoids that. It moves the places that are read into a few
+*slots*, and widens only those. Backward then adds up in the slots, and writes the gradient once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,13 +23,21 @@ from torchops._core.kernels import describe
 from torchops._core.shapes import Dims
 from torchops._gather.plan import GatherPlan, make_plan
 
+# If an index reads fewer elements than this, a table of slots costs as much as it saves.
+MIN_SLOT_WIDTH = 8
+
 
 def _ending_at(end: int, count: int) -> Dims:
     """Return the ``count`` dims just before dim ``end``."""
     return tuple(range(end - count, end))
 
 
-def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
+def gather(
+    input: Tensor,
+    coordinates: Sequence[Tensor],
+    plan: GatherPlan,
+    take: Callable[[Tensor, Sequence[Tensor], int], Tensor] = tensors.take,
+) -> Tensor:
     """Read ``input`` at ``coordinates``: one tensor, of one shape, for each indexed dim."""
     dim, batch_dims, shared = plan.dim, plan.batch_dims, plan.shared
     if shared:
@@ -36,12 +50,11 @@ def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Te
         inner = make_plan(
             "", describe(input, None), moved[0].shape, dim - count, batch_dims - count, plan.depth
         )
-        return gather(input, moved, inner).movedim(_ending_at(dim, count), shared).contiguous()
+        result = gather(input, moved, inner, take)
+        return result.movedim(_ending_at(dim, count), shared).contiguous()
     if plan.route == "traced" and batch_dims and runtime.is_jit_tracing():
         input = input.expand(*plan.batch, *input.shape[batch_dims:])
-    result = tensors.take(
-        input, [coordinate.reshape(*plan.lined_up) for coordinate in coordinates], dim
-    )
+    result = take(input, [coordinate.reshape(*plan.lined_up) for coordinate in coordinates], dim)
     return result if result.ndim == len(plan.result) else result.reshape(plan.result)
 
 
@@ -56,10 +69,54 @@ def gradient_dtype(plan: GatherPlan) -> torch.dtype:
 
 def gather_widened(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
     """Run ``gather`` in the gradient's dtype. A compiler fuses the conversions away."""
-    if not plan.grad:
+    wide = gradient_dtype(plan)
+    if wide == input.dtype:
         return gather(input, coordinates, plan)
-    wide = tensors.to(input, gradient_dtype(plan))
-    return tensors.to(gather(wide, coordinates, plan), input.dtype)
+    return gather(input, coordinates, plan, partial(_take_widened, wide))
+
+
+def _take_widened(
+    wide: torch.dtype, input: Tensor, coordinates: Sequence[Tensor], dim: int
+) -> Tensor:
+    """Do what ``tensors.take`` does, with a backward pass that adds up in the dtype ``wide``."""
+    index = coordinates[0]
+    for coordinate in coordinates[1:]:
+        index, input = index * input.shape[dim + 1] + coordinate, input.flatten(dim, dim + 1)
+    if not _slots_pay(input, index, dim):
+        return tensors.take(input.to(wide), (index,), dim).to(input.dtype)
+    slot_of_place, count = _assign_slots(index, dim, input.shape[dim])
+    slots = input.new_zeros(shapes.resized(input.shape, (dim,), (count,)))
+    with runtime.without_autocast(input):
+        slots = slots.scatter(dim, slot_of_place.expand(input.shape), input)
+    result = tensors.take(slots.to(wide), (slot_of_place.gather(dim, index),), dim).to(input.dtype)
+    # This changes no value, but lets the compiler drop the slots from the forward pass.
+    result.detach().copy_(tensors.take(input.detach(), (index,), dim))
+    return result
+
+
+def _slots_pay(input: Tensor, index: Tensor, dim: int) -> bool:
+    """Tell whether a compiler follows, and the slots may be far smaller than the input."""
+    if not runtime.is_compiled() or runtime.is_transformed() or 0 in (*input.shape, *index.shape):
+        return False
+    width = shapes.product([input.shape[d] for d in range(input.ndim) if index.shape[d] == 1])
+    is_narrow = runtime.is_surely(width < MIN_SLOT_WIDTH)
+    return not (is_narrow or runtime.is_surely(input.shape[dim] <= index.shape[dim]))
+
+
+def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
+    """Return the slot of each of ``size`` places, and the number of slots.
+
+    With fewer reads than places, a place's slot is the number of its last read, counted from 1,
+    and the places that are not read share slot 0. Otherwise each place has a slot of its own.
+    """
+    reads = index.shape[dim]
+    last_read = _latest(index, tensors.steps(index.ndim, dim, reads, index.device) + 1, dim, size)
+    if runtime.is_surely(reads < size):
+        return last_read, reads + 1
+    # A tensor makes the choice, so that one graph serves all sizes.
+    has_fewer_reads = index.new_full((), reads) < size
+    places = tensors.steps(index.ndim, dim, size, index.device)
+    return torch.where(has_fewer_reads, last_read, places), runtime.shortest([reads, size]) + 1
 
 
 class Writes(NamedTuple):
@@ -100,15 +157,18 @@ def fold(
     )
 
 
+def _latest(index: Tensor, numbers: Tensor, dim: int, size: int) -> Tensor:
+    """Return, for each of ``size`` places, the largest of the ``numbers`` sent to it, or 0."""
+    dtype = tensors.position_dtype(index)
+    zeros = index.new_zeros(shapes.resized(index.shape, (dim,), (size,)), dtype=dtype)
+    return zeros.scatter_reduce(dim, index, tensors.to(numbers, dtype).expand(index.shape), "amax")
+
+
 def winners(index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
     """Return, for each write, the number of the last write to its place, and its own number."""
-    dtype = tensors.position_dtype(index)
-    write_number = tensors.steps(index.ndim, dim, index.shape[dim], index.device).expand(
-        index.shape
-    )
-    latest = index.new_zeros(shapes.resized(index.shape, (dim,), (size,)), dtype=dtype)
-    latest = latest.scatter_reduce(dim, index, tensors.to(write_number, dtype), "amax")
-    return tensors.to(latest.gather(dim, index), torch.int64), write_number
+    write_number = tensors.steps(index.ndim, dim, index.shape[dim], index.device)
+    winner = _latest(index, write_number, dim, size).gather(dim, index)
+    return tensors.to(winner, torch.int64), write_number
 
 
 def only_last(writes: Writes, size: int) -> Writes:
