@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent
 PINNED_TORCH = "torch==2.13.0"
 OLDEST_MINOR = 9  # of torch 2
 XLA_VERSION = "2.9.0"  # torch_xla needs the torch of its own version
+H100_TORCH = "torch==2.16.0"  # benchmarks/h100_compiler.py uses its private names
 PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
 SHORT_CHECK = ("tests/test_accelerator.py", "tests/test_docs.py", "tests/test_compile.py")
 README_EXAMPLES = """
@@ -199,6 +200,12 @@ def gpu(arguments: list[str]) -> None:
     run(sys.executable, "-m", "benchmarks.accelerator", *arguments)
 
 
+def h100(arguments: list[str]) -> None:
+    """count and build the kernels that torch.compile makes for an H100, on Linux with no GPU"""
+    python, _ = with_torch("h100", H100_TORCH, "triton")
+    run(python, "-m", "benchmarks.h100", *arguments)
+
+
 def xla(arguments: list[str]) -> None:
     """run the table of cases on XLA's CPU backend, which is an install of several GB"""
     python, _ = with_torch("xla", f"torch=={XLA_VERSION}", f"torch_xla=={XLA_VERSION}")
@@ -232,6 +239,7 @@ TASKS = {
         examples,
         bench,
         gpu,
+        h100,
         xla,
         sweep,
         report,

@@ -155,6 +155,28 @@ def sweep_summary(cells: list[Row]) -> str:
     )
 
 
+def h100_counts() -> str:
+    """Return the table of the compiled calls' counts for an H100, and a summary of the builds."""
+    results = json.loads((ROOT / "benchmarks" / "results" / "h100.json").read_text())
+    lines = []
+    for name, row in results["counts"].items():
+        ratios, launches = [], []
+        for passes in ("forward", "with backward"):
+            pair = row[passes]["torchops"], row[passes]["idiom"]
+            ratios.append(f"{pair[0]['bytes'] / pair[1]['bytes']:.2f}")
+            launches.append(" / ".join(str(c["kernels"] + len(c["fallbacks"])) for c in pair))
+        lines.append([name, f"`{row['input']}`", *ratios, *launches])
+    header = ["Call", "Input", "Bytes over the idiom's", "With backward"]
+    header += ["Launches: ours / the idiom's", "With backward"]
+    built = [row["kernels"] for row in results["builds"].values() if "error" not in row]
+    summary = (
+        f"Counted with torch {results['versions']['torch']} and Triton "
+        f"{results['versions']['triton']}. Of {len(results['builds'])} cases from the tests, "
+        f"{len(built)} were built for sm_90, which made {sum(built)} kernels."
+    )
+    return f"{table(header, lines)}\n\n{textwrap.fill(summary, 100)}"
+
+
 def machine_line(machine: Row) -> str:
     versions = ", ".join(f"{name} {machine['versions'][name]}" for name in ("python", "torch"))
     return f"Measured on {machine['device']} with {machine['threads']} threads; {versions}."
@@ -194,6 +216,7 @@ def rewritten(text: str, results: Row, sweep: Row) -> str:
         "headlines": headline_table(rows),
         "main": main_tables(rows),
         "rivals": rival_table(rows),
+        "h100": h100_counts(),
         "sweep": f"{machine_line(sweep['machine'])}\n{sweep_summary(sweep['rows'])}",
     }
     return re.sub(
