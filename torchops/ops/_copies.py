@@ -10,12 +10,19 @@ from torchops._slices import copies
 
 @public(sharding.read_element)
 def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None = None) -> Tensor:
-    """Return a copy of ``batch[index]``.
+    """Copy one row out of a batch.
+
+    A batch ``(B, T, C)`` gives ``(T, C)``, where ``result = batch[index]``.
 
     Args:
         batch: A batch along dim 0, of any dtype.
-        index: An integer or a 0-d integer tensor, in range and not negative.
-        out: A tensor to write into and return, of exactly the element's dtype and shape.
+        index: Which row: an integer or a 0-d integer tensor, from 0 to ``B - 1``. It never counts
+            from the end.
+        out: A tensor to write into, of exactly the row's dtype and shape. By default, a new one is
+            made.
+
+    Returns:
+        The copy, which is ``out`` if that was given.
 
     Example:
         >>> torchops.copy_slice_to_element(torch.tensor([[1, 2], [3, 4]]), 1)
@@ -26,13 +33,23 @@ def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None =
 
 @public(sharding.write_element)
 def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
-    """Return a copy of ``batch`` with ``result[index] = element``.
+    """Write an element into one row of a batch, and return the result as a copy.
 
-    ``element`` has exactly the dtype and shape of ``batch[index]``: nothing is cast and nothing
-    broadcasts. ``index`` is an integer or a 0-d integer tensor, in range and not negative.
+    A batch ``(B, T, C)`` takes an element ``(T, C)``, where ``result[index] = element``.
+
+    Args:
+        batch: A batch along dim 0, of any dtype. It is not changed.
+        element: A tensor of exactly the dtype and shape of ``batch[index]``. Nothing is cast, and
+            nothing broadcasts.
+        index: Which row: an integer or a 0-d integer tensor, from 0 to ``B - 1``. It never counts
+            from the end.
+
+    Returns:
+        A new tensor of the batch's shape and dtype.
 
     Example:
-        >>> torchops.copy_element_to_slice(torch.zeros(2, 2), torch.ones(2), 1)
+        >>> batch = torch.zeros(2, 2)
+        >>> torchops.copy_element_to_slice(batch, torch.ones(2), 1)
         tensor([[0., 0.],
                 [1., 1.]])
     """
@@ -41,19 +58,50 @@ def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Ten
 
 @public(sharding.write_element)
 def copy_element_to_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
-    """:func:`copy_element_to_slice` in place. Returns ``batch``."""
+    """Write an element into one row of a batch, in place.
+
+    A batch ``(B, T, C)`` takes an element ``(T, C)``, where ``batch[index] = element``.
+
+    Args:
+        batch: The batch to write into, along dim 0 and of any dtype.
+        element: A tensor of exactly the dtype and shape of ``batch[index]``. Nothing is cast, and
+            nothing broadcasts. It may share memory with ``batch``.
+        index: Which row: an integer or a 0-d integer tensor, from 0 to ``B - 1``. It never counts
+            from the end.
+
+    Returns:
+        ``batch`` itself.
+
+    Example:
+        >>> batch = torch.zeros(2, 2)
+        >>> torchops.copy_element_to_slice_(batch, torch.ones(2), 1)
+        tensor([[0., 0.],
+                [1., 1.]])
+    """
     return copies.write_element("copy_element_to_slice_", batch, element, index, False, True)
 
 
 @public(sharding.write_element)
 def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
-    """Return a copy of ``batch`` with ``element`` in the leading corner of ``batch[index]``.
+    """Write an element into the start of a larger row, and return the result as a copy.
 
-    ``result[index, :element.shape[0], :element.shape[1], ...] = element``; the rest stays.
-    ``element`` has the dtype and rank of ``batch[index]``, and no larger dim.
+    A batch ``(B, T, C)`` takes an element ``(L, C)`` with ``L <= T``. In general,
+    ``result[index, :element.shape[0], :element.shape[1], ...] = element``. The rest of the row
+    stays as it was.
+
+    Args:
+        batch: A batch along dim 0, of any dtype. It is not changed.
+        element: A tensor of the dtype and rank of ``batch[index]``, and no larger in any dim.
+            Nothing is cast, and nothing broadcasts.
+        index: Which row: an integer or a 0-d integer tensor, from 0 to ``B - 1``. It never counts
+            from the end.
+
+    Returns:
+        A new tensor of the batch's shape and dtype.
 
     Example:
-        >>> torchops.copy_element_to_larger_slice(torch.zeros(2, 3), torch.ones(2), 0)
+        >>> batch = torch.zeros(2, 3)
+        >>> torchops.copy_element_to_larger_slice(batch, torch.ones(2), 0)
         tensor([[1., 1., 0.],
                 [0., 0., 0.]])
     """
@@ -62,7 +110,28 @@ def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer)
 
 @public(sharding.write_element)
 def copy_element_to_larger_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
-    """:func:`copy_element_to_larger_slice` in place. Returns ``batch``."""
+    """Write an element into the start of a larger row, in place.
+
+    A batch ``(B, T, C)`` takes an element ``(L, C)`` with ``L <= T``. In general,
+    ``batch[index, :element.shape[0], :element.shape[1], ...] = element``. The rest of the row stays
+    as it was.
+
+    Args:
+        batch: The batch to write into, along dim 0 and of any dtype.
+        element: A tensor of the dtype and rank of ``batch[index]``, and no larger in any dim.
+            Nothing is cast, and nothing broadcasts. It may share memory with ``batch``.
+        index: Which row: an integer or a 0-d integer tensor, from 0 to ``B - 1``. It never counts
+            from the end.
+
+    Returns:
+        ``batch`` itself.
+
+    Example:
+        >>> batch = torch.zeros(2, 3)
+        >>> torchops.copy_element_to_larger_slice_(batch, torch.ones(2), 0)
+        tensor([[1., 1., 0.],
+                [0., 0., 0.]])
+    """
     return copies.write_element("copy_element_to_larger_slice_", batch, element, index, True, True)
 
 
@@ -75,11 +144,21 @@ def copy_contiguous_slices(
     src_offset: Integer = 0,
     count: Integer | None = None,
 ) -> Tensor:
-    """Return a copy of ``dst`` with a run of rows from ``src`` in it.
+    """Write a run of rows from one batch into another, and return the result as a copy.
 
-    ``result[dst_offset + i] = src[src_offset + i]`` for ``0 <= i < count``. The two batches have
-    one dtype, and the same shape after dim 0. The offsets and ``count`` may be 0-d tensors, and
-    never count from the end. ``count=None`` copies the rest of ``src``.
+    A batch ``(B, ...)`` takes rows from a batch ``(M, ...)``, where
+    ``result[dst_offset + i] = src[src_offset + i]`` for ``0 <= i < count``. The offsets and
+    ``count`` are integers or 0-d integer tensors, and never count from the end.
+
+    Args:
+        dst: A batch along dim 0, of any dtype. It is not changed.
+        src: The batch to read. It has the dtype of ``dst``, and the same shape after dim 0.
+        dst_offset: The first row of ``dst`` to write. Default: 0.
+        src_offset: The first row of ``src`` to read. Default: 0.
+        count: How many rows to copy. By default, all of ``src`` from ``src_offset`` on.
+
+    Returns:
+        A new tensor of the shape and dtype of ``dst``.
 
     Example:
         >>> torchops.copy_contiguous_slices(torch.zeros(4), torch.tensor([1.0, 2.0]), dst_offset=1)
@@ -99,7 +178,22 @@ def copy_contiguous_slices_(
     src_offset: Integer = 0,
     count: Integer | None = None,
 ) -> Tensor:
-    """:func:`copy_contiguous_slices` in place. Returns ``dst``, which ``src`` may overlap.
+    """Write a run of rows from one batch into another, in place.
+
+    A batch ``(B, ...)`` takes rows from a batch ``(M, ...)``, where
+    ``dst[dst_offset + i] = src[src_offset + i]`` for ``0 <= i < count``. The offsets and ``count``
+    are integers or 0-d integer tensors, and never count from the end.
+
+    Args:
+        dst: The batch to write into, along dim 0 and of any dtype.
+        src: The batch to read. It has the dtype of ``dst``, and the same shape after dim 0. It may
+            overlap ``dst``.
+        dst_offset: The first row of ``dst`` to write. Default: 0.
+        src_offset: The first row of ``src`` to read. Default: 0.
+        count: How many rows to copy. By default, all of ``src`` from ``src_offset`` on.
+
+    Returns:
+        ``dst`` itself.
 
     Example:
         >>> x = torch.arange(4)

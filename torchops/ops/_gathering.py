@@ -30,32 +30,44 @@ def batch_gathering(
 ) -> Tensor:
     """Read each row of a batch at its own indices.
 
-    With one batch dim, ``result[b, ..., i, ...] = input[b, ..., indices[b, i], ...]``. In general,
+    An input ``(B, T, C)`` at indices ``(B, K)`` gives ``(B, K, C)``, where
+    ``result[b, k, c] = input[b, indices[b, k], c]``. For ``(B, C, T)``, pass ``dim=2``. In general,
     with ``n = batch_dims``, the result's shape is::
 
         broadcast(input.shape[:n], indices.shape[:n])
             + input.shape[n:dim] + indices.shape[n:] + input.shape[dim + 1:]
 
+    An empty batch reads nothing, so no index in it is out of range.
+
     Args:
-        input: The tensor to read, of any dtype.
-        indices: Integer positions. Batch dims of size 1, here or in ``input``, broadcast.
+        input: The batch to read, of any dtype.
+        indices: Integer positions along ``dim``, such as ``(B,)`` or ``(B, K)``. A batch dim of
+            size 1 broadcasts, here or in ``input``.
         dim: The dim of ``input`` to index. By default, the first after the batch dims.
-        batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number
-            counts from the end of ``indices``. ``None`` means 1, but is a ``ValueError`` if ``dim``
-            is beyond 1 and ``indices`` has more than ``dim`` dims. Then pass ``batch_dims=dim`` to
-            line the dims up as ``torch.gather`` does, or pass ``batch_dims=1``.
-        out_of_range: What an index outside ``0 <= i < size`` does, negative ones included:
-            ``"raise"``, ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. An
-            empty batch reads nothing, so nothing in it is out of range.
-        fill_value: What ``"fill"`` reads. It passes no gradient.
-        ignore_index: This one index, such as a label of -100, reads ``fill_value``. Any other
-            follows ``out_of_range``.
+        batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number counts
+            from the end of ``indices``. The default, ``None``, means 1, but is a ``ValueError`` if
+            ``dim`` is beyond 1 and ``indices`` has more than ``dim`` dims. Then pass
+            ``batch_dims=dim`` to line the dims up as ``torch.gather`` does, or pass
+            ``batch_dims=1``.
+        out_of_range: What an index outside ``0..size - 1`` does, even a negative one: ``"raise"``,
+            ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. See
+            :ref:`indices`. Default: ``"raise"``.
+        fill_value: What ``"fill"`` and ``ignore_index`` read. It passes no gradient. Default: 0.
+        ignore_index: One index, such as a label of -100, that reads ``fill_value``. Any other
+            follows ``out_of_range``. By default there is none.
+
+    Returns:
+        A new tensor of the input's dtype, in which the dims of ``indices`` after the batch dims
+        take the place of ``dim``.
 
     Example:
         >>> x = torch.tensor([[1, 2, 3, 4], [10, 20, 30, 40]])
         >>> torchops.batch_gathering(x, [[3, 0], [1, 1]])
         tensor([[ 4,  1],
                 [20, 20]])
+
+        An index of -1 does not count from the end. It is out of range, and here it is filled:
+
         >>> torchops.batch_gathering(x, [[2, -1]], out_of_range="fill")
         tensor([[ 3,  0],
                 [30,  0]])
@@ -74,10 +86,26 @@ def gathering(
     fill_value: Number = 0,
     ignore_index: Integer | None = None,
 ) -> Tensor:
-    """Read one dim at ``indices``: :func:`batch_gathering` with no batch dims.
+    """Read one dim of a tensor at the given indices, as an embedding lookup does.
 
-    ``result[..., i, j, ...] = input[..., indices[i, j], ...]``, so the shape of ``indices`` takes
-    the place of ``dim``.
+    A table ``(N, C)`` at indices ``(B, K)`` gives ``(B, K, C)``, where
+    ``result[b, k, c] = input[indices[b, k], c]``. There are no batch dims: every index reads the
+    same tensor.
+
+    Args:
+        input: The tensor to read, of any dtype.
+        indices: Integer positions along ``dim``, in any shape.
+        dim: The dim of ``input`` to index. Default: 0.
+        out_of_range: What an index outside ``0..size - 1`` does, even a negative one: ``"raise"``,
+            ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. See
+            :ref:`indices`. Default: ``"raise"``.
+        fill_value: What ``"fill"`` and ``ignore_index`` read. It passes no gradient. Default: 0.
+        ignore_index: One index, such as a label of -100, that reads ``fill_value``. Any other
+            follows ``out_of_range``. By default there is none.
+
+    Returns:
+        A new tensor of the input's dtype, in which the dims of ``indices`` take the place of
+        ``dim``.
 
     Example:
         >>> torchops.gathering(torch.tensor([10, 20, 30]), [[2, 0], [1, 1]])
@@ -98,15 +126,26 @@ def batch_gathering_nd(
 ) -> Tensor:
     """Read each row of a batch at coordinates into several dims.
 
-    The last dim of ``indices`` holds ``k`` coordinates, one for each leading dim of a row:
-    ``result[b, i] = input[b, indices[b, i, 0], ..., indices[b, i, k - 1]]``. With
-    ``n = batch_dims``, the result's shape is::
+    Images ``(B, H, W, C)`` at coordinates ``(B, K, 2)`` give ``(B, K, C)``, where
+    ``result[b, k, c] = input[b, indices[b, k, 0], indices[b, k, 1], c]``. In general, with
+    ``n = batch_dims`` and ``m`` coordinates, the result's shape is::
 
         broadcast(input.shape[:n], indices.shape[:n])
-            + indices.shape[n:-1] + input.shape[n + k:]
+            + indices.shape[n:-1] + input.shape[n + m:]
 
-    ``out_of_range`` applies to each coordinate. The arguments are those of
-    :func:`batch_gathering`, except that ``batch_dims`` is always a number.
+    Args:
+        input: The batch to read, of any dtype.
+        indices: Integers whose last dim holds ``m`` coordinates, one for each of the first ``m``
+            dims after the batch dims. A batch dim of size 1 broadcasts, here or in ``input``.
+        batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number counts
+            from the end of ``indices``. Default: 1.
+        out_of_range: What each coordinate outside ``0..size - 1`` does, even a negative one:
+            ``"raise"``, ``"fill"``, ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. See
+            :ref:`indices`. Default: ``"raise"``.
+        fill_value: What ``"fill"`` reads. It passes no gradient. Default: 0.
+
+    Returns:
+        A new tensor of the input's dtype, with an entry for each set of coordinates.
 
     Example:
         >>> images = torch.arange(8).view(2, 2, 2)
@@ -119,14 +158,26 @@ def batch_gathering_nd(
 
 @public(sharding.where)
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
-    """Keep the entries where ``mask`` is true.
+    """Keep the entries of a tensor where a mask is true.
 
-    ``mask`` has the shape of ``mask.ndim`` dims of ``input``, from ``dim`` on. The result has a
-    single dim in their place, ordered as by ``mask.nonzero()``. Its size depends on the mask's
-    values, so this op synchronises an accelerator.
+    An input ``(B, T, C)`` with a mask ``(B, T)`` gives ``(N, C)``, where ``N`` counts the true
+    entries. With ``dim=0``, ``result = input[mask]``. The result's size depends on the mask's
+    values, so a mask on an accelerator synchronises it.
+
+    Args:
+        input: The tensor to read, of any dtype.
+        mask: ``True`` or 1 for the entries to keep, and ``False`` or 0 for the rest. It has the
+            sizes of one or more consecutive dims of ``input``.
+        dim: The first dim of ``input`` that the mask covers. Default: 0.
+
+    Returns:
+        A new tensor of the input's dtype, with one dim in place of those that the mask covers. Its
+        entries are in the order of ``mask.nonzero()``.
 
     Example:
         >>> x = torch.tensor([[1, 2, 3], [4, 5, 6]])
+        >>> torchops.gathering_where(x, x % 2 == 0)
+        tensor([2, 4, 6])
         >>> torchops.gathering_where(x, [1, 0, 1], dim=1)
         tensor([[1, 3],
                 [4, 6]])

@@ -35,11 +35,27 @@ def masked_flip(
     segments: Segments | TensorLike | None = None,
     fill_value: Number = 0,
 ) -> Tensor:
-    """Reverse each row's or segment's kept values, as for the backward half of a recurrent model.
+    """Reverse the values of each row, leaving its padding where it is.
 
-    Of ``n`` kept positions, the one of rank ``r`` takes the value of rank ``n - 1 - r``. Where
-    nothing is kept, the result is ``fill_value``. ``input`` may have any dtype; the other arguments
-    are those of :func:`masked_cumsum`.
+    The backward half of a recurrent model needs this. ``(B, T)`` gives ``(B, T)``. With right
+    padding, ``result[b, t] = input[b, lengths[b] - 1 - t]``. With any mask, the first kept position
+    takes the last kept value, and so on.
+
+    Args:
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It may have any dtype.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The one dim to reverse along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is reversed apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        fill_value: The result in the padding. Default: 0.
+
+    Returns:
+        The reversed values, in the input's shape and dtype.
 
     Example:
         >>> torchops.masked_flip(torch.tensor([[1, 2, 3], [4, 5, 9]]), lengths=[3, 2])
@@ -75,16 +91,36 @@ def masked_sort(
     descending: bool = False,
     fill_value: Number = 0,
 ) -> ValuesIndices:
-    """Sort each row's or segment's kept values, onto its own kept positions.
+    """Sort the values of each row, leaving its padding where it is.
 
-    It is stable, and NaN is the largest value, as in ``torch.sort``. ``input`` is floating, integer
-    or bool; the other arguments are those of :func:`masked_cumsum`.
+    ``(B, T)`` gives values and indices ``(B, T)``, where ``values[b, t] = input[b, indices[b, t]]``
+    at each kept ``t``. The sort is stable, and NaN is the largest value, as in ``torch.sort``.
+
+    Args:
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It is floating, integer or
+            bool.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The one dim to sort along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is sorted apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        descending: Whether the largest value comes first. Default: ``False``.
+        fill_value: The value in the padding. Default: 0.
 
     Returns:
-        The named tuple ``(values, indices)``, in the input's shape. The indices count along ``dim``
-        of ``input``. Where nothing is kept, they are -1 and the values are ``fill_value``.
+        The named tuple ``(values, indices)``, both in the input's shape. The indices are int64
+        positions along ``dim`` of ``input``, and -1 in the padding.
 
     Example:
+        >>> torchops.masked_sort(torch.tensor([[7, 3, 1]]), lengths=[2])
+        ValuesIndices(values=tensor([[3, 7, 0]]), indices=tensor([[ 1,  0, -1]]))
+
+        Each segment's values are sorted onto that segment's own positions:
+
         >>> torchops.masked_sort(torch.tensor([7, 9, 3, 8, 5]), segments=[0, 1, 0, 1, -1])
         ValuesIndices(values=tensor([3, 8, 7, 9, 0]), indices=tensor([ 2,  3,  0,  1, -1]))
     """
@@ -118,11 +154,27 @@ def forward_fill(
     reverse: bool = False,
     fill_value: Number = 0,
 ) -> Tensor:
-    """Give every position the nearest kept value at or before it, as for gaps in a time series.
+    """Fill each gap in a row with the last value before it, as in a time series.
 
-    With ``reverse``, it is the nearest at or after it. Nothing crosses into another row or segment:
-    where there is no such value, and at a position in no segment, the result is ``fill_value``.
-    ``input`` may have any dtype; the other arguments are those of :func:`masked_cumsum`.
+    ``(B, T)`` gives ``(B, T)``, where ``result[b, t] = input[b, u]``, and ``u`` is the nearest kept
+    position at or before ``t``. Nothing crosses into another row or segment.
+
+    Args:
+        input: The batch, such as ``(B, T)`` or ``(B, T, C)``. It may have any dtype.
+        mask: ``True`` or 1 for the values that exist, and ``False`` or 0 for the gaps. Usually
+            ``(B, T)``; see :ref:`masks` for other shapes.
+        dim: The one dim to fill along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is filled apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        reverse: Whether to take the nearest kept value at or after each position instead.
+            Default: ``False``.
+        fill_value: The result where there is no value to take, and at a position in no segment.
+            Default: 0.
+
+    Returns:
+        The filled values, in the input's shape and dtype.
 
     Example:
         >>> x = torch.tensor([torch.nan, 1.0, torch.nan, torch.nan, 4.0])

@@ -23,20 +23,25 @@ def pack_padded(
     lengths: TensorLike | None = None,
     segments: Segments | TensorLike | None = None,
 ) -> tuple[Tensor, Segments]:
-    """Drop a batch's padding, and join its rows end to end.
+    """Drop the padding of a batch, and join its rows end to end.
 
-    ``values = batch[mask]``, and segment ``b`` holds what row ``b`` kept. The result's size depends
-    on the mask's values, so a mask or lengths on an accelerator synchronise it.
+    A batch ``(B, T, C)`` with a mask ``(B, T)`` gives values ``(N, C)``, where
+    ``values = batch[mask]``. The result's size depends on the mask's values, so a mask or lengths
+    on an accelerator synchronise it.
 
     Args:
-        batch: A tensor ``(B, T, ...)`` of any dtype.
-        mask: ``(B, T)``, marking the data. Sizes of 1 broadcast. By default, all is kept.
-        lengths: In place of ``mask``, for right padding: integers ``(B,)``.
-        segments: To undo ``pad_packed(values, segments)``, given the mask that it returned. Values
-            go back to their own positions, and the rest get 0. This does not synchronise.
+        batch: The padded batch ``(B, T, ...)``, of any dtype.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Its shape is ``(B, T)``, and a
+            size of 1 broadcasts. By default, every position is kept.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: To undo ``pad_packed(values, segments)``, the same segments, with the mask that it
+            returned. Each value goes back to its own position, and the other positions get 0. This
+            does not synchronise. Default: ``None``.
 
     Returns:
-        The values ``(N, ...)``, and their :class:`Segments`.
+        The values ``(N, ...)`` and their :class:`~torchops.Segments`. Segment ``b`` holds what row
+        ``b`` kept.
 
     Example:
         >>> values, segments = torchops.pack_padded(torch.tensor([[1, 2], [3, 0]]), lengths=[2, 1])
@@ -96,30 +101,39 @@ def pad_packed(
     fill_value: Number = 0,
     truncate: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Give each segment of a packed batch a padded row.
+    """Turn a packed batch into a padded one, with a row for each segment.
 
-    ``pack_padded(batch, mask, segments=segments)`` undoes it. Given ``mask`` or ``size``, it does
-    not synchronise an accelerator.
+    Values ``(N, C)`` in ``S`` segments give a batch ``(S, T, C)`` and a mask ``(S, T)``, where
+    ``batch[s][mask[s]] = values[ids == s]``. ``pack_padded(batch, mask, segments=segments)`` undoes
+    it. With ``mask`` or ``size``, it does not synchronise an accelerator.
 
     Args:
-        values: A tensor ``(N, ...)`` of any dtype, after the segments' batch dims if they have any.
-            Or a jagged nested tensor, with no ``segments`` or ``mask``.
-        segments: :class:`Segments`, or ids. Row ``s`` holds segment ``s``, in order of position.
-        mask: In place of ``segments``: the ``(B, T)`` mask that the values were packed with. They
-            go back where they were, so it takes no ``side``.
-        size: The padded size, by default the longest segment's. A longer one is a ``ValueError``.
-        side: Where the padding goes.
-        fill_value: What the padding holds.
-        truncate: Whether a longer segment keeps its first ``size`` positions instead.
+        values: The packed batch ``(N, ...)``, of any dtype. If the segments have batch dims, those
+            come first. It may also be a jagged nested tensor, which takes no ``segments`` or
+            ``mask``.
+        segments: Each position's segment id, ``(N,)``, or a :class:`~torchops.Segments`. Row ``s``
+            holds segment ``s``, in order of position. The default, ``None``, needs ``mask`` or a
+            jagged tensor.
+        mask: In place of ``segments``, the mask ``(B, T)`` that the values were packed with. They
+            go back where they were, so it takes no ``side`` or ``truncate``. Default: ``None``.
+        size: The padded size, ``T``. A longer segment is a ``ValueError``, unless it is truncated.
+            By default it is the longest segment's length.
+        side: Where the padding goes: ``"right"`` or ``"left"``. Default: ``"right"``.
+        fill_value: What the padding holds. Default: 0.
+        truncate: Whether a segment that is longer than ``size`` keeps its first ``size`` positions.
+            Default: ``False``.
 
     Returns:
-        The batch, and a bool mask that is false on padding.
+        The batch, and a bool mask that is ``False`` for padding.
 
     Example:
         >>> batch, mask = torchops.pad_packed(torch.tensor([1, 2, 3]), [1, 0, 1])
         >>> batch
         tensor([[2, 0],
                 [1, 3]])
+        >>> mask
+        tensor([[ True, False],
+                [ True,  True]])
     """
     op, ragged = "pad_packed", 0
     if getattr(values, "layout", None) == torch.jagged:
@@ -164,17 +178,21 @@ def repad(
 ) -> tuple[Tensor, Tensor]:
     """Move all of each row's padding to one side, as between generation and training.
 
-    The kept positions stay in order, and gaps close. It does not synchronise an accelerator.
+    A batch ``(B, T, C)`` with a mask ``(B, T)`` gives the same shapes, where
+    ``result[b][new_mask[b]] = batch[b][mask[b]]``. The kept positions stay in order, and gaps
+    close. It does not synchronise an accelerator.
 
     Args:
-        batch: A tensor ``(B, T, ...)`` of any dtype.
-        mask: ``(B, T)``, marking the data. Sizes of 1 broadcast.
-        side: Where the padding goes.
-        size: The new padded size, by default ``T``. A row that keeps more is a ``ValueError``.
-        fill_value: What the padding holds.
+        batch: The padded batch ``(B, T, ...)``, of any dtype.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Its shape is ``(B, T)``, and a
+            size of 1 broadcasts.
+        side: Where the padding goes: ``"right"`` or ``"left"``. Default: ``"right"``.
+        size: The new padded size. A row that keeps more is a ``ValueError``. By default it is
+            ``T``.
+        fill_value: What the padding holds. Default: 0.
 
     Returns:
-        The batch, and a bool mask that is false on padding.
+        The new batch, and its bool mask, which is ``False`` for padding.
 
     Example:
         >>> torchops.repad(torch.tensor([[9, 1, 9, 2]]), [[0, 1, 0, 1]], size=3)

@@ -24,16 +24,30 @@ _STACK_FIELDS_APART = (
 def sequence_mask(
     lengths: TensorLike, size: Integer | None = None, *, side: Literal["right", "left"] = "right"
 ) -> Tensor:
-    """Make the bool mask of padded rows: ``result[..., t] = t < lengths[...]``.
+    """Make the mask of a padded batch from the lengths of its rows.
 
-    The result has shape ``lengths.shape + (size,)`` and is on ``lengths``' device. A length outside
-    ``0..size`` is a ``ValueError``. ``size=None`` is the longest length, which synchronises an
-    accelerator. ``side`` is where the padding goes: ``"left"`` keeps the last positions.
+    Lengths ``(B,)`` give ``(B, size)``, where ``result[b, t] = t < lengths[b]``.
+
+    Args:
+        lengths: How many positions each row keeps: integers of any shape, usually ``(B,)``. A
+            length outside ``0..size`` is a ``ValueError``.
+        size: The padded size. By default it is the longest length, which synchronises an
+            accelerator.
+        side: Where the padding goes: ``"right"`` or ``"left"``. Default: ``"right"``.
+
+    Returns:
+        A bool tensor of the shape ``(*lengths.shape, size)``, on the device of ``lengths``. It is
+        ``True`` for data and ``False`` for padding.
 
     Example:
         >>> torchops.sequence_mask([1, 3])
         tensor([[ True, False, False],
                 [ True,  True,  True]])
+
+        With the padding on the left, a row keeps its last positions:
+
+        >>> torchops.sequence_mask([1], 3, side="left")
+        tensor([[False, False,  True]])
     """
     op = "sequence_mask"
     ends = arguments.positions(op, "lengths", lengths)
@@ -62,23 +76,26 @@ def stack_padded(
     side: Literal["right", "left"] = "right",
     fill_value: Number = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Stack tensors of different sizes into one padded batch.
+    """Stack tensors of different sizes into one padded batch, and make its mask.
 
-    ``batch[b, :len(elements[b])] = elements[b]``. Unlike that loop, it takes linear time in the
-    backward pass.
+    ``B`` elements ``(L, C)``, each with its own ``L``, give a batch ``(B, T, C)`` and a mask
+    ``(B, T)``, where ``batch[b, :len(elements[b])] = elements[b]``. Unlike that loop, this takes
+    linear time in the backward pass.
 
     Args:
         elements: One or more tensors of one dtype and device, whose shapes differ only in ``dim``.
             Lists and NumPy arrays are converted as by ``torch.as_tensor``, and an empty list takes
             the others' dtype.
-        dim: The *elements'* dim or dims whose sizes may differ.
+        dim: The dim or dims whose sizes may differ. They are dims of the *elements*, so the batch
+            dim does not count. Default: 0.
         size: The padded size of each of those dims. By default, the largest among the elements.
-        multiple_of: Each padded size, given or not, is rounded up to a multiple of this.
-        side: Where the padding goes.
-        fill_value: What the padding holds.
+        multiple_of: Each padded size, even a given one, is rounded up to a multiple of this.
+            Default: 1.
+        side: Where the padding goes: ``"right"`` or ``"left"``. Default: ``"right"``.
+        fill_value: What the padding holds. Default: 0.
 
     Returns:
-        The batch, and a bool mask for the pools, false on padding. The mask's shape is
+        The batch, and a bool mask for the pools that is ``False`` for padding. The mask's shape is
         ``(B, *padded sizes)``, in the order of the elements' dims.
 
     Example:
@@ -108,12 +125,22 @@ def stack_padded(
 
 @public(sharding.unstack)
 def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[Tensor]:
-    """Take a padded batch apart: the inverse of :func:`stack_padded`.
+    """Take a padded batch apart into a list of its rows, without their padding.
 
-    ``result[b] = batch[b][mask[b]]``, as fresh tensors. ``dim`` names the *elements'* padded dim or
-    dims, and ``mask`` has shape ``(B, *padded sizes)``. With several dims, each row must keep whole
-    lines, such as a rectangle. The results' shapes depend on the mask's values, so this op
-    synchronises an accelerator.
+    A batch ``(B, T, C)`` with a mask ``(B, T)`` gives ``B`` tensors ``(L, C)``, where
+    ``result[b] = batch[b][mask[b]]``. It is the inverse of :func:`stack_padded`. The results'
+    shapes depend on the mask's values, so a mask on an accelerator synchronises it.
+
+    Args:
+        batch: The padded batch, of any dtype.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Its shape is
+            ``(B, *padded sizes)``. With several padded dims, each row must keep whole lines, such
+            as a rectangle.
+        dim: The padded dim or dims. They are dims of the *elements*, so the batch dim does not
+            count. Default: 0.
+
+    Returns:
+        A list with a new tensor for each row.
 
     Example:
         >>> torchops.unstack_padded(torch.tensor([[1, 2], [0, 3]]), [[1, 1], [0, 1]])

@@ -28,18 +28,56 @@ def global_max_pool(
     empty: Empty = 0,
     return_indices: bool = False,
 ) -> Tensor | ValuesIndices:
-    """Take the largest kept value of each row.
+    """Take the maximum of each row of a batch, ignoring its padding.
 
-    ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
-    the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
-    the other arguments are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = max(input[b, t, c])`` over the kept ``t``.
 
-    With ``return_indices``, it returns the named tuple ``(values, indices)``. An index is that
-    position, row-major over the pooled dims, or -1 for an empty row.
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN wins. Of
+    equal values, the earliest in row-major order takes the gradient.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
+            or bool. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        return_indices: Whether to also return the position that each value came from.
+            Default: ``False``.
+
+    Returns:
+        The maxima, in the input's shape without the pooled dims. With ``segments``, the pooled dim
+        stays, with an entry for each segment. With ``return_indices``, the result is the named
+        tuple ``(values, indices)``. The indices are int64 positions, counted row-major over the
+        pooled dims, and -1 for a row that keeps nothing.
 
     Example:
-        >>> torchops.global_max_pool(torch.tensor([[-3.0, -5.0, 7.0]]), [[1, 1, 0]], dim=1)
-        tensor([-3.])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_max_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[3.],
+                [6.]])
+
+        A row that is all padding gives ``empty``, and the index -1:
+
+        >>> torchops.global_max_pool(x[:, :, 0], dim=1, lengths=[2, 0], return_indices=True)
+        ValuesIndices(values=tensor([3., 0.]), indices=tensor([ 1, -1]))
     """
     return pool(
         "global_max_pool",
@@ -74,18 +112,56 @@ def global_min_pool(
     empty: Empty = 0,
     return_indices: bool = False,
 ) -> Tensor | ValuesIndices:
-    """Take the smallest kept value of each row.
+    """Take the minimum of each row of a batch, ignoring its padding.
 
-    ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. A kept NaN wins. Of equal values,
-    the earliest, counting row-major, takes the gradient. ``input`` is floating, integer or bool;
-    the other arguments are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = min(input[b, t, c])`` over the kept ``t``.
 
-    With ``return_indices``, it returns the named tuple ``(values, indices)``. An index is that
-    position, row-major over the pooled dims, or -1 for an empty row.
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN wins. Of
+    equal values, the earliest in row-major order takes the gradient.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
+            or bool. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        return_indices: Whether to also return the position that each value came from.
+            Default: ``False``.
+
+    Returns:
+        The minima, in the input's shape without the pooled dims. With ``segments``, the pooled dim
+        stays, with an entry for each segment. With ``return_indices``, the result is the named
+        tuple ``(values, indices)``. The indices are int64 positions, counted row-major over the
+        pooled dims, and -1 for a row that keeps nothing.
 
     Example:
-        >>> torchops.global_min_pool(torch.tensor([[-3.0, -5.0, -7.0]]), [[1, 1, 0]], dim=1)
-        tensor([-5.])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_min_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[1.],
+                [4.]])
+
+        A row that is all padding gives ``empty``, and the index -1:
+
+        >>> torchops.global_min_pool(x[:, :, 0], dim=1, lengths=[2, 0], return_indices=True)
+        ValuesIndices(values=tensor([1., 0.]), indices=tensor([ 0, -1]))
     """
     return pool(
         "global_min_pool",
@@ -120,16 +196,56 @@ def global_first_pool(
     empty: Empty = 0,
     return_indices: bool = False,
 ) -> Tensor | ValuesIndices:
-    """Take the first kept position of each row, wherever its padding is.
+    """Take the first position of each row of a batch that is not padding.
 
-    ``result[b, c] = input[b, t, c]`` for the first kept ``t`` in row-major order. Nothing else of
-    ``input`` is read, and it may have any dtype. The other arguments are those of
-    :func:`global_max_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = input[b, t, c]`` for the first kept ``t``, in row-major order.
+
+    No other position of ``input`` is read.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It may have any dtype. A
+            jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        return_indices: Whether to also return the position that each value came from.
+            Default: ``False``.
+
+    Returns:
+        The first kept values, in the input's shape without the pooled dims. With ``segments``, the
+        pooled dim stays, with an entry for each segment. With ``return_indices``, the result is the
+        named tuple ``(values, indices)``. The indices are int64 positions, counted row-major over
+        the pooled dims, and -1 for a row that keeps nothing.
 
     Example:
-        >>> x = torch.tensor([[9, 9, 5, 6], [1, 2, 9, 9]])
-        >>> torchops.global_first_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
-        tensor([5, 1])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_first_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[1.],
+                [4.]])
+
+        The padding may be on either side:
+
+        >>> tokens = torch.tensor([[0, 5, 6, 0]])
+        >>> torchops.global_first_pool(tokens, tokens != 0, dim=1, return_indices=True)
+        ValuesIndices(values=tensor([5]), indices=tensor([1]))
     """
     return pool(
         "global_first_pool",
@@ -164,16 +280,56 @@ def global_last_pool(
     empty: Empty = 0,
     return_indices: bool = False,
 ) -> Tensor | ValuesIndices:
-    """Take the last kept position of each row, wherever its padding is.
+    """Take the last position of each row of a batch that is not padding.
 
-    ``result[b, c] = input[b, t, c]`` for the last kept ``t`` in row-major order. Nothing else of
-    ``input`` is read, and it may have any dtype. The other arguments are those of
-    :func:`global_max_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = input[b, t, c]`` for the last kept ``t``, in row-major order.
+
+    No other position of ``input`` is read.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It may have any dtype. A
+            jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        return_indices: Whether to also return the position that each value came from.
+            Default: ``False``.
+
+    Returns:
+        The last kept values, in the input's shape without the pooled dims. With ``segments``, the
+        pooled dim stays, with an entry for each segment. With ``return_indices``, the result is the
+        named tuple ``(values, indices)``. The indices are int64 positions, counted row-major over
+        the pooled dims, and -1 for a row that keeps nothing.
 
     Example:
-        >>> x = torch.tensor([[9, 9, 5, 6], [1, 2, 9, 9]])
-        >>> torchops.global_last_pool(x, [[0, 0, 1, 1], [1, 1, 0, 0]], dim=1)
-        tensor([6, 2])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_last_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[3.],
+                [6.]])
+
+        The padding may be on either side:
+
+        >>> tokens = torch.tensor([[0, 5, 6, 0]])
+        >>> torchops.global_last_pool(tokens, tokens != 0, dim=1, return_indices=True)
+        ValuesIndices(values=tensor([6]), indices=tensor([2]))
     """
     return pool(
         "global_last_pool",

@@ -53,22 +53,58 @@ def global_quantile_pool(
     keepdim: bool = False,
     empty: Empty = 0,
 ) -> Tensor:
-    """Take a quantile of the kept positions of each row: by default, the median.
+    """Take the median, or another quantile, of each row of a batch, ignoring its padding.
 
-    It is ``torch.quantile`` of the kept values, so a kept NaN gives NaN. The arguments not listed
-    are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = torch.quantile(input[b, t, c], q)`` over the kept ``t``.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN gives
+    NaN.
 
     Args:
-        q: From 0 to 1. A sequence or a vector adds a leading dim to the result. With ``"linear"``,
-            a tensor is differentiable.
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, unless
+            ``interpolation`` allows integers. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        q: The quantile, from 0 to 1, or a sequence or a vector of ``Q`` quantiles. With
+            ``"linear"``, a tensor may need a gradient. Default: 0.5.
         interpolation: What to take between two values: ``"linear"``, ``"midpoint"``, ``"lower"``,
-            ``"higher"`` or ``"nearest"``. The last three take integers too.
+            ``"higher"`` or ``"nearest"``. The last three take integer input too.
+            Default: ``"linear"``.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. An index that is not kept is neither read nor checked. See
+            :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+
+    Returns:
+        The quantiles, in the input's shape without the pooled dims. With ``segments``, the pooled
+        dim stays, with an entry for each segment. A sequence or a vector ``q`` adds a leading dim,
+        as in ``(Q, B, C)``.
 
     Example:
-        >>> x = torch.tensor([[4.0, 1.0, 2.0, torch.nan]])
-        >>> torchops.global_quantile_pool(x, dim=1, lengths=[3], q=[0.25, 0.5])
-        tensor([[1.5000],
-                [2.0000]])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_quantile_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[2.],
+                [5.]])
+
+        Several quantiles come first in the result, before the batch dim:
+
+        >>> torchops.global_quantile_pool(x, lengths=[2, 3], q=[0.0, 0.25, 1.0]).shape
+        torch.Size([3, 2, 1])
     """
     if isinstance(q, (list, tuple)) and len(q) > _MAX_LISTED and not runtime.is_traced():
         q = arguments.tensor(_OP, "q", q)

@@ -28,30 +28,44 @@ def batch_scattering(
     out_of_range: WritePolicy = "raise",
     ignore_index: Integer | None = None,
 ) -> Tensor:
-    """Return a copy of ``input`` with ``updates`` at the places :func:`batch_gathering` reads.
+    """Write into each row of a batch at its own indices, and return the result as a copy.
 
-    With one batch dim, ``result[b, ..., indices[b, i], ...] = updates[b, ..., i, ...]``. The
-    result has ``input``'s shape, so a batch dim of size 1 in ``input`` takes every row's writes.
+    An input ``(B, T, C)`` at indices ``(B, K)`` takes updates ``(B, K, C)``, where
+    ``result[b, indices[b, k], c] = updates[b, k, c]``. These are the places that
+    :func:`batch_gathering` reads.
 
     Args:
-        input: The tensor to start from. It is not changed.
-        indices: Integer positions, as in :func:`batch_gathering`.
-        updates: A Python number, or a tensor of ``input``'s dtype that has the rank of the
-            gather's result and broadcasts to its shape.
+        input: The batch to start from. It is not changed.
+        indices: Integer positions along ``dim``, such as ``(B,)`` or ``(B, K)``. A batch dim of
+            size 1 broadcasts. If ``input`` has such a dim, its one row takes every row's writes.
+        updates: A Python number, or a tensor of the input's dtype, such as ``(B, K, C)``. The
+            tensor has the rank of what a gather at ``indices`` would return, and broadcasts to that
+            shape.
         dim: The dim of ``input`` to index. By default, the first after the batch dims.
-        batch_dims: How many leading dims ``input`` and ``indices`` share. ``None`` means 1,
-            but is a ``ValueError`` if ``dim`` is beyond 1 and ``indices`` has more than ``dim``
-            dims. Then pass ``batch_dims=dim``, as for ``torch.scatter``, or ``batch_dims=1``.
-        reduce: ``None`` overwrites: whatever the device, a later update, counting row-major,
-            replaces an earlier one, which then gets no gradient. ``"sum"``, ``"amax"`` and
-            ``"amin"`` combine all writes with ``input``'s own value; ties share the gradient.
-        out_of_range: What an index outside ``0 <= i < size`` does: ``"raise"``, ``"drop"`` or
-            ``"wrap"``.
-        ignore_index: Writes to this one index, such as a slot of -1, are dropped. Any other
-            follows ``out_of_range``.
+        batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number counts
+            from the end of ``indices``. The default, ``None``, means 1, but is a ``ValueError`` if
+            ``dim`` is beyond 1 and ``indices`` has more than ``dim`` dims. Then pass
+            ``batch_dims=dim`` to line the dims up as ``torch.scatter`` does, or pass
+            ``batch_dims=1``.
+        reduce: ``"sum"``, ``"amax"`` or ``"amin"`` combines all writes to a place with the input's
+            own value, and ties share the gradient. The default, ``None``, overwrites. Then, on
+            every device, a later update in row-major order replaces an earlier one, which gets no
+            gradient.
+        out_of_range: What an index outside ``0..size - 1`` does, even a negative one: ``"raise"``,
+            ``"drop"`` or ``"wrap"``. See :ref:`indices`. Default: ``"raise"``.
+        ignore_index: One index, such as a slot of -1, whose writes are dropped. Any other follows
+            ``out_of_range``. By default there is none.
+
+    Returns:
+        A new tensor of the input's shape and dtype.
 
     Example:
         >>> x, updates = torch.zeros(1, 3), torch.tensor([[5.0, 6.0]])
+        >>> torchops.batch_scattering(x, [[2, 0]], updates)
+        tensor([[6., 0., 5.]])
+
+        Of two writes to one place, the later wins, unless they are reduced:
+
         >>> torchops.batch_scattering(x, [[1, 1]], updates)
         tensor([[0., 6., 0.]])
         >>> torchops.batch_scattering(x, [[1, 1]], updates, reduce="sum")
@@ -73,10 +87,40 @@ def batch_scattering_(
     out_of_range: WritePolicy = "raise",
     ignore_index: Integer | None = None,
 ) -> Tensor:
-    """:func:`batch_scattering` in place: the write into a paged key-value cache.
+    """Write into each row of a batch at its own indices, in place.
 
-    It returns ``input``, and costs what the updates cost, however large the cache is. A refused
-    call has written nothing. ``updates`` may share memory with ``input``.
+    An input ``(B, T, C)`` at indices ``(B, K)`` takes updates ``(B, K, C)``, where
+    ``input[b, indices[b, k], c] = updates[b, k, c]``. These are the places that
+    :func:`batch_gathering` reads.
+
+    This is the write into a paged key-value cache. It costs what the updates cost, however large
+    the cache is. A refused call has written nothing, and ``updates`` may share memory with
+    ``input``.
+
+    Args:
+        input: The batch to write into.
+        indices: Integer positions along ``dim``, such as ``(B,)`` or ``(B, K)``. A batch dim of
+            size 1 broadcasts. If ``input`` has such a dim, its one row takes every row's writes.
+        updates: A Python number, or a tensor of the input's dtype, such as ``(B, K, C)``. The
+            tensor has the rank of what a gather at ``indices`` would return, and broadcasts to that
+            shape.
+        dim: The dim of ``input`` to index. By default, the first after the batch dims.
+        batch_dims: How many leading dims ``input`` and ``indices`` share. A negative number counts
+            from the end of ``indices``. The default, ``None``, means 1, but is a ``ValueError`` if
+            ``dim`` is beyond 1 and ``indices`` has more than ``dim`` dims. Then pass
+            ``batch_dims=dim`` to line the dims up as ``torch.scatter`` does, or pass
+            ``batch_dims=1``.
+        reduce: ``"sum"``, ``"amax"`` or ``"amin"`` combines all writes to a place with the input's
+            own value, and ties share the gradient. The default, ``None``, overwrites. Then, on
+            every device, a later update in row-major order replaces an earlier one, which gets no
+            gradient.
+        out_of_range: What an index outside ``0..size - 1`` does, even a negative one: ``"raise"``,
+            ``"drop"`` or ``"wrap"``. See :ref:`indices`. Default: ``"raise"``.
+        ignore_index: One index, such as a slot of -1, whose writes are dropped. Any other follows
+            ``out_of_range``. By default there is none.
+
+    Returns:
+        ``input`` itself.
 
     Example:
         >>> cache, new = torch.zeros(4), torch.tensor([7.0, 8.0])

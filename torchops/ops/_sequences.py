@@ -34,27 +34,49 @@ def masked_cumsum(
     exclusive: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The running sum of each row's or segment's kept positions: returns, GAE, position ids.
+    """Take the running sum along each row, skipping its padding.
 
-    ``result[t] = input[t] + discount[t] * result[the kept position before t]``, and 0 where nothing
-    is kept. Dropped positions are skipped, and cost no discount. No NaN, inf or rounding error
-    crosses into another segment. Half precision is added up in float32; integers give int64.
+    It computes returns, GAE and position ids. ``(B, T)`` gives ``(B, T)``, where
+    ``result[b, t] = input[b, t] + discount[b, t] * result[b, u]``, and ``u`` is the kept position
+    before ``t``.
+
+    Padding costs no discount. No NaN, inf or rounding error crosses into another segment. Half
+    precision is added up in float32.
 
     Args:
-        input: A tensor of numbers.
-        mask: Marks the data, and lines up as for :func:`global_avg_pool`.
-        dim: One dim. By default 1, or 0 for a vector, or the segments' own.
-        lengths: In place of ``mask``, for right padding.
-        segments: :class:`Segments` other than spans, or ids.
-        discount: A number from 0 to 1, or a differentiable tensor of any real numbers that lines up
-            like a mask. At exactly 0 nothing crosses, not even NaN. An integer result takes none.
-        reverse: Whether to run from the end, as returns do.
-        initial: The result before each group's first kept position, or after its last in
-            ``reverse``: a number, or a differentiable tensor shaped like a pool's result.
-        exclusive: Whether each position gets the result before it, instead of its own.
-        dtype: The result's dtype. Under autocast, half precision gives float32 by default.
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It holds numbers or bools.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The one dim to add up along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is added up apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        discount: What the previous result is multiplied by. It is a number from 0 to 1, or a tensor
+            of any real numbers that is shaped like a mask and may need a gradient. At exactly 0
+            nothing crosses, not even NaN. An integer result takes no discount. Default: 1.0.
+        reverse: Whether to run from the end, as returns do. Default: ``False``.
+        initial: The result before each row's first kept position, or after its last with
+            ``reverse``. It is a number, or a tensor that may need a gradient, with a value for each
+            row or segment: ``(B,)`` for ``(B, T)``, or ``(S, C)`` for a packed ``(N, C)``. By
+            default, the sum starts at 0.
+        exclusive: Whether each position gets the result before it, in place of its own.
+            Default: ``False``.
+        dtype: The result's dtype. By default it is the input's, except that integers and bools give
+            int64, and half precision gives float32 under autocast.
+
+    Returns:
+        The running sums, in the input's shape, with 0 in the padding.
 
     Example:
+        >>> torchops.masked_cumsum(torch.tensor([[1, 2, 4], [1, 2, 9]]), lengths=[3, 2])
+        tensor([[1, 3, 7],
+                [1, 3, 0]])
+
+        The discount applies once for each kept position, so a gap costs none:
+
         >>> rewards = torch.tensor([[0.0, 9.0, 1.0, 2.0]])
         >>> torchops.masked_cumsum(rewards, [[1, 0, 1, 1]], discount=0.5, reverse=True)
         tensor([[1., 0., 2., 2.]])
@@ -202,15 +224,40 @@ def masked_cumprod(
     exclusive: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The running product of each row's or segment's kept positions, as for transmittance.
+    """Take the running product along each row, skipping its padding.
 
-    ``result[t] = input[t] * result[the kept position before t]``, and 0 where nothing is kept.
-    With ``exclusive``, a group's first position gets 1. The first and second derivatives are right
-    at zeros. The arguments and the dtypes are those of :func:`masked_cumsum`.
+    It computes transmittance, for example. ``(B, T)`` gives ``(B, T)``, where
+    ``result[b, t] = input[b, t] * result[b, u]``, and ``u`` is the kept position before ``t``.
+
+    The first and second derivatives are right at zeros too. Half precision is multiplied in
+    float32.
+
+    Args:
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It holds numbers or bools.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The one dim to multiply along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is multiplied apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        reverse: Whether to run from the end. Default: ``False``.
+        exclusive: Whether each position gets the result before it, in place of its own. The first
+            kept position then gets 1. Default: ``False``.
+        dtype: The result's dtype. By default it is the input's, except that integers and bools give
+            int64, and half precision gives float32 under autocast.
+
+    Returns:
+        The running products, in the input's shape, with 0 in the padding.
 
     Example:
-        >>> torchops.masked_cumprod(torch.tensor([2, 3, 9, 5]), [1, 1, 0, 1], exclusive=True)
-        tensor([1, 2, 0, 6])
+        >>> x, mask = torch.tensor([[2, 3, 9, 5]]), [[1, 1, 0, 1]]
+        >>> torchops.masked_cumprod(x, mask)
+        tensor([[ 2,  6,  0, 30]])
+        >>> torchops.masked_cumprod(x, mask, exclusive=True)
+        tensor([[1, 2, 0, 6]])
     """
     op = "masked_cumprod"
     arguments.check_dense(op, "input", input)
@@ -243,15 +290,40 @@ def masked_shift(
     fill_value: Number = 0,
     initial: TensorLike | None = None,
 ) -> Tensor:
-    """Move each row's or segment's kept values along it: next-token labels, next values.
+    """Move the values of each row along it, skipping its padding.
 
-    Each kept position takes the value ``by`` kept places before it, or after it if ``by`` is
-    negative. Nothing wraps: where there is no such place, the result is ``initial``, a number or a
-    tensor of the input's dtype shaped like a pool's result. Without that, and where nothing is
-    kept, it is ``fill_value``. ``input`` may have any dtype; the other arguments are those of
-    :func:`masked_cumsum`.
+    It makes next-token labels and next-step values. ``(B, T)`` gives ``(B, T)``, where
+    ``result[b, t] = input[b, u]``, and ``u`` is ``by`` kept positions before ``t``. Nothing wraps
+    around.
+
+    Args:
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It may have any dtype.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        by: How many kept positions to move each value towards the end. A negative number moves it
+            towards the start.
+        dim: The one dim to shift along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is shifted apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        fill_value: The result in the padding and, without ``initial``, where no value moves in.
+            Default: 0.
+        initial: The result where no value moves in. It is a number, or a tensor of the input's
+            dtype with a value for each row or segment: ``(B,)`` for ``(B, T)``, or ``(S, C)`` for a
+            packed ``(N, C)``. By default it is ``fill_value``.
+
+    Returns:
+        The shifted values, in the input's shape and dtype.
 
     Example:
+        >>> torchops.masked_shift(torch.tensor([[5, 6, 7, 9]]), by=1, lengths=[3])
+        tensor([[0, 5, 6, 0]])
+
+        No label crosses into another segment:
+
         >>> tokens = torch.tensor([5, 6, 7, 8, 9])
         >>> torchops.masked_shift(tokens, by=-1, segments=[0, 0, 0, 1, 1], fill_value=-100)
         tensor([   6,    7, -100,    9, -100])

@@ -36,24 +36,37 @@ def masked_softmax(
     segments: Segments | TensorLike | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Turn the kept scores of each row or segment into weights that add up to 1.
+    """Turn each row's scores into weights that add up to 1, ignoring its padding.
 
-    ``result[b, t] = exp(input[b, t]) / sum(exp(input[b, u]))`` over the kept ``u``, in the input's
-    shape. What is not kept gets 0 and no gradient, and so does a whole row that keeps nothing or
-    only -inf. Large scores do not overflow.
+    Scores ``(B, T)`` with a mask ``(B, T)`` give ``(B, T)``, where
+    ``result[b, t] = exp(input[b, t]) / sum(exp(input[b, u]))`` over the kept ``u``. Large scores do
+    not overflow.
 
     Args:
-        input: Floating scores.
-        mask: Marks the data, and lines up as for :func:`global_avg_pool`.
-        dim: The dim or dims to normalise over. By default the last, or the segments' own.
-        lengths: In place of ``mask``, for right padding.
-        segments: :class:`Segments` other than spans, or ids. Each is normalised apart.
-        dtype: The result's dtype: by default the input's, or under autocast at least float32.
+        input: Floating scores, such as ``(B, T)``.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to normalise over. By default, the last, or the dim that ``segments``
+            divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is normalised apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        dtype: The result's floating dtype. By default it is the input's, but at least float32 under
+            autocast.
+
+    Returns:
+        The weights, in the input's shape. Padding gets 0 and no gradient, and so does a whole row
+        that keeps nothing or only -inf.
 
     Example:
         >>> torchops.masked_softmax(torch.full((2, 3), 135.0), lengths=[2, 0])
         tensor([[0.5000, 0.5000, 0.0000],
                 [0.0000, 0.0000, 0.0000]])
+
+        In a packed batch, each segment adds up to 1:
+
         >>> torchops.masked_softmax(torch.zeros(3), segments=[0, 1, 0])
         tensor([0.5000, 1.0000, 0.5000])
     """
@@ -73,10 +86,30 @@ def masked_log_softmax(
     dtype: torch.dtype | None = None,
     fill_value: Number = -torch.inf,
 ) -> Tensor:
-    """The logarithm of :func:`masked_softmax`, accurate for unlikely positions too.
+    """Turn each row's scores into log-probabilities, ignoring its padding.
 
-    What is not kept gets ``fill_value`` and no gradient, and so does a whole row that keeps nothing
-    or only -inf. A kept -inf stays -inf.
+    Scores ``(B, T)`` with a mask ``(B, T)`` give ``(B, T)``, where
+    ``result[b, t] = input[b, t] - log(sum(exp(input[b, u])))`` over the kept ``u``. Unlike the
+    logarithm of a softmax, this is accurate for unlikely positions too.
+
+    Args:
+        input: Floating scores, such as ``(B, T)``.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to normalise over. By default, the last, or the dim that ``segments``
+            divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is normalised apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        dtype: The result's floating dtype. By default it is the input's, but at least float32 under
+            autocast.
+        fill_value: The result in the padding. Default: -inf.
+
+    Returns:
+        The log-probabilities, in the input's shape. Padding gets ``fill_value`` and no gradient,
+        and so does a whole row that keeps nothing or only -inf. Any other kept -inf stays -inf.
 
     Example:
         >>> torchops.masked_log_softmax(torch.zeros(1, 3), lengths=[2])
@@ -146,15 +179,53 @@ def global_logsumexp_pool(
     empty: Empty = -torch.inf,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Take a smooth maximum of the kept positions of each row.
+    """Take the log-sum-exp, a smooth maximum, of each row of a batch, ignoring its padding.
 
-    ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``, without overflow. A row
-    that keeps only -inf gives -inf, with a zero gradient, and by default so does an empty one.
-    ``input`` is floating, and under autocast half precision gives float32. The other
-    arguments are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A row that keeps
+    only -inf gives -inf, with a zero gradient.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating. A jagged
+            nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. An index that is not kept is neither read nor checked. See
+            :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: -inf.
+        dtype: The result's floating dtype. By default it is the input's, but at least float32 under
+            autocast.
+
+    Returns:
+        The log-sum-exps, in the input's shape without the pooled dims. With ``segments``, the
+        pooled dim stays, with an entry for each segment.
 
     Example:
-        >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0, 9e9]]), dim=1, lengths=2)
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_logsumexp_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[3.1269],
+                [6.4076]])
+
+        Large values do not overflow:
+
+        >>> torchops.global_logsumexp_pool(torch.tensor([[500.0, 500.0]]), dim=1)
         tensor([500.6931])
     """
     return pool(
@@ -202,13 +273,35 @@ def masked_entropy(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The entropy, in nats, of :func:`masked_softmax` with the same arguments.
+    """Take the entropy of the softmax of each row's scores, ignoring its padding.
 
-    ``result[b] = -sum(p[b, t] * log(p[b, t]))`` over the kept ``t``, shaped like a pool's. A score
-    of -inf adds nothing to it, and no NaN to a gradient. A row that keeps nothing, or only -inf,
-    gives 0. Half precision gives float32, unless ``dtype`` says otherwise.
+    Scores ``(B, T)`` with a mask ``(B, T)`` give ``(B,)``, where
+    ``result[b] = -sum(p[b, t] * log(p[b, t]))`` over the kept ``t``, and ``p`` is the softmax of
+    the kept scores. A score of -inf adds nothing to the result, and no NaN to a gradient.
+
+    Args:
+        input: Floating scores, such as ``(B, T)``. A jagged nested tensor is normalised over its
+            ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to normalise over. By default, the last, or the dim that ``segments``
+            divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments`. Each segment is normalised apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        keepdim: Whether the normalised dims stay, with size 1. It cannot be combined with
+            ``segments``. Default: ``False``.
+        dtype: The result's floating dtype. By default it is the input's, but at least float32.
+
+    Returns:
+        The entropies in nats, in the input's shape without ``dim``. With ``segments``, ``dim``
+        stays, with an entry for each segment. A row that keeps nothing, or only -inf, gives 0.
 
     Example:
+        >>> torchops.masked_entropy(torch.zeros(2, 3), lengths=[2, 1])
+        tensor([0.6931, 0.0000])
         >>> torchops.masked_entropy(torch.tensor([1.0, 0.0, -torch.inf]))
         tensor(0.5822)
     """

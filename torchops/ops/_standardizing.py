@@ -32,26 +32,46 @@ def masked_standardize(
     dtype: torch.dtype | None = None,
     group: Any = None,
 ) -> Tensor:
-    """Give each row's or segment's kept values a mean of 0 and a variance of 1.
+    """Give each row of a batch a mean of 0 and a variance of 1, ignoring its padding.
 
-    ``result = (x - mean) / (sqrt(var + eps) + std_eps)``, in the input's shape, and 0 where nothing
-    is kept. A constant group gives exactly 0 and a finite gradient, whatever the two eps, and so
-    does one that ``correction`` leaves nothing to divide by.
+    Channels come last by default, so in ``(B, T, C)`` each row and channel is standardised over
+    ``T``. ``result = (input - mean) / (sqrt(var + eps) + std_eps)``, where the mean and the
+    variance are those of the kept positions.
+
+    A constant row gives exactly 0 and a finite gradient, whatever ``eps`` and ``std_eps`` are. So
+    does a row that keeps no more than ``correction`` positions.
 
     Args:
-        input: A floating tensor.
-        mask: Marks the data, and lines up as for :func:`global_avg_pool`.
-        dim: As for a pool. For a whole ``(B, T)`` batch, pass ``(0, 1)``.
-        lengths: In place of ``mask``, for right padding.
-        segments: :class:`Segments` other than spans, or ids.
-        correction: As for :func:`global_var_pool`.
-        eps: Added to the variance, as normalisation layers do.
-        std_eps: Added to the standard deviation, as GRPO does.
-        dtype: The result's dtype: by default the input's, or under autocast at least float32.
-        group: A process group of data-parallel ranks, over which the statistics span. Their sizes
-            may differ in ``dim`` alone. Gradients flow as in ``SyncBatchNorm``.
+        input: A floating batch, such as ``(B, T, C)``.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims that the statistics span. For a whole ``(B, T)`` batch, pass
+            ``(0, 1)``. By default, all between the first and the last, or the dim that ``segments``
+            divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments` other than spans. Each segment is standardised apart.
+            See :ref:`segments-concept`. Default: ``None``.
+        correction: What is subtracted from the number of kept positions before the variance divides
+            by it. Pass 1 for the unbiased estimate, as in ``torch.std``. Default: 0.
+        eps: What is added to the variance, as in normalisation layers. Default: 1e-5.
+        std_eps: What is added to the standard deviation, as in GRPO. Default: 0.
+        dtype: The result's floating dtype. By default it is the input's, but at least float32 under
+            autocast.
+        group: A process group of data-parallel ranks that the statistics span. The ranks' sizes may
+            differ in ``dim`` alone. Gradients flow as in ``SyncBatchNorm``. By default, the
+            statistics are this process's.
+
+    Returns:
+        The standardised values, in the input's shape, with 0 in the padding.
 
     Example:
+        >>> torchops.masked_standardize(torch.tensor([[1.0, 3.0, 9.0]]), dim=1, lengths=[2], eps=0)
+        tensor([[-1.,  1.,  0.]])
+
+        A segment of equal rewards gives 0, even with no epsilon:
+
         >>> rewards = torch.tensor([1.0, 3.0, 0.9, 0.9])
         >>> torchops.masked_standardize(rewards, segments=[0, 0, 1, 1], eps=0)
         tensor([-1.,  1.,  0.,  0.])

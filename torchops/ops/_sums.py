@@ -29,45 +29,61 @@ def global_avg_pool(
     dtype: torch.dtype | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """Average the kept positions of each row.
+    """Average each row of a batch, ignoring its padding.
 
-    ``result[b, c] = sum(w[b, t] * input[b, t, c]) / sum(w[b, t])`` over the kept ``t``, where
-    ``w`` is 1 without ``weights``. What padding holds, NaN included, reaches neither the result
-    nor a gradient. Half precision is added up in float32 and rounded once.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = sum(w[b, t] * input[b, t, c]) / sum(w[b, t])`` over the kept ``t``,
+    where ``w`` is the weights.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. Half precision is
+    added up in float32 and rounded once. A row whose kept weights add up to 0 counts as empty.
 
     Args:
-        input: A floating or complex tensor. A jagged nested tensor pools over its ragged dim.
-        mask: Marks the data, with ``True`` or 1. It lines up with ``input`` from the left if it
-            has enough dims to cover the pooled ones that way. A shorter one has the batch dim, the
-            first that is not pooled, and the pooled dims; or, if dim 0 is pooled with others, just
-            those. Sizes of 1 broadcast.
-        dim: The dim or dims to pool. By default, all between the first and the last.
-        lengths: In place of ``mask``, for right padding: integers ``(B,)`` for one pooled dim, or
-            ``(B, n)`` for ``n`` of them in ``input``'s order. If dim 0 is pooled with one other,
-            ``(B,)`` counts along that one.
-        segments: :class:`Segments`, or ids. Each segment of the one dim ``dim``, by default the
-            first after their batch dims, is pooled apart, and ``dim`` stays with their count.
-        weights: Floating and differentiable, aligned like a mask. A row whose kept weights add up
-            to 0 is empty. A weight of 0 does not hide a NaN; a mask does.
-        indices: Pool ``gathering(input, indices)``, which the other arguments then describe. An
-            index that is not kept is neither read nor checked. The sum and the average do not
-            build that tensor, nor on the CPU do the max, min, first and last.
-        batch_dims: With ``indices``, how many leading dims they share with ``input``, so that each
-            row has a table of its own. ``(B, N, C)`` at ``(B, M, K)`` is ``(B, M, K, C)`` with
-            ``batch_dims=1``, as in :func:`batch_gathering`. By default all rows share one table.
-        keepdim: Whether the pooled dims stay, with size 1.
-        empty: The result, with a zero gradient, of a row that keeps nothing. ``"raise"`` makes
-            such a row a ``ValueError``.
-        dtype: The result's dtype, by default the input's. An integer input needs one.
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
+            complex. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
+            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. That tensor is never built. An index that is not kept is neither
+            read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        dtype: The result's dtype. An integer input needs a floating one. By default it is the
+            input's.
         sparse_grad: With ``indices``, whether the table's gradient is a sparse tensor, as with
-            ``EmbeddingBag(sparse=True)``. It is for eager mode and first derivatives.
+            ``EmbeddingBag(sparse=True)``. It is for eager mode, first derivatives and
+            ``batch_dims=0``. Default: ``False``.
+
+    Returns:
+        The averages, in the input's shape without the pooled dims. With ``segments``, the pooled
+        dim stays, with an entry for each segment.
 
     Example:
-        >>> x = torch.tensor([[1.0, 3.0, torch.nan], [4.0, 5.0, 6.0]])
-        >>> torchops.global_avg_pool(x, [[1, 1, 0], [1, 1, 1]], dim=1)
-        tensor([2., 5.])
-        >>> torchops.global_avg_pool(x, dim=1, lengths=[0, 2], empty=-1)
-        tensor([-1.0000,  4.5000])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_avg_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[2.],
+                [5.]])
+
+        A row that is all padding gives ``empty``, and not NaN:
+
+        >>> torchops.global_avg_pool(x, lengths=[0, 2], empty=-1)
+        tensor([[-1.0000],
+                [ 4.5000]])
     """
     return pool(
         "global_avg_pool",
@@ -115,16 +131,62 @@ def global_sum_pool(
     dtype: torch.dtype | None = None,
     sparse_grad: bool = False,
 ) -> Tensor:
-    """Add up the kept positions of each row.
+    """Add up each row of a batch, ignoring its padding.
 
-    ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``. An integer or bool input
-    gives int64, and takes ``weights`` only with a floating ``dtype``. Only the mask makes a row
-    empty: weights that cancel do not. Under autocast, half precision gives float32. The arguments
-    are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``, where ``w`` is
+    the weights.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. Half precision is
+    added up in float32 and rounded once. A row is empty only if it keeps nothing, and not if its
+    weights cancel.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It holds numbers or
+            bools. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
+            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. That tensor is never built. An index that is not kept is neither
+            read nor checked. See :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        dtype: The result's dtype. By default it is the input's, except that integers and bools give
+            int64, and half precision gives float32 under autocast. With ``weights``, integers and
+            bools need a floating one.
+        sparse_grad: With ``indices``, whether the table's gradient is a sparse tensor, as with
+            ``EmbeddingBag(sparse=True)``. It is for eager mode, first derivatives and
+            ``batch_dims=0``. Default: ``False``.
+
+    Returns:
+        The sums, in the input's shape without the pooled dims. With ``segments``, the pooled dim
+        stays, with an entry for each segment.
 
     Example:
-        >>> torchops.global_sum_pool(torch.tensor([[1, 2, 4]]), dim=1, lengths=[2])
-        tensor([3])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_sum_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[ 4.],
+                [15.]])
+
+        In a packed batch, each segment is added up apart:
+
+        >>> torchops.global_sum_pool(torch.tensor([1, 2, 4]), segments=[0, 1, 0])
+        tensor([5, 2])
     """
     return pool(
         "global_sum_pool",
@@ -164,13 +226,52 @@ def global_prod_pool(
     empty: Empty = 1,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Multiply the kept positions of each row.
+    """Multiply the values of each row of a batch, ignoring its padding.
 
-    ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``. Its first and second derivatives
-    are right at zeros too. An integer or bool input gives int64, and half precision under autocast
-    float32. The arguments are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. The first and
+    second derivatives are right at zeros too.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It holds numbers or
+            bools. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. An index that is not kept is neither read nor checked. See
+            :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 1.
+        dtype: The result's dtype. By default it is the input's, except that integers and bools give
+            int64, and half precision gives float32 under autocast.
+
+    Returns:
+        The products, in the input's shape without the pooled dims. With ``segments``, the pooled
+        dim stays, with an entry for each segment.
 
     Example:
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_prod_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[  3.],
+                [120.]])
+
+        Segment 1 has no positions here, so it gives 1:
+
         >>> torchops.global_prod_pool(torch.tensor([2, 3, 5]), segments=[0, 0, 2])
         tensor([6, 1, 5])
     """

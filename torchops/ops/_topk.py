@@ -58,30 +58,43 @@ def masked_topk(
     largest: bool = True,
     empty: Empty | None = None,
 ) -> ValuesIndices:
-    """The ``k`` largest kept values of each row or segment, best first, and their positions.
+    """Take the ``k`` largest values of each row and their positions, ignoring its padding.
 
-    ``dim`` gets ``k`` entries or, with ``S`` segments, becomes the two dims ``(S, k)``. As in
-    :func:`global_max_pool`, ties go to the earlier position and a kept NaN wins.
+    ``(B, T)`` gives values and indices ``(B, k)``, best first, where
+    ``values[b, i] = input[b, indices[b, i]]``. Ties go to the earlier position, and a kept NaN
+    wins.
 
     Args:
-        input: A floating, integer or bool tensor.
-        mask: Marks the data, and lines up as for :func:`global_avg_pool`.
-        k: How many to take. It may exceed what a row keeps, and the size of ``dim``.
-        dim: One dim. By default 1, or 0 for a vector, or the segments' own.
-        lengths: In place of ``mask``, for right padding.
-        segments: :class:`Segments`, or ids.
-        largest: Whether the largest values are best, or the smallest.
-        empty: The value of a missing entry, whose index is -1. By default the dtype's worst, such
-            as -inf. ``"raise"`` makes a row with fewer than ``k`` values an error.
+        input: The padded batch, such as ``(B, T)`` or ``(B, T, C)``. It is floating, integer or
+            bool.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        k: How many values to take. It may exceed what a row keeps, and the size of ``dim``.
+        dim: The one dim to search along. By default it is 1, or 0 for a vector, or the dim that
+            ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps,
+            ``(B,)``. Default: ``None``.
+        segments: For a packed batch: each position's segment id, such as ``(N,)`` for ``(N, C)``,
+            or a :class:`~torchops.Segments`. Each segment is searched apart. See
+            :ref:`segments-concept`. Default: ``None``.
+        largest: Whether to take the largest values, and not the smallest. Default: ``True``.
+        empty: The value of each missing entry, in a row that keeps fewer than ``k``. ``"raise"``
+            makes such a row a ``ValueError``. By default it is the dtype's worst, such as -inf.
 
     Returns:
-        The named tuple ``(values, indices)``, with int64 indices along ``dim`` of ``input``.
+        The named tuple ``(values, indices)``. In both, ``dim`` has size ``k`` or, with ``S``
+        segments, becomes the two dims ``(S, k)``. The indices are int64 positions along ``dim`` of
+        ``input``, and -1 for a missing entry.
 
     Example:
-        >>> torchops.masked_topk(torch.tensor([3.0, 9, 1, 7]), k=2, segments=[0, 1, 0, 0])
-        ValuesIndices(values=tensor([[7., 3.],
-                [9., -inf]]), indices=tensor([[ 3,  0],
-                [ 1, -1]]))
+        >>> torchops.masked_topk(torch.tensor([[3.0, 1.0, 7.0, 9.0]]), k=2, lengths=[3])
+        ValuesIndices(values=tensor([[7., 3.]]), indices=tensor([[2, 0]]))
+
+        Segment 1 has only one value here, so its second entry is missing:
+
+        >>> torchops.masked_topk(torch.tensor([3.0, 9, 1, 7]), k=2, segments=[0, 1, 0, 0]).indices
+        tensor([[ 3,  0],
+                [ 1, -1]])
     """
     op = "masked_topk"
     arguments.check_dense(op, "input", input)

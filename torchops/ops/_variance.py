@@ -30,17 +30,61 @@ def global_var_pool(
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Take the variance of the kept positions of each row.
+    """Take the variance of each row of a batch, ignoring its padding.
 
-    ``result = sum(w * (x - mean) ** 2) / (sum(w) - correction)``, with no loss of accuracy
-    from a large mean. ``correction`` is 0 by default, unlike in ``torch.var``, and a row with
-    ``sum(w) <= correction`` counts as empty. A complex input gives a real result. The other
-    arguments are those of :func:`global_avg_pool`.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) - correction)``
+    over the kept ``t``, where ``w`` is the weights.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A large mean costs
+    no accuracy. A row with ``sum(w) <= correction`` counts as empty.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
+            complex. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
+            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. An index that is not kept is neither read nor checked. See
+            :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        correction: What is subtracted from the number of kept positions, or from their total
+            weight, before dividing. Pass 1 for the unbiased estimate, which is PyTorch's default.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        dtype: The result's dtype. An integer input needs a floating one. By default it is the
+            input's, but real for a complex input.
+
+    Returns:
+        The variances, in the input's shape without the pooled dims. With ``segments``, the pooled
+        dim stays, with an entry for each segment.
 
     Example:
-        >>> x = torch.tensor([[1.0, 3.0, 100.0]])
-        >>> torchops.global_var_pool(x, dim=1, lengths=[2], correction=1)
-        tensor([2.])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_var_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[1.0000],
+                [0.6667]])
+
+        ``torch.var`` has a correction of 1 by default. With that, one value counts as empty:
+
+        >>> torchops.global_var_pool(x, lengths=[2, 1], correction=1)
+        tensor([[2.],
+                [0.]])
     """
     correction = arguments.real("global_var_pool", "correction", correction)
     return pool(
@@ -77,14 +121,62 @@ def global_std_pool(
     empty: Empty = 0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Take the standard deviation of the kept positions of each row.
+    """Take the standard deviation of each row of a batch, ignoring its padding.
 
-    This is the square root of :func:`global_var_pool`, with the same arguments. A constant row
-    gives exactly 0 and a zero gradient, so no epsilon is needed.
+    Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
+    ``dim=-1``. ``result[b, c] = sqrt(sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) -
+    correction))`` over the kept ``t``, where ``w`` is the weights.
+
+    What the padding holds, even NaN, reaches neither the result nor a gradient. A large mean costs
+    no accuracy. A row with ``sum(w) <= correction`` counts as empty. A constant row gives exactly 0
+    and a zero gradient, so no epsilon is needed.
+
+    Args:
+        input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
+            complex. A jagged nested tensor is pooled over its ragged dim.
+        mask: ``True`` or 1 for data, and ``False`` or 0 for padding. Usually ``(B, T)``; see
+            :ref:`masks` for other shapes. By default, every position is kept.
+        dim: The dim or dims to pool. By default, all between the first and the last, or the dim
+            that ``segments`` divide.
+        lengths: In place of ``mask``, for right padding: how many positions each row keeps. Usually
+            ``(B,)``; see :ref:`lengths` for several dims. Default: ``None``.
+        segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
+            Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
+            :ref:`segments-concept`. Default: ``None``.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
+            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
+            ``(N, C)``. What is pooled, and what the other arguments describe, is
+            ``input[indices]``. An index that is not kept is neither read nor checked. See
+            :ref:`indices`. Default: ``None``.
+        batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
+            its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
+            Default: 0.
+        correction: What is subtracted from the number of kept positions, or from their total
+            weight, before dividing. Pass 1 for the unbiased estimate, which is PyTorch's default.
+            Default: 0.
+        keepdim: Whether the pooled dims stay, with size 1. It cannot be combined with ``segments``.
+            Default: ``False``.
+        empty: The result for a row that keeps nothing, which passes no gradient. ``"raise"`` makes
+            such a row a ``ValueError``. Default: 0.
+        dtype: The result's dtype. An integer input needs a floating one. By default it is the
+            input's, but real for a complex input.
+
+    Returns:
+        The standard deviations, in the input's shape without the pooled dims. With ``segments``,
+        the pooled dim stays, with an entry for each segment.
 
     Example:
-        >>> torchops.global_std_pool(torch.tensor([[1.0, 3.0], [2.0, 2.0]]), dim=1)
-        tensor([1., 0.])
+        >>> x = torch.tensor([[[1.0], [3.0], [torch.nan]], [[4.0], [5.0], [6.0]]])  # (B, T, C)
+        >>> torchops.global_std_pool(x, [[1, 1, 0], [1, 1, 1]])
+        tensor([[1.0000],
+                [0.8165]])
+
+        To match ``torch.std``, pass ``correction=1``:
+
+        >>> torchops.global_std_pool(x, lengths=[2, 3], correction=1)
+        tensor([[1.4142],
+                [1.0000]])
     """
     correction = arguments.real("global_std_pool", "correction", correction)
     return pool(

@@ -26,29 +26,39 @@ def batch_slice(
     fill_value: Number = 0,
     lengths: TensorLike | None = None,
 ) -> Tensor:
-    """Cut a window of one size from each row, each at its own start.
+    """Cut a window of one size from each row of a batch, each at its own start.
 
-    ``result[b] = input[b].narrow(dim - 1, starts[b], size)``.
+    An input ``(B, T, C)`` with starts ``(B,)`` gives ``(B, size, C)``, where
+    ``result[b, i, c] = input[b, starts[b] + i, c]``. For ``(B, C, T)``, pass ``dim=-1``.
 
     Args:
         input: A batch along dim 0, of any dtype.
-        starts: Integers of shape ``(B,)``, or ``(1,)`` or ``()`` for all rows. For a crop over
-            ``n`` dims, ``(B, n)`` or ``(1, n)``, with the columns in the order of ``dim``. With
-            ``(B, K, n)``, each row gives ``K`` windows, as a new dim 1 of the result.
-        size: The window's length, or a sequence of ``n`` lengths.
-        dim: The dim to cut, or a sequence of ``n`` dims. Never the batch dim.
+        starts: Where each row's window starts: integers ``(B,)``, or ``(1,)`` or one number for all
+            rows. For a crop over ``n`` dims, they are ``(B, n)`` or ``(1, n)``, with the columns in
+            the order of ``dim``. With ``(B, K, n)``, each row gives ``K`` windows.
+        size: The window's length, or a sequence of ``n`` lengths for a crop.
+        dim: The dim to cut, or a sequence of ``n`` dims for a crop. It is never the batch dim.
+            Default: 1.
         out_of_range: What each position outside the input does: ``"raise"``, ``"fill"``,
             ``"wrap"``, ``"clamp"``, ``"reflect"`` or ``"symmetric"``. The start stays where it is.
-        fill_value: What ``"fill"`` reads. It passes no gradient.
-        lengths: Each row's true size in the window's dims: ``(B,)``, or ``(B, n)`` with the
-            columns in the order of ``dim``. ``out_of_range`` applies there, so padding is never
-            read. A row of length 0 needs ``"fill"``.
+            See :ref:`indices`. Default: ``"raise"``.
+        fill_value: What ``"fill"`` reads. It passes no gradient. Default: 0.
+        lengths: Each row's size without its padding: ``(B,)``, or ``(B, n)`` with the columns in
+            the order of ``dim``. ``out_of_range`` then applies from there on, so padding is never
+            read. A row of length 0 needs ``"fill"``. By default, no row has padding.
+
+    Returns:
+        A new tensor of the input's dtype and shape, but with ``size`` in ``dim``. With ``K``
+        windows for each row, it has a new dim 1 of size ``K``.
 
     Example:
         >>> x = torch.tensor([[10, 20, 30], [40, 50, 60]])
         >>> torchops.batch_slice(x, [0, 1], 2)
         tensor([[10, 20],
                 [50, 60]])
+
+        A start of -1 lies before the row, and does not count from the end:
+
         >>> torchops.batch_slice(x, [-1, 2], 2, out_of_range="fill")
         tensor([[ 0, 10],
                 [60,  0]])
@@ -66,24 +76,40 @@ def batch_slice_update(
     out_of_range: WritePolicy = "raise",
     lengths: TensorLike | None = None,
 ) -> Tensor:
-    """Return a copy of ``input`` with ``updates`` in the windows that :func:`batch_slice` reads.
+    """Write a window into each row of a batch at its own start, and return the result as a copy.
 
-    ``result[b].narrow(dim - 1, starts[b], updates.shape[dim]) = updates[b]``.
+    An input ``(B, T, C)`` with starts ``(B,)`` takes updates ``(B, K, C)``, where
+    ``result[b, starts[b] + k, c] = updates[b, k, c]``. These are the places that
+    :func:`batch_slice` reads.
 
     Args:
         input: A batch along dim 0, of any dtype. It is not changed.
-        starts: As in :func:`batch_slice`.
-        updates: The windows' new contents: a tensor like the one :func:`batch_slice` returns.
-        dim: The window's dim, or a sequence of dims. Never the batch dim.
+        starts: Where each row's window starts: integers ``(B,)``, or ``(1,)`` or one number for all
+            rows. For a crop over ``n`` dims, they are ``(B, n)`` or ``(1, n)``, with the columns in
+            the order of ``dim``.
+        updates: The windows' new contents. It has the input's dtype, and its shape in every dim but
+            ``dim``.
+        dim: The window's dim, or a sequence of ``n`` dims for a crop. It is never the batch dim.
+            Default: 1.
         out_of_range: What each position outside the input does: ``"raise"``, ``"drop"`` or
-            ``"wrap"``. ``"wrap"`` makes a ring buffer, and refuses a write longer than the ring.
-        lengths: Integers ``(B,)``, for a ragged write along one dim. Only each row's first
-            ``lengths[b]`` positions are written, and only those are checked.
+            ``"wrap"``. ``"wrap"`` makes a ring buffer, and refuses a write that is longer than the
+            ring. Default: ``"raise"``.
+        lengths: Integers ``(B,)``, for a ragged write along one dim. Only the first ``lengths[b]``
+            positions of ``updates[b]`` are written, and only those are checked. By default, all are
+            written.
+
+    Returns:
+        A new tensor of the input's shape and dtype.
 
     Example:
-        >>> ring = torch.zeros(2, 3, dtype=torch.int64)
-        >>> new = torch.tensor([[1, 2], [3, 4]])
-        >>> torchops.batch_slice_update(ring, [0, 2], new, out_of_range="wrap")
+        >>> x, new = torch.zeros(2, 3, dtype=torch.int64), torch.tensor([[1, 2], [3, 4]])
+        >>> torchops.batch_slice_update(x, [0, 1], new)
+        tensor([[1, 2, 0],
+                [0, 3, 4]])
+
+        In a ring buffer, a write goes on at the start of its row:
+
+        >>> torchops.batch_slice_update(x, [0, 2], new, out_of_range="wrap")
         tensor([[1, 2, 0],
                 [4, 0, 3]])
     """
@@ -100,10 +126,33 @@ def batch_slice_update_(
     out_of_range: WritePolicy = "raise",
     lengths: TensorLike | None = None,
 ) -> Tensor:
-    """:func:`batch_slice_update` in place: the write into a key-value cache.
+    """Write a window into each row of a batch at its own start, in place.
 
-    It returns ``input``, and touches only the windows, however large the cache is. A refused call
-    has written nothing. ``updates`` may share memory with ``input``.
+    An input ``(B, T, C)`` with starts ``(B,)`` takes updates ``(B, K, C)``, where
+    ``input[b, starts[b] + k, c] = updates[b, k, c]``. These are the places that :func:`batch_slice`
+    reads.
+
+    This is the write into a key-value cache. It touches only the windows, however large the cache
+    is. A refused call has written nothing, and ``updates`` may share memory with ``input``.
+
+    Args:
+        input: The batch to write into, along dim 0 and of any dtype.
+        starts: Where each row's window starts: integers ``(B,)``, or ``(1,)`` or one number for all
+            rows. For a crop over ``n`` dims, they are ``(B, n)`` or ``(1, n)``, with the columns in
+            the order of ``dim``.
+        updates: The windows' new contents. It has the input's dtype, and its shape in every dim but
+            ``dim``.
+        dim: The window's dim, or a sequence of ``n`` dims for a crop. It is never the batch dim.
+            Default: 1.
+        out_of_range: What each position outside the input does: ``"raise"``, ``"drop"`` or
+            ``"wrap"``. ``"wrap"`` makes a ring buffer, and refuses a write that is longer than the
+            ring. Default: ``"raise"``.
+        lengths: Integers ``(B,)``, for a ragged write along one dim. Only the first ``lengths[b]``
+            positions of ``updates[b]`` are written, and only those are checked. By default, all are
+            written.
+
+    Returns:
+        ``input`` itself.
 
     Example:
         >>> cache = torch.zeros(2, 3)
