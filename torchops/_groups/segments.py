@@ -25,20 +25,24 @@ _BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
 
 
 class Segments(Parts):
-    """Which positions of one dim belong together: packed sequences, graphs, words or spans.
+    """Describe which positions of one dim belong together: packed sequences, graphs or words.
 
-    Make one with :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets`,
-    :meth:`from_position_ids` or :meth:`from_spans`, once for each batch, and pass it as
-    ``segments=`` in every layer. It is immutable, is checked when made or loaded, and keeps what it
-    derives, such as the sort of unordered ids. Leading dims of the arguments are batch dims. It is
-    a pytree, and can be pickled.
+    ``N`` positions are divided among ``S`` segments, so a pool turns a packed batch ``(N, C)`` into
+    ``(S, C)``. Make the segments once for each batch, and pass them as ``segments=`` in every
+    layer. Use :meth:`from_ids`, :meth:`from_lengths`, :meth:`from_offsets`,
+    :meth:`from_position_ids` or :meth:`from_spans`, and do not call the class itself. Leading dims
+    of their arguments are batch dims, written ``*batch``, so that each row has its own segments.
+    See :ref:`segments-concept`.
+
+    The object is immutable, and is checked when it is made or loaded. It keeps what it derives,
+    such as the sort of unordered ids. It is a pytree, and can be pickled.
 
     Example:
         >>> segments = torchops.Segments.from_lengths([2, 0, 1])
         >>> segments
         Segments(batch_shape=(), count=3, size=3)
-        >>> segments.ids, segments.positions, segments.offsets
-        (tensor([0, 0, 2]), tensor([0, 1, 0]), tensor([0, 2, 2, 3]))
+        >>> torchops.global_sum_pool(torch.tensor([1, 2, 4]), segments=segments)
+        tensor([3, 0, 4])
     """
 
     # Pickles hold this path and the attributes of `_leaves`, so neither may change.
@@ -63,24 +67,51 @@ class Segments(Parts):
     @staticmethod
     @public(segment_rules.maker)
     def from_ids(ids: TensorLike, count: Integer | None = None) -> "Segments":
-        """From each position's segment: PyG's ``batch``, or a tokenizer's word ids.
+        """Make segments from each position's id, such as PyG's ``batch`` or a tokenizer's word ids.
+
+        Ids ``(N,)`` put position ``n`` in segment ``ids[n]``.
 
         Args:
-            ids: Integers ``(*batch, N)`` in any order. -1, or ``None`` in a list, is in no segment.
-            count: How many segments there are. By default the largest id plus 1, which
+            ids: Integers ``(*batch, N)``, in any order. A position with -1, or with ``None`` in a
+                list, is in no segment.
+            count: How many segments there are, ``S``. By default it is the largest id plus 1, which
                 synchronises an accelerator.
+
+        Returns:
+            The segments, on the device of ``ids``.
+
+        Example:
+            >>> torchops.Segments.from_ids([1, 0, 1, -1]).lengths
+            tensor([1, 2])
+
+            With ``count``, the last segments may be empty:
+
+            >>> torchops.Segments.from_ids([1, 0, 1, -1], count=3).lengths
+            tensor([1, 2, 0])
         """
         return from_ids("Segments.from_ids", ids, count)
 
     @staticmethod
     @public(segment_rules.maker)
     def from_lengths(lengths: TensorLike, size: Integer | None = None) -> "Segments":
-        """From the lengths of consecutive runs.
+        """Make segments from the lengths of runs that lie end to end.
+
+        Lengths ``(S,)`` give segment ``s`` the ``lengths[s]`` positions from ``sum(lengths[:s])``
+        on.
 
         Args:
-            lengths: Integers ``(*batch, S)``.
-            size: How many positions there are. Those beyond the total are in no segment. By
-                default the largest total, which synchronises an accelerator.
+            lengths: Integers ``(*batch, S)`` that are at least 0.
+            size: How many positions there are, ``N``. Those beyond the last run are in no segment.
+                By default it is the largest total length, which synchronises an accelerator.
+
+        Returns:
+            The segments, on the device of ``lengths``.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 0, 1]).ids
+            tensor([0, 0, 2])
+            >>> torchops.Segments.from_lengths([2, 0, 1], size=4).ids
+            tensor([ 0,  0,  2, -1])
         """
         op = "Segments.from_lengths"
         given = _checked(op, "lengths", lengths)
@@ -96,11 +127,22 @@ class Segments(Parts):
     @staticmethod
     @public(segment_rules.maker)
     def from_offsets(offsets: TensorLike, size: Integer | None = None) -> "Segments":
-        """From the bounds of consecutive runs: ``cu_seqlens``, or PyG's ``ptr``.
+        """Make segments from the bounds of runs, such as ``cu_seqlens`` or PyG's ``ptr``.
+
+        Offsets ``(S + 1,)`` give segment ``s`` the positions ``offsets[s] <= n < offsets[s + 1]``.
 
         Args:
-            offsets: Integers ``(*batch, S + 1)`` that start at 0 and never fall.
-            size: As in :meth:`from_lengths`.
+            offsets: Integers ``(*batch, S + 1)`` that start at 0 and never fall. The last is the
+                end of the last run.
+            size: How many positions there are, ``N``. Those beyond the last run are in no segment.
+                By default it is the largest total length, which synchronises an accelerator.
+
+        Returns:
+            The segments, on the device of ``offsets``.
+
+        Example:
+            >>> torchops.Segments.from_offsets([0, 2, 2, 3]).ids
+            tensor([0, 0, 2])
         """
         op = "Segments.from_offsets"
         given = _checked(op, "offsets", offsets)
@@ -117,12 +159,25 @@ class Segments(Parts):
     @staticmethod
     @public(segment_rules.maker)
     def from_spans(starts: TensorLike, ends: TensorLike, size: Integer) -> "Segments":
-        """From half-open spans, which may overlap. It synchronises an accelerator.
+        """Make segments from half-open spans, which may overlap.
+
+        Starts and ends ``(S,)`` give segment ``s`` the positions ``starts[s] <= n < ends[s]``. This
+        synchronises an accelerator. A position may be in several spans, so ops with a result at
+        each position, such as a softmax, refuse spans.
 
         Args:
-            starts: Integers ``(*batch, S)``.
-            ends: The same shape, with ``0 <= starts <= ends <= size``.
-            size: How many positions there are.
+            starts: Each span's first position: integers ``(*batch, S)``.
+            ends: The position after each span's last, in the shape of ``starts``. A span needs
+                ``0 <= start <= end <= size``.
+            size: How many positions there are, ``N``.
+
+        Returns:
+            The segments. They are on an accelerator if ``starts`` or ``ends`` is.
+
+        Example:
+            >>> spans = torchops.Segments.from_spans([0, 1], [2, 3], size=3)
+            >>> torchops.global_sum_pool(torch.tensor([1, 2, 4]), segments=spans)
+            tensor([3, 6])
         """
         op = "Segments.from_spans"
         first, last = _checked(op, "starts", starts), _checked(op, "ends", ends)
@@ -152,16 +207,30 @@ class Segments(Parts):
     def from_position_ids(
         position_ids: TensorLike, count: Integer | None = None, *, mask: TensorLike | None = None
     ) -> "Segments":
-        """From the position ids of a padding-free batch.
+        """Make segments from the position ids of a padding-free batch.
 
-        A segment starts wherever a kept position's id is not that of the kept one before plus 1,
-        so a sequence need not start at 0. Repeats of 0 are sequences of one token. Any other id
-        that repeats the kept one before it, as image tokens' ids do, is a ``ValueError``.
+        In position ids ``(N,)``, a segment starts wherever a kept id is not the kept id before it
+        plus 1. So a sequence need not start at 0. Repeats of 0 are sequences of one token. Any
+        other id that repeats the kept id before it, as image tokens' ids do, is a ``ValueError``.
 
         Args:
             position_ids: Integers ``(*batch, N)``.
-            count: As in :meth:`from_ids`.
-            mask: The same shape. What it drops is in no segment.
+            count: How many segments there are, ``S``. By default it is the largest number of
+                sequences in a row, which synchronises an accelerator.
+            mask: ``True`` or 1 for data, and ``False`` or 0 for padding. It has the shape of
+                ``position_ids``. Padding is in no segment. By default, every position is kept.
+
+        Returns:
+            The segments. They are on an accelerator if ``position_ids`` or ``mask`` is.
+
+        Example:
+            >>> torchops.Segments.from_position_ids([0, 1, 2, 0, 1]).ids
+            tensor([0, 0, 0, 1, 1])
+
+            Padding with ids of 0 needs a mask, or each 0 would be a sequence:
+
+            >>> torchops.Segments.from_position_ids([0, 1, 0, 0], mask=[1, 1, 0, 0]).ids
+            tensor([ 0,  0, -1, -1])
         """
         op = "Segments.from_position_ids"
         given = _checked(op, "position_ids", position_ids)
@@ -202,42 +271,83 @@ class Segments(Parts):
 
     @property
     def count(self) -> int:
-        """How many segments there are in each row, ``S``."""
+        """The number of segments in each row, ``S``, including the empty ones.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 0, 3]).count
+            3
+        """
         return self._lengths.shape[-1]
 
     @property
     def size(self) -> int:
-        """How many positions there are in each row, ``N``."""
+        """The number of positions in each row, ``N``, including those in no segment.
+
+        Example:
+            >>> torchops.Segments.from_ids([1, 0, 1, -1]).size
+            4
+        """
         return self._slots.shape[-1] if self._extent is None else self._extent.shape[-2]
 
     @property
     def lengths(self) -> Tensor:
-        """How many positions each segment has: int64 ``(*batch, S)``."""
+        """The number of positions in each segment, as int64 ``(*batch, S)``.
+
+        Example:
+            >>> torchops.Segments.from_ids([1, 0, 1, -1]).lengths
+            tensor([1, 2])
+        """
         return self._lengths.clone()
 
     @property
     @public(segment_rules.view)
     def max_length(self) -> int:
-        """The longest segment's length, or 0 if there is none. It synchronises once."""
+        """The length of the longest segment, or 0 if there is none.
+
+        The first read synchronises an accelerator.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 0, 3]).max_length
+            3
+        """
         return _kept(self, "max_length", lambda: largest(self._lengths))
 
     @property
     @public(segment_rules.view)
     def offsets(self) -> Tensor:
-        """The running total of ``lengths``, from 0: int64 ``(*batch, S + 1)``."""
+        """The running total of ``lengths``, starting at 0, as int64 ``(*batch, S + 1)``.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 0, 3]).offsets
+            tensor([0, 2, 2, 5])
+        """
         return torch.nn.functional.pad(self._lengths.cumsum(-1), (1, 0))
 
     @property
     @public(segment_rules.view)
     def ids(self) -> Tensor:
-        """Each position's segment, or -1: int64 ``(*batch, N)``. Spans have none."""
+        """Each position's segment, or -1 for none, as int64 ``(*batch, N)``.
+
+        Spans may overlap, so for them this is a ``ValueError``.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 0, 1]).ids
+            tensor([0, 0, 2])
+        """
         refuse_spans("Segments.ids", self)
         return torch.where(self._slots < self.count, self._slots, -1)
 
     @property
     @public(segment_rules.view)
     def positions(self) -> Tensor:
-        """Each position's rank in its segment, or -1: int64 ``(*batch, N)``. Spans have none."""
+        """Each position's place within its segment, or -1 for none, as int64 ``(*batch, N)``.
+
+        The places count from 0. Spans may overlap, so for them this is a ``ValueError``.
+
+        Example:
+            >>> torchops.Segments.from_ids([1, 0, 1, -1]).positions
+            tensor([ 0,  0,  1, -1])
+        """
         refuse_spans("Segments.positions", self)
         _notice_capture(self)
         places = (
@@ -250,10 +360,20 @@ class Segments(Parts):
     def broadcast(
         self, values: Tensor, dim: Integer | None = None, fill_value: Number = 0
     ) -> Tensor:
-        """Each segment's value at each of its positions: from a pool's shape back to its input's.
+        """Copy each segment's value to each of its positions.
 
-        ``result[n] = values[ids[n]]``, and ``fill_value`` at positions in no segment. ``dim`` has
-        an entry for each segment, and is by default the first after their batch dims.
+        This leads from a pool's result back to its input's shape. Values ``(S, C)`` give
+        ``(N, C)``, where ``result[n] = values[ids[n]]``. Spans may overlap, so for them this is a
+        ``ValueError``.
+
+        Args:
+            values: A tensor with an entry for each segment along ``dim``, such as ``(S, C)``.
+            dim: The dim of ``values`` that has the segments. By default, the first after the
+                segments' batch dims.
+            fill_value: The result at a position in no segment. Default: 0.
+
+        Returns:
+            A new tensor of the dtype and shape of ``values``, but with ``N`` entries along ``dim``.
 
         Example:
             >>> torchops.Segments.from_ids([1, -1, 0, 1]).broadcast(torch.tensor([5, 7]))
@@ -271,11 +391,33 @@ class Segments(Parts):
         return gathers.read(tensors.with_spare(values, (along,), fill), [slots], along, len(batch))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
-        """The same segments on ``device``, moved as by ``Tensor.to``."""
+        """Move the segments to a device, as ``Tensor.to`` moves a tensor.
+
+        Args:
+            device: The device to move to, such as ``"cuda"``.
+            non_blocking: Whether the copy may run asynchronously, as from pinned memory.
+                Default: ``False``.
+
+        Returns:
+            The same segments on ``device``. If they are there already, the result is this object.
+
+        Example:
+            >>> torchops.Segments.from_lengths([2, 1]).to("meta").lengths.device
+            device(type='meta')
+        """
         return self._mapped(lambda leaf: leaf.to(torch.device(device), non_blocking=non_blocking))
 
     def pin_memory(self) -> "Segments":
-        """The same segments in pinned memory. A ``DataLoader`` calls this."""
+        """Copy the segments into pinned memory, as a ``DataLoader`` with ``pin_memory=True`` does.
+
+        Returns:
+            The same segments in pinned memory. Pinning needs an accelerator.
+
+        Example:
+            >>> segments = torchops.Segments.from_lengths([2, 1])
+            >>> if torch.cuda.is_available():
+            ...     segments = segments.pin_memory().to("cuda", non_blocking=True)
+        """
         return self._mapped(Tensor.pin_memory)
 
     def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Segments":
