@@ -488,6 +488,13 @@ def check_the_manual_s_recipes(mesh, rank):
     expected = torchops.masked_standardize(x, mask, dim=(0, 1))
     assert_close(recipes["standardized"](x[own], mask[own]), expected[own])
 
+    norms = [torchops.nn.MaskedBatchNorm(1, channel_dim=-1), torch.nn.BatchNorm1d(1)]
+    nested = torch.nn.Sequential(torch.nn.ModuleList(norms)).double()
+    masked, plain = recipes["synchronize_batch_norms"](nested, mesh.get_group())[0]
+    assert isinstance(plain, torch.nn.SyncBatchNorm)
+    expected[mask] = torch.nn.functional.batch_norm(x[mask], None, None, training=True)
+    assert_close(masked(x[own], mask[own]), expected[own])
+
 
 def corners(rank):
     mesh = mesh_of(2)
