@@ -20,8 +20,8 @@ from torchops._core.ranks import Ranks
 from torchops._core.sharded import has_dtensor, run_on_shards
 from torchops._core.split import Labels, Split
 from torchops._groups import indexed, segments, selection
+from torchops._groups.alignment import mask_dims
 from torchops._groups.local import Grouped
-from torchops._groups.plan import mask_dims
 from torchops._groups.selection import Operands
 from torchops._reduce.groups import Plan
 from torchops._sharding.sharded_groups import GroupShard, ShardedGroups
