@@ -11,7 +11,7 @@ from tests import oracle
 from tests.helpers import ACCELERATOR, assert_matches, on_target, peak, to_numpy, with_gradients
 from tests.table import Inputs
 from torchops import Segments
-from torchops._groups import gathered
+from torchops._groups import table_reads
 
 POOLS = ["avg", "sum", "prod", "max", "min", "var", "std", "first", "last", "logsumexp"]
 
@@ -43,7 +43,7 @@ def test_it_is_the_pool_of_the_gathered_tensor_at_real_sizes(name, form, device)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128, torch.int64], ids=str)
 @pytest.mark.parametrize("dim", [0, 1, (1, 2), (0, 2), (0, 1, 2)], ids=str)
 def test_sums_over_any_dims_of_the_indices_on_a_device(dim, dtype, monkeypatch):
-    monkeypatch.setattr(gathered, "_BLOCK_NUMEL", 16)
+    monkeypatch.setattr(table_reads, "PIECE_NUMEL", 16)
     inputs = Inputs(dtype=dtype)
     table, ids = inputs.data(9, 2, 3), inputs.index(0, 9, 4, 5, 7)
     mask = inputs.index(0, 3, 4, 5, 7) > 0
