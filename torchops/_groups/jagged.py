@@ -1,4 +1,4 @@
-"""A jagged nested tensor is a packed batch with its offsets."""
+"""Viewing a jagged nested tensor as its packed values and the ``Segments`` that divide them."""
 
 from typing import Any
 
@@ -9,15 +9,17 @@ from torchops._groups.segments import Segments
 
 
 def row_extents(jagged: Any) -> tuple[Tensor, Tensor]:
-    """Where each row starts, and its length."""
+    """Return where each row of a jagged tensor starts among its values, and the row's length."""
     offsets, lengths = jagged.offsets(), jagged.lengths()
     return offsets[:-1], offsets.diff() if lengths is None else lengths
 
 
 def unpacked(jagged: Any) -> tuple[Tensor, Segments, int]:
-    """The values, each row's segment, and the dim of the values that those divide."""
-    values, dim = jagged.values(), runtime.ragged_dim(jagged) - 1
+    """Return the values, segments with one segment for each row, and the dim that they divide."""
+    values = jagged.values()
+    dim = runtime.ragged_dim(jagged) - 1  # The values have no batch dim.
     if jagged.lengths() is None:
         return values, Segments.from_offsets(jagged.offsets(), values.shape[dim]), dim
+    # Rows that have lengths as well as offsets may leave gaps or overlap.
     starts, lengths = row_extents(jagged)
     return values, Segments.from_spans(starts, starts + lengths, values.shape[dim]), dim

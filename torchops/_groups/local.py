@@ -1,4 +1,8 @@
-"""Groups whose positions all lie in the input at hand, so that a table of kernels reduces them."""
+"""The base class of groups whose positions all lie in the input on this rank.
+
+A group is a set of positions that are reduced together. The subclasses say where those positions
+are, and this class hands their reductions and scans to the tables of kernels.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +18,7 @@ from torchops._sequences import order, scan
 
 
 class Grouped(NamedTuple):
-    """Groups, and the tensors that are lined up with them."""
+    """This holds groups, with the input and the weights lined up with their positions."""
 
     groups: Groups
     input: Tensor
@@ -22,17 +26,22 @@ class Grouped(NamedTuple):
 
 
 class Local(Groups):
-    def at_members(self, values: Tensor, full: bool = False) -> Tensor:
-        """A tensor laid out like the user's input, at the positions that these groups count.
+    """These groups need no other rank, and their input is an ordinary tensor of positions."""
 
-        Unless it is ``full``, a size of 1 broadcasts.
+    def at_members(self, values: Tensor, full: bool = False) -> Tensor:
+        """Return ``values``, which are laid out like the user's input, at the groups' positions.
+
+        Only segments change anything: spans may overlap, so their members are read out end to end.
+        A size of 1 in the grouped dim is left to broadcast, unless ``full`` is true.
         """
         return values
 
     def reduce(
         self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
     ) -> Tensor:
-        job = self.job(how, input, weights, None, rounded)
+        """Reduce each group of ``input`` with the kernel that the table chooses."""
+        job = self.job(how, input, weights, rounded=rounded)
+        # A tuned kernel is hidden from autograd, so it needs the hand-written backward pass.
         if job.grad and table.is_tuned(job):
             return gradients.Sums.apply(job, self, input, weights, None)
         return table.REDUCE.run(job, job, self, input, weights, None)
@@ -40,25 +49,31 @@ class Local(Groups):
     def sum_terms(
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
     ) -> Sequence[Tensor]:
+        """Return each group's weighted sum of each of the ``terms`` of ``input - center``."""
         job = self.job("sum", input, weights, terms)
         if job.grad and table.is_tuned(job):
             return gradients.Sums.apply(job, self, input, weights, center)
         return table.REDUCE.run(job, job, self, input, weights, center)
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+        """Give each position the value ``by`` kept places earlier, or else ``before``."""
         return order.shift(self, values, by, before)
 
     def running_sum(
         self, values: Tensor, discount: Tensor | float, reverse: bool, initial: Tensor | None
     ) -> Tensor:
+        """Compute ``y[t] = values[t] + discount * y[t - 1]`` in each group, from ``initial``."""
         if initial is not None:
             values = values + scan.initial_terms(self, initial, discount, reverse)
         return scan.running_sum(self, values, discount, reverse)
 
     def running_product(self, factors: Tensor, reverse: bool) -> Tensor:
+        """Compute ``y[t] = factors[t] * y[t - 1]`` in each group."""
         return scan.running_product(self, factors, reverse)
 
     def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
-        if self.plan.route != "cpu":  # which alone has a choice, so the others need no job
+        """Return ``values`` where ``mask`` is true, and the number ``other`` elsewhere."""
+        # Only the CPU has kernels to choose from, so the other routes skip making a job.
+        if self.plan.route != "cpu":
             return tensors.where(mask, values, other)
         return table.FILL.run(self.job("sum", values), mask, values, other)
