@@ -1,4 +1,11 @@
-"""The few operations that every statistic and kernel is made of, whatever groups the positions."""
+"""The interface between an op's arithmetic and the way in which its positions are grouped.
+
+A *group* is the set of positions that give one result: a row of a padded batch, a segment, or the
+rows of a table that one list of indices names. A position is *kept* if it is in a group, and is
+*dropped*, or *padding*, if it is not. An op is written once, with methods such as ``reduce``,
+``broadcast`` and ``fill``, and then works for every kind of groups. The kinds themselves are
+subclasses of ``Groups``, in ``_groups/`` and ``_sharding/``.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +22,12 @@ from torchops._reduce.job import How, Job, Terms
 
 @dataclass(kw_only=True)
 class Plan(kernels.Plan):
-    """``shape`` is the input's once it has broadcast with the segments' batch dims."""
+    """All that the metadata of a call on groups tells. It holds no tensor, so it can be cached.
 
-    op: str
+    ``shape`` is the input's shape, after broadcasting with the batch dims of the segments.
+    """
+
+    op: str  # The public function's name, for error messages.
     result_dtype: torch.dtype
     acc_dtype: torch.dtype  # Values are added up in this dtype.
     dims: Dims  # The grouped dims, ascending.
@@ -27,82 +37,105 @@ class Plan(kernels.Plan):
     weights_dtype: torch.dtype | None = None  # Their dtype as the user gave them.
     lengths_batch_dim: int | None = None  # The dim that has an entry of the lengths for each row.
     lengths_dims: Dims = ()  # The dims that the lengths count along.
-    segmented: bool = False
-    has_dtensors: bool = False
+    segmented: bool = False  # Whether the groups are segments.
+    has_dtensors: bool = False  # Whether any argument is a DTensor.
     across: bool = False  # Whether other ranks hold positions of the same groups.
-    # The rest is for pools alone.
+    # The next five fields are for pools alone.
     table_batch_dims: int = 0  # With indices, the dims in which each row has a table of its own.
     lazy: bool = False  # Whether the pool only reduces and picks, and so needs no gathered tensor.
     sparse: bool = False  # Whether the table's gradient is sparse.
     keepdim: bool = False
-    empty: Scalar | str = 0
-    jobs: dict[Hashable, Job] = field(default_factory=dict)
+    empty: Scalar | str = 0  # The result of a group that keeps nothing, or "raise".
+    jobs: dict[Hashable, Job] = field(default_factory=dict)  # The cache of `Groups.job`.
 
 
 class Groups:
-    """Which positions of a tensor belong to which result. They hold none of its data.
+    """The assignment of a tensor's positions to groups. It holds none of the tensor's data.
 
-    Every tensor has the input's rank, and broadcasts against the input or against a reduction.
-    Positions count the grouped dims in row-major order. A group that keeps nothing has a sum and a
-    mean of 0, some position that is in range, and anything for the rest. What a kind lacks, raises.
+    Every tensor that a method takes or returns has the input's rank, and broadcasts either against
+    the input or against a reduction of it. A *position* counts the grouped dims in row-major order.
+    A group that keeps nothing has a sum and a mean of 0. Its positions are merely in range, and its
+    other results are arbitrary. A method that a kind of groups does not support raises
+    ``NotImplementedError``.
+
+    Attributes:
+        plan: The plan of the call.
+        mask_shape: The shape of ``given_mask()``, which is known without building that mask.
+        slots_shape: For segments, the shape of their ids, with the input's rank.
+        index: If the input is a table, the row that each position reads.
     """
 
     plan: Plan
-    mask_shape: Shape | None  # of `given_mask`
+    mask_shape: Shape | None
     slots_shape: Shape | None = None
-    index: Tensor | None = None  # each position's row, if the input is a table
+    index: Tensor | None = None
     _count: Tensor | None = None
     _divisor: Tensor | None = None
 
     def given_mask(self) -> Tensor | None:
-        """The mask or lengths that the caller gave, as a mask."""
+        """Return the caller's mask or lengths as a bool mask, or None if there are neither.
+
+        Unlike ``mask()``, it does not drop the positions that are in no segment.
+        """
         raise NotImplementedError
 
     def mask(self) -> Tensor | None:
-        """Which positions are in a group, or None if all are."""
+        """Return which positions are in a group, or None if all of them are."""
         raise NotImplementedError
 
     def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Groups":
-        """Groups of the same kind, with another given mask."""
+        """Return groups of the same kind, with ``mask`` in place of ``given_mask()``."""
         raise NotImplementedError
 
     def slots(self) -> Tensor:
-        """For segments: each position's, or their count if it is in none."""
+        """Return each position's segment id, or the number of segments for a dropped position."""
         raise NotImplementedError
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
-        """For segments on the CPU: their members in order, and each one's bounds among those."""
+        """Return the positions of one segment after another, and the segments' offsets among them.
+
+        It is for the CPU alone, and ignores the mask. The last offset is the number of positions.
+        """
         raise NotImplementedError
 
     def count(self) -> Tensor:
-        """How many positions each group keeps, as int64."""
+        """Return how many positions each group keeps, as int64."""
         raise NotImplementedError
 
     def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
-        """The first or the last position, and ``nonempty()``."""
+        """Return each group's first or last kept position, and the result of ``nonempty()``."""
         raise NotImplementedError
 
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
-        """``input`` at one position of each group. Nothing else is read."""
+        """Return ``input`` at one position of each group, without reading any other position."""
         raise NotImplementedError
 
     def sequence(self) -> Tensor | None:
-        """The positions, with each group's kept ones side by side, and those in none last.
+        """Return the positions with each group's side by side, and the dropped positions last.
 
-        None if each group's lie side by side already.
+        The result is None if each group's positions lie side by side already.
         """
         raise NotImplementedError
 
     def ranked(self, values: Tensor, descending: bool) -> Tensor:
-        """Such a sequence, with each group's in the stable order of ``values``. NaN is largest."""
+        """Return the positions as ``sequence()`` does, but sorted by ``values`` within each group.
+
+        The sort is stable, and NaN is the largest value.
+        """
         raise NotImplementedError
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
-        """The value ``by`` kept places earlier, or else ``before``: a number, or each group's."""
+        """Give each kept position the value that lies ``by`` kept positions earlier in its group.
+
+        Where there is no such value it gets ``before``: a number, or a value for each group.
+        """
         raise NotImplementedError
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
-        """At dropped positions too, the last kept value so far, or else ``before``."""
+        """Give every position, even a dropped one, the nearest kept value at or before it.
+
+        With ``reverse`` the search runs the other way. If it finds nothing, it gives ``before``.
+        """
         raise NotImplementedError
 
     def running_sum(
@@ -119,31 +152,42 @@ class Groups:
         raise NotImplementedError
 
     def leaves(self) -> tuple[Tensor | None, Tensor | None]:
-        """The segments' own slots and lengths, if there are segments."""
+        """Return the segments' ids and lengths, as a custom operator takes them.
+
+        Both are None if the groups are not segments.
+        """
         raise NotImplementedError
 
     def spanning(self, values: Tensor) -> Tensor:
-        """``values``, expanded until each position has its own."""
+        """Expand ``values``, which may broadcast, until each position has an entry of its own."""
         raise NotImplementedError
 
     def locate(self, position: Tensor) -> Tensor:
-        """``position`` as the user counts it."""
+        """Convert positions of these groups into indices along the dim of the user's input.
+
+        The two differ for spans, whose positions count the members of all spans end to end.
+        """
         raise NotImplementedError
 
     def broadcast(self, values: Tensor) -> Tensor:
-        """Each group's value at each of its positions, and anything elsewhere."""
+        """Give each kept position its group's value. What the padding gets is arbitrary."""
         raise NotImplementedError
 
     def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
-        """``fill`` with a mask of the caller's, which is no larger than ``values``."""
+        """Return ``torch.where(mask, values, other)`` by the fastest kernel for this call."""
         raise NotImplementedError
 
     def reduce(
         self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
     ) -> Tensor:
-        """Only a sum takes ``weights``, and only it and the mean have derivatives.
+        """Reduce each group of ``input``, and keep the reduced dims.
 
-        They come in the plan's ``acc_dtype`` or, if ``rounded`` allows, in the input's.
+        Args:
+            input: The tensor to reduce. Its padding may hold anything, even NaN.
+            how: The reduction. Only ``"sum"`` and ``"mean"`` are differentiable.
+            weights: A factor for each position. Only ``"sum"`` takes it.
+            rounded: Whether a sum or a mean may come in the input's dtype, where that is cheaper.
+                Otherwise it comes in the plan's ``acc_dtype``.
         """
         raise NotImplementedError
 
@@ -154,7 +198,10 @@ class Groups:
     def sum_terms(
         self, input: Tensor, center: Tensor, terms: Terms, weights: Tensor | None = None
     ) -> Sequence[Tensor]:
-        """The weighted sum of each of ``terms`` of ``input - center``, for a constant center."""
+        """Return, for each function of ``terms``, each group's weighted sum of that function.
+
+        The functions are applied to ``input - center``. The center gets no gradient.
+        """
         raise NotImplementedError
 
     def local(self) -> "Groups":
@@ -166,11 +213,11 @@ class Groups:
         return parts
 
     def nonempty(self) -> Tensor | None:
-        """Which groups keep something, or None if all do."""
+        """Return which groups keep a position, or None if all of them are known to."""
         return self.count() > 0
 
     def divisor(self) -> Tensor:
-        """``count``, but at least 1 and in the dtype of sums."""
+        """Return ``count()`` as a safe divisor: at least 1, and in the real dtype of the sums."""
         if self._divisor is None:
             self._divisor = self.count().clamp_min(1).to(dtypes.real(self.plan.acc_dtype))
         return self._divisor
@@ -180,30 +227,42 @@ class Groups:
         return self.plan.acc_dtype if dtype.is_complex else dtypes.real(self.plan.acc_dtype)
 
     def mass(self, weights: Tensor) -> Tensor:
-        """The sum of each group's kept weights."""
+        """Return the sum of each group's kept weights."""
         return self.reduce(self.spanning(weights), "sum")
 
     def fill(self, values: Tensor, padding: Scalar = 0) -> Tensor:
-        """``values`` at the positions that are in a group, and ``padding`` elsewhere."""
+        """Return ``values`` at the kept positions, and ``padding`` elsewhere."""
         mask = self.mask()
         return values if mask is None else self.where(mask, values, padding)
 
     def only(self, valid: Tensor) -> "Groups":
-        """With the groups that are not ``valid`` emptied, so that no NaN reaches a gradient."""
+        """Return these groups with all but the ``valid`` ones emptied.
+
+        That keeps the NaN of an invalid group out of the gradients.
+        """
         if bounds.is_known_true(valid):
             return self
         return self.with_mask(bounds.both(self.given_mask(), self.broadcast(valid)))
 
     def for_backward(self, mask: Tensor | None, *grads: Tensor) -> "Groups":
-        """``with_mask``, on the route of a backward pass that was given ``grads``."""
+        """Return these groups with their saved ``mask``, on the route of this backward pass.
+
+        That route depends on ``grads``, and may allow less than the forward pass's route did.
+        """
         return self._on_route(mask, runtime.backward_route(*grads))
 
     def beside(self, other: Tensor) -> "Groups":
-        """For one more operand than the plan has seen, which alone may have a tangent."""
-        traced = runtime.route(other) == "traced" != self.plan.route
-        return self._on_route(self.given_mask(), "traced") if traced else self
+        """Return groups that are also safe for ``other``, an operand that the plan has not seen.
+
+        It may be the only operand with a forward-mode tangent, which needs the traced route.
+        """
+        if runtime.route(other) == "traced" and self.plan.route != "traced":
+            return self._on_route(self.given_mask(), "traced")
+        return self
 
     def _on_route(self, mask: Tensor | None, route: runtime.Route) -> "Groups":
+        """Return ``with_mask(mask)`` on ``route``, with its kernels chosen afresh if need be."""
+        # Whatever was chosen for another route is correct on the CPU too.
         if route == self.plan.route or route == "cpu":
             return self.with_mask(mask)
         return self.with_mask(mask, replace(self.plan, route=route, chosen={}, jobs={}))
@@ -217,28 +276,50 @@ class Groups:
         rounded: bool = False,
         index_dims: int = 0,
     ) -> Job:
-        """In eager mode the plan keeps each job, and so the kernel that was chosen for it."""
-        plan, dtype, shape = self.plan, input.dtype, input.shape
-        grad = input.requires_grad or (weights is not None and weights.requires_grad)
-        grad, traced = grad and torch.is_grad_enabled(), plan.route == "traced"
-        strides = () if traced else input.stride()
-        scale = None if weights is None else weights.shape
-        key = how, terms, rounded, index_dims, dtype, grad, shape, strides, self.mask_shape, scale
-        job = None if traced else plan.jobs.get(key)
+        """Describe a reduction of ``input`` over these groups.
+
+        In eager mode the plan caches each job, and with it the kernel that was chosen for it.
+        """
+        plan = self.plan
+        is_traced = plan.route == "traced"
+        requires_grad = input.requires_grad or (weights is not None and weights.requires_grad)
+        grad = requires_grad and torch.is_grad_enabled()
+        dtype, shape = input.dtype, input.shape
+        strides = () if is_traced else input.stride()
+        weights_shape = None if weights is None else weights.shape
+        mask_shape = self.mask_shape
+        key = (
+            how,
+            terms,
+            rounded,
+            index_dims,
+            dtype,
+            grad,
+            shape,
+            strides,
+            mask_shape,
+            weights_shape,
+        )
+        job = None if is_traced else plan.jobs.get(key)
         if job is None:
             job = Job(
-                *kernels.Described(plan.route, plan.device, dtype, grad, shape, strides),
+                route=plan.route,
+                device=plan.device,
+                dtype=dtype,
+                grad=grad,
+                shape=shape,
+                strides=strides,
                 how=how,
                 terms=terms,
                 acc_dtype=self.sum_dtype(dtype),
                 rounded=rounded,
                 dims=plan.dims,
-                mask=self.mask_shape,
-                weights=scale,
+                mask=mask_shape,
+                weights=weights_shape,
                 segments=self.slots_shape,
-                reduced=shapes.resized(shape, plan.dims, [plan.reduced[d] for d in plan.dims]),
+                reduced=shapes.resized(shape, plan.dims, [plan.reduced[dim] for dim in plan.dims]),
                 index_dims=index_dims,
             )
-            if not traced:
+            if not is_traced:
                 plan.jobs[key] = job
         return job
