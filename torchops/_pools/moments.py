@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
-from torchops._reduce.gradients import CustomVJP
+from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
 

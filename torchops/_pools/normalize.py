@@ -15,7 +15,7 @@ from torch import Tensor
 from torchops._core import runtime, tensors
 from torchops._pools import moments
 from torchops._pools.moments import Divisors, Moments
-from torchops._reduce.gradients import CustomVJP
+from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import bounds, tensors
-from torchops._reduce.gradients import CustomVJP
+from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups
 
 

@@ -74,7 +74,11 @@ class _Mean(torch.autograd.Function):
         slope, keep = (grad.unsqueeze(1) / ctx.counts).type(grad.dtype), ctx.saved_tensors[0]
         keep = keep.unsqueeze(2)
         plain = runtime.backward_route(grad) == "cpu"
-        return bitwise.filled(slope, keep) if plain else torch.where(keep, slope, 0), None, None
+        return (
+            bitwise.fill_padding(slope, keep) if plain else torch.where(keep, slope, 0),
+            None,
+            None,
+        )
 
 
 def _mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:

@@ -1,4 +1,11 @@
-"""Masked reductions on pieces that fit the cache, after cutting off each row's outer padding."""
+"""Masked reductions of a padded batch on the CPU, a cache-sized block at a time.
+
+Filling the padding and then reducing would write a copy of the whole input to memory, and read it
+back. Here the input is cut into blocks, so that each block's temporaries stay in the cache. If the
+rows of the batch are large, each row is first cropped to the range that its mask keeps, and most
+padding is never read. Blocks that were cut along a reduced dim give partial results, which are then
+combined.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,191 +14,284 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch.nn.functional import max_pool2d, mse_loss
 
 from torchops._core import dtypes, layout, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import reference
-from torchops._reduce.bitwise import filled
+from torchops._reduce.bitwise import fill_padding
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES, Job, unchanged
 
-# Elements in a block. Smaller ones pay more for Python, and larger ones fall out of the cache.
+# A block has about this many elements. Smaller blocks spend more time in Python, and larger ones
+# fall out of the cache.
 BLOCK_NUMEL = 2**20
-# A row of fewer elements is reduced faster with its padding than Python can cut that off.
+# A row with fewer elements is reduced with its padding in less time than Python takes to crop it.
 _MIN_CROPPED_ROW = 2**17
-# Blocks across a reduced dim leave partial results, which must stay small beside the input.
+# A block that is cut along a reduced dim has at least this length there, so that the partial
+# results stay small beside the input.
 _MIN_PARTIAL_LENGTH = 32
-# Looking for padding pays only in a mask that is this many times smaller than the input.
+# Searching the mask for padding pays only if the input is this many times larger than the mask.
 _MIN_INPUT_PER_MASK = 8
 # max_pool2d is vectorised over this many channels.
 _MIN_POOLED_CHANNELS = 16
 
-Partial: TypeAlias = Sequence[Tensor]
-Operands: TypeAlias = Sequence[Any]  # the input and its mask, then tensors of its rank or None
+# A block may have several results, such as two sums, or a maximum and its position.
+Results: TypeAlias = Sequence[Tensor]
+# These are the input, its mask and any further tensors of its rank. All but the input may be None.
+Operands: TypeAlias = Sequence[Any]
 
 
 class _Reduction(NamedTuple):
+    """A reduction that can be worked out block by block.
+
+    Attributes:
+        dims: The reduced dims.
+        reduce_block: It is called as ``reduce_block(*operands, start)``, where ``start`` is the
+            block's first position in the reduced dims. Its results keep those dims.
+        combine: It is called as ``combine(results, dim)``, with the results of several blocks
+            concatenated along the reduced dim ``dim``, and returns the results of them all.
+        always_copies: Whether ``reduce_block`` makes a temporary even if there is no mask.
+    """
+
     dims: Dims
-    # (*operands, position of the block's start) -> results with dims kept
-    block: Callable[..., Partial]
-    # (results of several blocks side by side along a reduced dim, that dim) -> one result
-    join: Callable[[Partial, int], Partial]
-    # Whether `block` makes a temporary even where there is no mask.
-    copies: bool
+    reduce_block: Callable[..., Results]
+    combine: Callable[[Results, int], Results]
+    always_copies: bool
 
 
-def _run(reduction: _Reduction, *operands: Any) -> Partial:
-    input, mask, dims = operands[0], operands[1], reduction.dims
-    batch, dim = shapes.batch_dim(input.ndim, dims), dims[0]
-    if mask is None or batch is None or not _worth_cropping(input, mask, batch, dim):
-        return _in_blocks(reduction, operands, 0)
+def _crop_and_reduce(
+    reduction: _Reduction, input: Tensor, mask: Tensor | None, *others: Tensor | None
+) -> Results:
+    """Crop each row of the batch to the range that it keeps, if that pays, and reduce in blocks."""
+    operands = (input, mask, *others)
+    dim, *inner_dims = reduction.dims
+    batch_dim = shapes.batch_dim(input.ndim, reduction.dims)
+    if mask is None or batch_dim is None or not _cropping_pays(input, mask, batch_dim, dim):
+        return _reduce_in_blocks(reduction, operands, start=0)
 
-    inner, jobs = math.prod([input.shape[d] for d in dims[1:]]), []
-    rows = tensors.split(operands, batch, input.shape[batch], 1)
-    for row, (start, length, solid) in zip(rows, _spans(input, mask, batch, dim), strict=True):
-        pieces = [row[0], None if solid else row[1], *row[2:]]
+    # All views are made first, since Python is several times slower once a block fills the cache.
+    inner_length = math.prod([input.shape[inner_dim] for inner_dim in inner_dims])
+    rows = tensors.split(operands, batch_dim, input.shape[batch_dim], 1)
+    kept_ranges = _kept_ranges(input, mask, batch_dim, dim)
+    cropped_rows = []
+    for row, (start, length, keeps_all) in zip(rows, kept_ranges, strict=True):
+        row_input, row_mask, *row_others = row
         cropped = [
-            t if t is None or t.shape[dim] == 1 else t.narrow(dim, start, length) for t in pieces
+            tensor
+            if tensor is None or tensor.shape[dim] == 1
+            else tensor.narrow(dim, start, length)
+            for tensor in (row_input, None if keeps_all else row_mask, *row_others)
         ]
-        jobs.append((cropped, start * inner))
-    # The views come first, since Python is several times slower once a block has filled the cache.
-    return _side_by_side([_in_blocks(reduction, *job) for job in jobs], batch)
+        cropped_rows.append((cropped, start * inner_length))
+    results = [_reduce_in_blocks(reduction, row, start) for row, start in cropped_rows]
+    return _concatenate(results, batch_dim)
 
 
-def _worth_cropping(input: Tensor, mask: Tensor, batch: int, dim: int) -> bool:
-    total = input.numel()
-    large_rows = total >= _MIN_CROPPED_ROW * input.shape[batch]
-    return large_rows and mask.shape[dim] > 1 and mask.numel() * _MIN_INPUT_PER_MASK <= total
+def _cropping_pays(input: Tensor, mask: Tensor, batch_dim: int, dim: int) -> bool:
+    """Return whether the rows are large enough to crop, and the mask is small enough to search."""
+    numel = input.numel()
+    has_large_rows = numel >= _MIN_CROPPED_ROW * input.shape[batch_dim]
+    return has_large_rows and mask.shape[dim] > 1 and mask.numel() * _MIN_INPUT_PER_MASK <= numel
 
 
-def _spans(input: Tensor, mask: Tensor, batch: int, dim: int) -> list[tuple[int, int, bool]]:
-    """For each row: where its kept range along ``dim`` starts, its length, whether all is kept."""
-    rest = tuple(d for d in range(mask.ndim) if d not in (batch, dim))
-    array = layout.array(mask).view(np.uint8) != 0
-    some, whole = np.asarray(array.any(rest)), np.asarray(array.all(rest))
-    if dim < batch:
-        some, whole = some.T, whole.T
-    start = some.argmax(1)
-    length = some.shape[1] - some[:, ::-1].argmax(1) - start
-    spans = zip(start.tolist(), length.tolist(), (whole.sum(1) == length).tolist(), strict=True)
-    return list(spans) * (input.shape[batch] // len(start))
+def _kept_ranges(
+    input: Tensor, mask: Tensor, batch_dim: int, dim: int
+) -> list[tuple[int, int, bool]]:
+    """Find each row's range along ``dim``, from its first kept position to its last.
+
+    Returns:
+        For each row, the range's start, its length, and whether the mask keeps all of the range.
+    """
+    other_dims = tuple(other for other in range(mask.ndim) if other not in (batch_dim, dim))
+    is_kept = layout.array(mask).view(np.uint8) != 0  # A true bool may be any byte but 0.
+    any_kept = np.asarray(is_kept.any(other_dims))
+    all_kept = np.asarray(is_kept.all(other_dims))
+    if dim < batch_dim:
+        any_kept, all_kept = any_kept.T, all_kept.T
+    starts = any_kept.argmax(1)
+    lengths = any_kept.shape[1] - any_kept[:, ::-1].argmax(1) - starts
+    keeps_all = all_kept.sum(1) == lengths
+    ranges = list(zip(starts.tolist(), lengths.tolist(), keeps_all.tolist(), strict=True))
+    return ranges * (input.shape[batch_dim] // len(ranges))  # One mask may serve all rows.
 
 
-def _side_by_side(results: list[Partial], dim: int) -> Partial:
-    with runtime.without_autocast(results[0][0]):
-        return [torch.cat(parts, dim) for parts in zip(*results, strict=True)]
+def _concatenate(block_results: list[Results], dim: int) -> Results:
+    """Concatenate the corresponding results of several blocks along ``dim``."""
+    with runtime.without_autocast(block_results[0][0]):
+        return [torch.cat(parts, dim) for parts in zip(*block_results, strict=True)]
 
 
-def _in_blocks(reduction: _Reduction, operands: Operands, position: int) -> Partial:
-    input, dims = operands[0], reduction.dims
-    shape, total = input.shape, input.numel()
-    if total < 2 * BLOCK_NUMEL or (operands[1] is None and not reduction.copies):
-        return reduction.block(*operands, position)
-
-    # Cutting only the outermost reduced dim keeps the blocks in row-major order.
-    choices = [d for d, size in enumerate(shape) if size > 1 and d not in dims]
-    pooled = [d for d in dims if shape[d] > 1][:1]
-    if pooled and (not choices or BLOCK_NUMEL * shape[pooled[0]] >= _MIN_PARTIAL_LENGTH * total):
-        choices += pooled
-    dim = max(choices, key=input.stride)
-    step = -(-shape[dim] // -(-total // BLOCK_NUMEL))
-    stride = step * math.prod([shape[d] for d in dims if d > dim]) if dim in dims else 0
-    pieces = enumerate(tensors.split(operands, dim, shape[dim], step))
-    joined = _side_by_side(
-        [_in_blocks(reduction, p, position + i * stride) for i, p in pieces], dim
-    )
-    return reduction.join(joined, dim) if dim in dims else joined
+def _dim_to_cut(input: Tensor, dims: Dims) -> int:
+    """Return the dim with the largest stride among those along which blocks may be cut."""
+    shape = input.shape
+    choices = [dim for dim, size in enumerate(shape) if size > 1 and dim not in dims]
+    # Of the reduced dims only the outermost may be cut, which keeps the blocks in row-major order.
+    outermost = next((dim for dim in dims if shape[dim] > 1), None)
+    if outermost is not None:
+        stays_long = BLOCK_NUMEL * shape[outermost] >= _MIN_PARTIAL_LENGTH * input.numel()
+        if stays_long or not choices:
+            choices.append(outermost)
+    return max(choices, key=input.stride)
 
 
-def _block_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
-    """Threads share one row by its columns, though each holds a run of its positions in cache."""
-    dim, threads = dims[0], torch.get_num_threads()
-    one_row = len(dims) == 1 and terms.shape[:dim].numel() == 1
-    if not one_row or terms.stride(dim) == 1 or terms.shape[dim] % threads:
+def _reduce_in_blocks(reduction: _Reduction, operands: Operands, start: int) -> Results:
+    """Cut the operands until they fit the cache, and reduce each block.
+
+    ``start`` is the position in the reduced dims at which these operands begin.
+    """
+    input, mask, *_ = operands
+    numel = input.numel()
+    if numel < 2 * BLOCK_NUMEL or (mask is None and not reduction.always_copies):
+        return reduction.reduce_block(*operands, start)
+
+    shape, dims = input.shape, reduction.dims
+    dim = _dim_to_cut(input, dims)
+    block_size = math.ceil(shape[dim] / math.ceil(numel / BLOCK_NUMEL))
+    positions_per_block = 0
+    if dim in dims:
+        positions_per_block = block_size * math.prod(
+            [shape[other] for other in dims if other > dim]
+        )
+    block_results = [
+        _reduce_in_blocks(reduction, block, start + number * positions_per_block)
+        for number, block in enumerate(tensors.split(operands, dim, shape[dim], block_size))
+    ]
+    results = _concatenate(block_results, dim)
+    return reduction.combine(results, dim) if dim in dims else results
+
+
+def _sum_block(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
+    """Add up a block, so that each thread reads the terms that its own cache holds.
+
+    The operator that wrote the terms gave each thread a run of positions, but ``sum`` would divide
+    a single row among the threads by its channels. So such a row is first summed run by run.
+    """
+    dim = dims[0]
+    threads = torch.get_num_threads()
+    is_one_row = len(dims) == 1 and terms.shape[:dim].numel() == 1
+    if not is_one_row or terms.stride(dim) == 1 or terms.shape[dim] % threads:
         return reference.accurate_sum(terms, dims, dtype)
     return terms.unflatten(dim, (threads, -1)).sum(dim + 1).sum(dim, True)
+
+
+def _add_partial_sums(sums: Results, dim: int) -> Results:
+    """Combine the sums of blocks that lie side by side along ``dim``."""
+    return [partial_sums.sum(dim, True) for partial_sums in sums]
 
 
 def _sums(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
-    dims, acc_dtype, functions = job.dims, job.acc_dtype, (job.terms or DEVIATIONS).functions
+    """Return each group's sum or mean or, if the job has terms, a list with each term's sum."""
+    acc_dtype = job.acc_dtype
+    all_functions = (job.terms or DEVIATIONS).functions
 
-    def block(
+    def reduce_block(
         input: Tensor, mask: Tensor | None, weights: Tensor | None, center: Tensor | None, _: int
-    ) -> Partial:
-        values, pending = tensors.to(input, acc_dtype), functions
-        if job.terms is SQUARES and center is not None:  # in one pass
+    ) -> Results:
+        """Return the sums of one block. Temporaries are overwritten, but the input never is."""
+        values = tensors.to(input, acc_dtype)
+        functions = all_functions
+        if job.terms is SQUARES and center is not None:
+            # This operator subtracts and squares in one pass.
             values = mse_loss(values, center.expand_as(values), reduction="none")
-            pending = (unchanged,)
+            functions = (unchanged,)
         elif center is not None:
             values = torch.sub(values, center, out=None if values is input else values)
         sums: list[Tensor] = []
-        for function in pending:
-            terms = function(values, out=values if function is functions[-1] else None)
-            terms = terms if weights is None else terms * tensors.to(weights, acc_dtype)
+        for function in functions:
+            terms = function(values, out=values if function is all_functions[-1] else None)
+            if weights is not None:
+                terms = terms * tensors.to(weights, acc_dtype)
             if mask is not None and terms.shape == job.shape and job.terms is not None:
-                sums.append(groups.reduce(terms, "sum"))  # the table knows one block best
+                # The block is the whole input, whose plain masked sum may have a faster kernel.
+                sums.append(groups.reduce(terms, "sum"))
                 continue
-            # The square of padding that was just cleared is 0 already.
-            if mask is not None and (terms is not values or not sums or job.terms is not MOMENTS):
-                terms = filled(terms, mask, out=None if terms is input else terms)
-            sums.append(_block_sum(terms, dims, acc_dtype))
+            # The first sum of the moments cleared the padding in place, and its square is 0 too.
+            is_cleared = job.terms is MOMENTS and terms is values and len(sums) > 0
+            if mask is not None and not is_cleared:
+                terms = fill_padding(terms, mask, out=None if terms is input else terms)
+            sums.append(_sum_block(terms, job.dims, acc_dtype))
         return sums
 
-    copies = job.dtype != acc_dtype or weights is not None or center is not None
-    reduction = _Reduction(dims, block, lambda parts, d: [p.sum(d, True) for p in parts], copies)
+    always_copies = job.dtype != acc_dtype or weights is not None or center is not None
+    reduction = _Reduction(job.dims, reduce_block, _add_partial_sums, always_copies)
     center = None if center is None else tensors.to(center, acc_dtype)
-    sums = _run(reduction, input, groups.mask(), weights, center)
+    sums = _crop_and_reduce(reduction, input, groups.mask(), weights, center)
     if job.terms is not None:
         return sums
-    return sums[0].div_(groups.divisor()) if job.how == "mean" else sums[0]
+    (total,) = sums
+    return total.div_(groups.divisor()) if job.how == "mean" else total
 
 
 def _extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
-    best, fill = getattr(torch, job.how), dtypes.identity(job.how, job.dtype)
-    reduction = _Reduction(
-        job.dims,
-        lambda input, mask, _: [best(filled(input, mask, fill), job.dims, True)],
-        lambda parts, dim: [best(parts[0], dim, True)],
-        copies=False,
-    )
-    return _run(reduction, input, groups.mask())[0]
+    """Return each group's maximum or minimum."""
+    extreme_of = torch.amax if job.how == "amax" else torch.amin
+    identity = dtypes.identity(job.how, job.dtype)
+
+    def reduce_block(input: Tensor, mask: Tensor | None, _start: int) -> Results:
+        """Return the extremes of one block."""
+        return [extreme_of(fill_padding(input, mask, identity), job.dims, True)]
+
+    def combine(results: Results, dim: int) -> Results:
+        """Return the extremes of the blocks' extremes."""
+        (extremes,) = results
+        return [extreme_of(extremes, dim, True)]
+
+    reduction = _Reduction(job.dims, reduce_block, combine, always_copies=False)
+    (result,) = _crop_and_reduce(reduction, input, groups.mask())
+    return result
 
 
-def _first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
-    """``max`` finds positions one value at a time. ``max_pool2d`` takes all channels at once."""
-    flat, dim = tensors.merged(input, dims), dims[0]
+def _extreme_with_position(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
+    """Return the extremes of an unmasked tensor, and the first position of each.
+
+    ``Tensor.max`` finds positions one value at a time, while ``max_pool2d`` is vectorised over the
+    channels. So a wide input is pooled as a channels-last image that is one pixel wide.
+    """
+    flat = tensors.merged(input, dims)
+    dim = dims[0]
     channels = flat.shape[dim + 1 :].numel()
     if channels >= _MIN_POOLED_CHANNELS and flat.is_floating_point() and flat.is_contiguous():
         length = flat.shape[dim]
         image = (flat if largest else -flat).view(-1, length, 1, channels).permute(0, 3, 1, 2)
-        values, position = torch.nn.functional.max_pool2d(image, (length, 1), return_indices=True)
-        if not values.isnan().any():  # among NaNs it picks the last
-            shape = [1 if d in dims else size for d, size in enumerate(input.shape)]
-            return (values if largest else -values).view(shape), position.view(shape)
+        values, positions = max_pool2d(image, (length, 1), return_indices=True)
+        if not values.isnan().any():  # Among NaNs, max_pool2d picks the last and not the first.
+            shape = shapes.resized(input.shape, dims, [1] * len(dims))
+            return (values if largest else -values).view(shape), positions.view(shape)
     return reference.first_best(input, dims, largest)
 
 
 def _arg_extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
-    dims, largest, fill = job.dims, job.how == "argmax", dtypes.identity(job.how, job.dtype)
+    """Return the first position of each group's maximum or minimum."""
+    largest = job.how == "argmax"
+    identity = dtypes.identity(job.how, job.dtype)
 
-    def block(input: Tensor, mask: Tensor | None, start: int) -> Partial:
-        values, position = _first_best(filled(input, mask, fill), dims, largest)
-        return values, position + start if start else position
+    def reduce_block(input: Tensor, mask: Tensor | None, start: int) -> Results:
+        """Return the extremes of one block, and their positions in the whole group."""
+        filled = fill_padding(input, mask, identity)
+        values, positions = _extreme_with_position(filled, job.dims, largest)
+        return values, positions + start if start else positions
 
-    def join(parts: Partial, dim: int) -> Partial:
-        values, which = reference.first_best(parts[0], (dim,), largest)
-        return values, parts[1].gather(dim, which)
+    def combine(results: Results, dim: int) -> Results:
+        """Return the extreme and the position from the first of the best blocks."""
+        values, positions = results
+        best_values, best_blocks = reference.first_best(values, (dim,), largest)
+        return best_values, positions.gather(dim, best_blocks)
 
-    reduction = _Reduction(dims, block, join, copies=len(dims) > 1 or not largest)
-    return reference.fix_argmax_on_padding(job, groups, _run(reduction, input, groups.mask())[1])
+    always_copies = len(job.dims) > 1 or not largest  # The block is then flattened or negated.
+    reduction = _Reduction(job.dims, reduce_block, combine, always_copies)
+    _, positions = _crop_and_reduce(reduction, input, groups.mask())
+    return reference.fix_argmax_on_padding(job, groups, positions)
 
 
 def reduce(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
+    """Run any reduction but a product on a padded batch, a block at a time."""
     if job.how in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
-    return (_extreme if job.how in ("amax", "amin") else _arg_extreme)(job, groups, input)
+    if job.how in ("amax", "amin"):
+        return _extreme(job, groups, input)
+    return _arg_extreme(job, groups, input)

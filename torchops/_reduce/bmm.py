@@ -1,6 +1,12 @@
-"""Masked sums as a batched matrix product, which reads the input once and copies nothing."""
+"""Masked and weighted sums on the CPU, as a batched matrix product.
+
+Each row's mask or weights, as a ``(1, T)`` vector, multiplies that row's ``(T, C)`` matrix. That
+reads the input once, and copies nothing. A matrix product adds its terms in sequence, so a long row
+is cut into runs to keep the rounding error small.
+"""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -9,38 +15,47 @@ from torch import Tensor
 from torchops._core import masks, runtime, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import Job, Matrices
+from torchops._reduce.job import Job, MatrixLayout
 
-# Along contiguous memory a product keeps this many partial sums or more.
-LANES = 16
-
-
-def run_length(matrices: Matrices) -> int:
-    """How many positions one product may add up."""
-    return MAX_SEQUENTIAL_TERMS * (LANES if matrices.strides[1] == 1 else 1)
+# When it adds along contiguous memory, a matrix product keeps at least this many partial sums.
+VECTOR_LANES = 16
 
 
-def _position_shape(job: Job) -> list[int]:
+def run_length(matrices: MatrixLayout) -> int:
+    """Return how many positions one matrix product can add up accurately."""
+    return MAX_SEQUENTIAL_TERMS * (VECTOR_LANES if matrices.length_stride == 1 else 1)
+
+
+def _shape_without_channels(job: Job) -> list[int]:
+    """Return the input's shape, with a size of 1 in each channel dim."""
     return [size if dim == 0 or dim in job.dims else 1 for dim, size in enumerate(job.shape)]
 
 
-def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None) -> Any:
-    """A factor of 0 makes NaN of a NaN or an inf in padding, so such a result is declined."""
+def sum_or_mean(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: None
+) -> Any:
+    """Return each group's sum or mean, or ``NotImplemented`` if the result holds a NaN.
+
+    The padding is multiplied by 0, which gives NaN if it holds a NaN or an infinity. Another kernel
+    must then do the job.
+    """
     assert job.matrices is not None
     if not runtime.has_exact_matmul():
         return NotImplemented
-    mask: Any = groups.mask()  # which there is if there are no weights
+    mask: Any = groups.mask()  # A job without weights is only sent here if it has a mask.
     factors = masks.as_bytes(mask) if weights is None else groups.fill(weights)
-    if factors.numel() != job.shape[0] * job.length:
-        factors = factors.expand(*_position_shape(job))
-    vectors = factors.type(job.dtype).reshape(job.shape[0], 1, job.length)
-    matrices, runs = input.as_strided(*job.matrices), -(-job.length // run_length(job.matrices))
+    batch = job.matrices.batch
+    if factors.numel() != batch * job.length:
+        factors = factors.expand(*_shape_without_channels(job))
+    vectors = factors.type(job.dtype).reshape(batch, 1, job.length)
+    matrices = job.matrices.view(input)
+    runs = math.ceil(job.length / run_length(job.matrices))
     with runtime.without_autocast(matrices):
         if runs == 1:
             result = torch.bmm(vectors, matrices)
         else:
-            parts = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
-            result = functools.reduce(Tensor.add_, parts)
+            run_sums = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
+            result = functools.reduce(Tensor.add_, run_sums)
     if tensors.may_hold_nan(result):
         return NotImplemented
     if job.how == "mean":
@@ -48,10 +63,14 @@ def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: No
     return result.view(*job.reduced)
 
 
-def weights_gradient(job: Job, input: Tensor, grad: Tensor) -> Tensor:
-    """``sum(input * grad)`` over the channels. A NaN in padding stays at its own position."""
-    assert job.matrices is not None
-    rows, _, channels = job.matrices.shape
+def dot_over_channels(job: Job, input: Tensor, grad: Tensor) -> Tensor:
+    """Return ``input * grad`` summed over the channels, where ``grad`` has the result's shape.
+
+    Positions are not mixed, so a NaN in the padding stays at its own position.
+    """
+    matrices = job.matrices
+    assert matrices is not None
+    vectors = grad.reshape(matrices.batch, 1, matrices.channels)
     with runtime.without_autocast(input):
-        products = torch.bmm(grad.reshape(rows, 1, channels), input.as_strided(*job.matrices).mT)
-    return products.view(*_position_shape(job))
+        products = torch.bmm(vectors, matrices.view(input).mT)
+    return products.view(*_shape_without_channels(job))

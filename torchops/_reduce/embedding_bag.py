@@ -1,4 +1,8 @@
-"""Sums of listed rows by ``embedding_bag``, which adds in registers and copies nothing."""
+"""Sums and means on the CPU by ``embedding_bag``, which adds in registers and copies nothing.
+
+The input is viewed as a table, and each group is a *bag*: the list of the rows that it keeps. So
+the padding is never read.
+"""
 
 import functools
 import math
@@ -10,55 +14,65 @@ from torch import Tensor
 
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.runs import add_bags, add_in_runs
-from torchops._reduce.bags import Bags, make_bags, row_weights, shaped
+from torchops._reduce.bags import Bags, as_result, make_bags, row_weights
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import Job
 
-# Half precision is added up in one float32 run, whose error must stay far below its last bit.
+# A half-precision bag is added up in sequence, in float32. With at most this many terms, the error
+# of that sum stays far below the last bit of the result.
 MAX_HALF_TERMS = 2**11
 
 
-def total(job: Job, groups: Groups, input: Tensor, weights: Tensor | None, _: None) -> Tensor:
+def sum_or_mean(
+    job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: None
+) -> Tensor:
+    """Return each group's sum, which may be weighted, or its mean."""
     bags = make_bags(job, groups, input)
     if job.dtype != job.acc_dtype:
-        return _half_total(job, bags)
-    table, rows, bounds, _places = bags
-    factors = None if weights is None else row_weights(job, bags, weights)
+        return _half_sum_or_mean(job, bags)
+    table, rows, offsets, _ = bags
+    per_sample_weights = None if weights is None else row_weights(job, bags, weights)
     add = add_bags if job.length <= MAX_SEQUENTIAL_TERMS else add_in_runs
-    result = add(table, rows, bounds, factors)
+    result = add(table, rows, offsets, per_sample_weights)
     if job.how == "mean":
-        counts = np.maximum(bounds[1:] - bounds[:-1], 1)[:, None]
+        counts = np.maximum(offsets[1:] - offsets[:-1], 1)[:, None]
         result.div_(torch.from_numpy(counts.astype(f"f{table.itemsize}")))
-    return shaped(job, result)
+    return as_result(job, result)
 
 
 @functools.cache
-def _parts(dtype: torch.dtype, scale: int) -> np.ndarray:
-    """For each ``n``, two values of ``dtype`` that add up to ``scale / n``, in one int32."""
+def _split_reciprocals(dtype: torch.dtype, scale: int) -> np.ndarray:
+    """Return, for each count ``n``, two values of a half ``dtype`` that add up to ``scale / n``.
+
+    Each pair is packed into one int32, so that NumPy can index and repeat it as one element.
+    """
     exact = torch.from_numpy(scale / np.maximum(np.arange(MAX_HALF_TERMS + 1), 1))
     high = exact.to(dtype)
-    parts = [each.view(torch.int16).numpy() for each in (high, (exact - high).to(dtype))]
-    return np.stack(parts, 1).view(np.int32).ravel()
+    low = (exact - high).to(dtype)
+    pairs = np.stack([high.view(torch.int16).numpy(), low.view(torch.int16).numpy()], 1)
+    return pairs.view(np.int32).ravel()
 
 
-def _half_total(job: Job, bags: Bags) -> Any:
-    """The operator rounds before anyone could divide, so a mean is a weighted sum.
+def _half_sum_or_mean(job: Job, bags: Bags) -> Any:
+    """Return each bag's sum or mean in half precision, rounded only once, or ``NotImplemented``.
 
-    One half-precision weight is too coarse: each row is listed twice, with a high and a low part
-    of ``1 / n``.
+    The operator rounds a sum before it could be divided, so a mean is taken as a sum with the
+    weights ``1 / n``. One half-precision weight would be too coarse, so each row is listed twice:
+    with the high part of ``1 / n``, and with its low part.
     """
-    table, rows, bounds, _ = bags
-    counts = bounds[1:] - bounds[:-1]
-    most = int(counts.max())
-    if most > MAX_HALF_TERMS:
+    table, rows, offsets, _ = bags
+    counts = offsets[1:] - offsets[:-1]
+    max_count = int(counts.max())
+    if max_count > MAX_HALF_TERMS:
         return NotImplemented
     if job.how == "sum":
-        return shaped(job, add_bags(table, rows, bounds, None))
+        return as_result(job, add_bags(table, rows, offsets, None))
     # Without this power of two, the low part would underflow in float16.
-    scale = 2 ** max(most.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
-    parts = _parts(table.dtype, scale)[counts].repeat(counts)
-    weights = torch.from_numpy(parts.view(np.int16)).view(table.dtype)
-    result = add_bags(table, rows.repeat(2), bounds * 2, weights)
-    if not math.isfinite(result.sum(dtype=torch.float32)):  # the scale overflowed, or inf - inf
+    scale = 2 ** max(max_count.bit_length() - 3, 0) if table.dtype == torch.float16 else 1
+    weight_pairs = _split_reciprocals(table.dtype, scale)[counts].repeat(counts)
+    weights = torch.from_numpy(weight_pairs.view(np.int16)).view(table.dtype)
+    result = add_bags(table, rows.repeat(2), offsets * 2, weights)
+    # The scale may have overflowed, or an infinity times a negative low part may have made NaN.
+    if not math.isfinite(result.sum(dtype=torch.float32)):
         return NotImplemented
-    return shaped(job, result if scale == 1 else result.mul_(1 / scale))
+    return as_result(job, result if scale == 1 else result.mul_(1 / scale))

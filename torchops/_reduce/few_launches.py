@@ -1,4 +1,8 @@
-"""Sums in the fewest launches and bytes, for accelerators. None makes two float32 temporaries."""
+"""Sums for accelerators, arranged to launch few kernels and to move few bytes.
+
+These are the plain formulas, with ``out=`` and in-place operators, so autograd cannot follow them.
+None of them holds two float32 temporaries of the input's size at once.
+"""
 
 from typing import Any
 
@@ -12,39 +16,53 @@ from torchops._reduce.job import DEVIATIONS, Job
 
 
 def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``(values / divisor).to(dtype)`` in one launch. It has no derivative."""
+    """Return ``(values / divisor).to(dtype)`` in one launch, without a derivative."""
     return torch.div(values, divisor, out=values.new_empty(values.shape, dtype=dtype))
 
 
-def masked_sum(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    result = reference.accurate_sum(groups.fill(input), job.dims, job.acc_dtype)
+def masked_sum(job: Job, groups: Groups, input: Tensor, weights: None, center: None) -> Tensor:
+    """Return the sum or the mean of each row of a padded batch."""
+    total = reference.accurate_sum(groups.fill(input), job.dims, job.acc_dtype)
     if job.how == "sum":
-        return result
-    dtype = job.dtype if job.rounded else job.acc_dtype
-    return divide(result, groups.divisor(), dtype)
+        return total
+    return divide(total, groups.divisor(), job.dtype if job.rounded else job.acc_dtype)
 
 
-def in_one_buffer(
+def _write_deviations(
+    job: Job, groups: Groups, input: Tensor, center: Tensor | None, out: Tensor
+) -> None:
+    """Write ``input`` minus its group's center, if there is one, into ``out``."""
+    if center is None:
+        out.copy_(input)
+    elif job.segments is None:
+        torch.sub(input, center, out=out)
+    else:
+        (dim,) = job.dims
+        centers = tensors.with_spare(center.expand(job.reduced), (dim,))
+        torch.gather(centers, dim, groups.slots().expand(job.shape), out=out)
+        torch.sub(input, out, out=out)
+
+
+def sum_in_one_buffer(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
-    """Each kind of term is worked out afresh in the same tensor."""
-    buffer, dim, sums = torch.empty_like(input, dtype=job.acc_dtype), job.dims[0], []
+    """Return each group's weighted sum or, if the job has terms, a list with each term's sum.
+
+    Every term is worked out afresh from the input, in the same buffer.
+    """
+    buffer = torch.empty_like(input, dtype=job.acc_dtype)
     center = None if center is None else tensors.to(center, job.acc_dtype)
-    padding = None if job.is_listed or (mask := groups.mask()) is None else ~mask
+    # Segments need no mask, since their scatter sends the dropped positions to a spare slot.
+    mask = None if job.is_listed else groups.mask()
+    is_padding = None if mask is None else ~mask
+    sums = []
     for function in (job.terms or DEVIATIONS).functions:
-        if center is None:
-            buffer.copy_(input)
-        elif job.segments is None:
-            torch.sub(input, center, out=buffer)
-        else:
-            centers = tensors.with_spare(center.expand(job.reduced), (dim,))
-            torch.gather(centers, dim, groups.slots().expand(job.shape), out=buffer)
-            torch.sub(input, buffer, out=buffer)
+        _write_deviations(job, groups, input, center, out=buffer)
         function(buffer, out=buffer)
         if weights is not None:
             buffer.mul_(weights)
-        if padding is not None:
-            buffer.masked_fill_(padding, 0)
+        if is_padding is not None:
+            buffer.masked_fill_(is_padding, 0)
         if job.segments is None:
             sums.append(reference.accurate_sum(buffer, job.dims, job.acc_dtype))
         else:

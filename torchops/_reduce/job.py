@@ -1,4 +1,9 @@
-"""One reduction of one tensor, described without its data: all that the table chooses by."""
+"""The description of one reduction of one tensor, from which a kernel is chosen.
+
+A ``Job`` holds shapes, strides and dtypes, but no data, so it is cached along with its kernel. It
+also works out whether the input's memory can be read, without a copy, as a table of rows (for
+``embedding_bag`` and sparse products) or as a batch of matrices (for ``bmm``).
+"""
 
 import math
 from collections.abc import Callable
@@ -16,138 +21,228 @@ How: TypeAlias = Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmi
 
 
 class Terms(NamedTuple):
-    """Functions of the deviations from a center, each of which is added up over a group."""
+    """Functions of ``deviations = input - center``, each of which is added up over every group.
 
-    # Each is called as f(deviations), or as f(deviations, out=deviations) to work in place.
+    Attributes:
+        functions: Each is called as ``function(deviations)``, or with ``out=deviations`` to work
+            in place.
+        gradient: It is called as ``gradient(deviations, *grads, out)``, with the gradient of each
+            function's sum. It writes the gradient of the deviations into ``out``, and returns
+            ``out``. It may overwrite the deviations.
+    """
+
     functions: tuple[Callable[..., Tensor], ...]
-    # (deviations, a gradient for each sum, out) -> out. It may overwrite the deviations.
     gradient: Callable[..., Tensor]
 
 
 def unchanged(deviations: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return the deviations themselves. They are also ``out``, if that is given."""
     return deviations
 
 
 def squared(deviations: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return the squares of the deviations."""
     return torch.mul(deviations, deviations, out=out)
 
 
-DEVIATIONS = Terms((unchanged,), lambda d, grad, out: out.copy_(grad))
-SQUARES = Terms((squared,), lambda d, grad, out: torch.mul(d, 2 * grad, out=out))
-MOMENTS = Terms(
-    (unchanged, squared),
-    lambda d, first, second, out: torch.addcmul(first, d, second, value=2, out=out),
-)
+def _deviations_gradient(deviations: Tensor, grad_sum: Tensor, out: Tensor) -> Tensor:
+    """Write the gradient of ``sum(deviations)`` into ``out``."""
+    return out.copy_(grad_sum)
 
 
-class Rows(NamedTuple):
-    """The input's memory as a table whose rows are kept or skipped whole."""
+def _squares_gradient(deviations: Tensor, grad_squares: Tensor, out: Tensor) -> Tensor:
+    """Write the gradient of ``sum(deviations**2)`` into ``out``."""
+    return torch.mul(deviations, 2 * grad_squares, out=out)
 
-    channels: Dims  # the dims that run along a row, outermost first
+
+def _moments_gradient(
+    deviations: Tensor, grad_sum: Tensor, grad_squares: Tensor, out: Tensor
+) -> Tensor:
+    """Write the gradient of both ``sum(deviations)`` and ``sum(deviations**2)`` into ``out``."""
+    return torch.addcmul(grad_sum, deviations, grad_squares, value=2, out=out)
+
+
+DEVIATIONS = Terms(functions=(unchanged,), gradient=_deviations_gradient)
+SQUARES = Terms(functions=(squared,), gradient=_squares_gradient)
+MOMENTS = Terms(functions=(unchanged, squared), gradient=_moments_gradient)
+
+
+class RowLayout(NamedTuple):
+    """The input's memory, seen as a 2-D table in which each row is kept or skipped as a whole.
+
+    For a contiguous ``(B, T, C)`` input with a ``(B, T)`` mask, the table is ``(B * T, C)``.
+
+    Attributes:
+        channel_dims: The input's dims that run along a row, outermost first.
+        width: The number of elements in a row.
+        position_dims: The input's other dims, which select a row. The reduced dims come last.
+        position_sizes: The sizes of ``position_dims``.
+        position_strides: The strides of ``position_dims``, counted in rows. This is None if
+            counting through those dims in row-major order visits the rows in order.
+        height: The number of rows from the first that the input uses to the last.
+    """
+
+    channel_dims: Dims
     width: int
-    order: Dims  # the other dims, ending with the reduced ones
-    sizes: list[int]  # of those dims
-    steps: list[int] | None  # their strides in rows, or None if they count rows in order
-    span: int  # rows in the table
+    position_dims: Dims
+    position_sizes: list[int]
+    position_strides: list[int] | None
+    height: int
 
 
-class Matrices(NamedTuple):
-    """The input's memory as a batch of matrices ``(rows, length, channels)``."""
+class MatrixLayout(NamedTuple):
+    """The input's memory, seen as a batch of matrices of shape ``(batch, length, channels)``."""
 
-    shape: tuple[int, int, int]
-    strides: tuple[int, int, int]
+    batch: int
+    length: int
+    channels: int
+    batch_stride: int
+    length_stride: int
+    channel_stride: int
+
+    def view(self, input: Tensor) -> Tensor:
+        """Return ``input`` as this batch of matrices, without a copy."""
+        return input.as_strided(
+            (self.batch, self.length, self.channels),
+            (self.batch_stride, self.length_stride, self.channel_stride),
+        )
 
 
 @dataclass(kw_only=True)
 class Job(kernels.Plan):
-    """``mask``, ``weights`` and ``segments`` are shapes of the input's rank, or None."""
+    """One reduction of one tensor, described by metadata alone.
+
+    Attributes:
+        how: The reduction.
+        terms: For a sum around a center, the functions of the deviations that are added up.
+        acc_dtype: The dtype in which values are added up.
+        rounded: Whether a kernel may return the input's dtype in place of ``acc_dtype``.
+        dims: The reduced dims, in ascending order.
+        mask: The shape of the mask, with the input's rank, or None if there is no mask.
+        weights: The shape of the weights, with the input's rank, or None.
+        segments: The shape of the segment ids, with the input's rank, or None.
+        reduced: The shape of the result, with the reduced dims kept.
+        index_dims: If this is not 0, the input is a table that is read at an index with this many
+            dims, and ``shape`` is the shape that the gathered rows would have.
+        is_listed: Whether the groups are lists of positions (segments, or the rows of a table at
+            an index), so that no view of the input shows them.
+        numel: The number of elements in ``shape``. A traced job does not have it.
+        length: The number of positions in the reduced dims. A traced job does not have it.
+    """
 
     how: How
-    terms: Terms | None  # for a sum around a center
-    acc_dtype: torch.dtype  # in which values are added up
-    rounded: bool  # whether a kernel may round its result itself
-    dims: Dims  # ascending
+    terms: Terms | None
+    acc_dtype: torch.dtype
+    rounded: bool
+    dims: Dims
     mask: Shape | None
     weights: Shape | None
     segments: Shape | None
-    reduced: list[int]  # the result's shape, with the reduced dims kept
-    # If not 0, the input is a table. `shape` is that of its rows at an index with this many dims.
+    reduced: list[int]
     index_dims: int
 
     def __post_init__(self) -> None:
+        """Work out the attributes that follow from the fields."""
         self.kind = self.how
-        # Whether its groups are lists of positions, which no view of the input shows.
         self.is_listed = self.segments is not None or self.index_dims > 0
-        if self.route != "traced":  # what follows is for eager kernels alone
+        if self.route != "traced":  # A trace may have symbolic sizes, which must not be compared.
             self.numel = math.prod(self.shape)
             self.length = math.prod(map(self.shape.__getitem__, self.dims))
             if not self.numel or 0 in self.reduced:
-                self.kind = "nothing"
+                self.kind = "nothing"  # No kernel serves this kind, so the reference runs.
 
     @property
     def operator_dtype(self) -> torch.dtype:
-        """The dtype of the result when a custom operator runs this job."""
+        """Return the dtype of the result when a custom operator runs this job."""
         if self.how in ("argmax", "argmin"):
             return torch.int64
         return self.acc_dtype if self.how in ("sum", "mean") and not self.rounded else self.dtype
 
     @cached_property
-    def rows(self) -> Rows:
-        shape, strides, channels = self.shape, self.strides, _channels(self)
-        width = math.prod([shape[dim] for dim in channels])
-        others = [dim for dim in range(len(shape)) if dim not in channels + self.dims]
-        if self.segments is not None:  # their batch dims go last, so that their listing repeats
-            others.sort(key=[size != 1 for size in self.segments].__getitem__)
-        order = (*others, *self.dims)
-        sizes, steps = [shape[dim] for dim in order], [strides[dim] // width for dim in order]
-        dense = zip(sizes, steps, layout.contiguous_strides(sizes), strict=True)
-        in_order = all([size == 1 or step == wanted for size, step, wanted in dense])
-        span = layout.span(sizes, steps)
-        return Rows(channels, width, order, sizes, None if in_order else steps, span)
+    def rows(self) -> RowLayout:
+        """Return the input's layout as a table of rows, which in the worst case are 1 wide."""
+        return _row_layout(self)
 
     @cached_property
-    def matrices(self) -> Matrices | None:
-        return None if self.is_listed else _matrices(self)
+    def matrices(self) -> MatrixLayout | None:
+        """Return the input's layout as a batch of matrices, or None if ``bmm`` cannot read it."""
+        return None if self.is_listed else _matrix_layout(self)
 
 
 def is_constant(operand: Shape | None, dims: Dims) -> bool:
-    """Whether a mask, weights or segments of this shape broadcast along ``dims``."""
+    """Return whether a mask, weights or segment ids of this shape broadcast along ``dims``."""
     return operand is None or all([operand[dim] == 1 for dim in dims])
 
 
-def _channels(job: Job) -> Dims:
-    """The innermost dims that are contiguous, and along which all is kept or dropped together."""
+def _row_layout(job: Job) -> RowLayout:
+    """Split the input's dims into those that run along a row and those that select a row."""
+    channel_dims = _channel_dims(job)
+    width = math.prod([job.shape[dim] for dim in channel_dims])
+    batch_dims = [dim for dim in range(len(job.shape)) if dim not in channel_dims + job.dims]
+    if job.segments is not None:
+        # The dims in which the segment ids vary go last, so that one listing of the segments can
+        # be repeated for the other dims.
+        ids_vary = [size != 1 for size in job.segments]
+        batch_dims.sort(key=ids_vary.__getitem__)
+    position_dims = (*batch_dims, *job.dims)
+    sizes = [job.shape[dim] for dim in position_dims]
+    strides = [job.strides[dim] // width for dim in position_dims]
+    compared = zip(sizes, strides, layout.contiguous_strides(sizes), strict=True)
+    in_order = all([size == 1 or stride == contiguous for size, stride, contiguous in compared])
+    return RowLayout(
+        channel_dims=channel_dims,
+        width=width,
+        position_dims=position_dims,
+        position_sizes=sizes,
+        position_strides=None if in_order else strides,
+        height=layout.span(sizes, strides),
+    )
+
+
+def _channel_dims(job: Job) -> Dims:
+    """Return the innermost dims that are contiguous, and are kept or dropped as a whole."""
     if job.index_dims:
         return tuple(range(job.index_dims, len(job.shape)))
-    shape, strides, width = job.shape, job.strides, 1
-    rest = sorted([d for d, n in enumerate(shape) if n > 1 and strides[d]], key=strides.__getitem__)
-    channels: Dims = ()
-    for number, dim in enumerate(rest):
-        operands = (job.mask, job.segments, job.weights if channels else None)
-        if dim in job.dims or not all([is_constant(each, (dim,)) for each in operands]):
+    shape, strides = job.shape, job.strides
+    innermost_first = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
+    innermost_first.sort(key=strides.__getitem__)
+    channel_dims: Dims = ()
+    width = 1
+    for number, dim in enumerate(innermost_first):
+        # Weights may vary along the innermost dim. A kernel that cannot take that checks for it.
+        operands = (job.mask, job.segments, job.weights if channel_dims else None)
+        if dim in job.dims or not all([is_constant(operand, (dim,)) for operand in operands]):
             break
+        # The row must stay contiguous, and every outer dim must step over whole rows.
         wider = width * shape[dim]
-        if strides[dim] != width or any([strides[d] % wider for d in rest[number + 1 :]]):
+        outer_dims = innermost_first[number + 1 :]
+        if strides[dim] != width or any([strides[outer] % wider for outer in outer_dims]):
             break
-        channels, width = (dim, *channels), wider
-    return channels
+        channel_dims = (dim, *channel_dims)
+        width = wider
+    return channel_dims
 
 
-def _matrices(job: Job) -> Matrices | None:
+def _matrix_layout(job: Job) -> MatrixLayout | None:
+    """Return the layout of a ``(batch, *reduced, *channels)`` or channels-first input, or None."""
     shape, strides, dims = job.shape, job.strides, job.dims
-    rank, first, last = len(shape), dims[0], dims[-1]
-    if first == 0 or last - first + 1 != len(dims) or (first == 1) == (last == rank - 1):
+    are_adjacent = dims[-1] - dims[0] + 1 == len(dims)
+    has_channels_on_one_side = (dims[0] == 1) != (dims[-1] == len(shape) - 1)
+    if dims[0] == 0 or not are_adjacent or not has_channels_on_one_side:
         return None
-    channels = tuple([dim for dim in range(1, rank) if dim not in dims])
-    if not (is_constant(job.mask, channels) and is_constant(job.weights, channels)):
+    channel_dims = tuple([dim for dim in range(1, len(shape)) if dim not in dims])
+    if not (is_constant(job.mask, channel_dims) and is_constant(job.weights, channel_dims)):
         return None
-    if not all([shapes.are_flat(shape, strides, each) for each in (dims, channels)]):
+    if not (
+        shapes.are_flat(shape, strides, dims) and shapes.are_flat(shape, strides, channel_dims)
+    ):
         return None
-    length, width = job.length, math.prod([shape[dim] for dim in channels])
-    down, across = (
-        min([strides[dim] for dim in each if shape[dim] > 1], default=1)
-        for each in (dims, channels)
-    )
-    if not ((across == 1 and down >= width) or (down == 1 and across >= length)):
+    channels = math.prod([shape[dim] for dim in channel_dims])
+    length_stride = min([strides[dim] for dim in dims if shape[dim] > 1], default=1)
+    channel_stride = min([strides[dim] for dim in channel_dims if shape[dim] > 1], default=1)
+    # BLAS reads only these two layouts in place, and bmm would copy any other.
+    is_row_major = channel_stride == 1 and length_stride >= channels
+    is_column_major = length_stride == 1 and channel_stride >= job.length
+    if not (is_row_major or is_column_major):
         return None
-    return Matrices((shape[0], length, width), (strides[0], down, across))
+    return MatrixLayout(shape[0], job.length, channels, strides[0], length_stride, channel_stride)

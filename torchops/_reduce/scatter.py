@@ -1,4 +1,9 @@
-"""The reference over segments. ``slots`` holds each position's segment, or their count for none."""
+"""Reductions over segments by ``scatter``, in plain operators that work on every route.
+
+Throughout this file, ``slots`` holds each position's segment id. A position that is in no segment
+holds the number of segments instead. It is scattered into one spare slot at the end, which is then
+cut off, so no mask is needed and no shape depends on a value.
+"""
 
 import torch
 from torch import Tensor
@@ -8,23 +13,25 @@ from torchops._reduce.job import Job
 
 
 def read(values: Tensor, index: Tensor, dim: int) -> Tensor:
-    """``gather`` with broadcasting on both sides."""
-    if runtime.route(values) == "cpu" and index.numel() == index.shape[dim]:  # copies whole rows
+    """Return ``values.gather(dim, index)``, where both tensors broadcast in the other dims."""
+    if runtime.route(values) == "cpu" and index.numel() == index.shape[dim]:
+        # index_select copies whole rows, where gather would read one element at a time.
         rows = tensors.indexable(values).index_select(dim, index.flatten())
         return tensors.restored(rows, values.dtype)
-    shape = [b if a == 1 else a for a, b in zip(values.shape, index.shape, strict=True)]
+    sizes = zip(values.shape, index.shape, strict=True)
+    shape = [index_size if size == 1 else size for size, index_size in sizes]
     source = values.expand(*shapes.resized(shape, (dim,), (values.shape[dim],)))
     return tensors.take(source, (index,), dim)
 
 
 def broadcast(values: Tensor, slots: Tensor, dim: int) -> Tensor:
-    """Each segment's value at each of its positions, and 0 at those in no segment."""
+    """Return each segment's value at each of its positions, and 0 at positions in no segment."""
     return read(tensors.with_spare(values, (dim,)), slots, dim)
 
 
-def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: float) -> Tensor:
-    """Combine each segment's ``terms`` and ``start``. The rest goes to one spare slot."""
-    base = terms.new_full(shapes.resized(terms.shape, (dim,), (count + 1,)), start)
+def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, initial: float) -> Tensor:
+    """Reduce the terms of each of ``count`` segments, starting from the value ``initial``."""
+    base = terms.new_full(shapes.resized(terms.shape, (dim,), (count + 1,)), initial)
     index = slots.expand(terms.shape)
     with runtime.without_autocast(terms):
         if how == "sum":
@@ -33,39 +40,55 @@ def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, start: 
 
 
 def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Tensor:
-    """Add up each segment's terms, accurately enough for an op whose result has this dtype."""
-    (dim,), half = job.dims, job.dtype in dtypes.HALVES and job.device.type != "cpu"
-    short = half and runtime.is_surely(
-        job.shape[dim] <= accuracy.max_terms_in_float32(result_dtype)
-    )
-    wide = job.acc_dtype if short else accuracy.exact(job.acc_dtype, job.device, job.shape[dim])
-    terms = tensors.to(terms, wide)
+    """Add up each segment's terms, accurately enough for an op whose result has this dtype.
+
+    A scatter adds in sequence, so it usually needs a wider dtype than a plain sum does.
+    """
+    (dim,) = job.dims
+    length = job.shape[dim]
+    is_half_on_accelerator = job.dtype in dtypes.HALVES and job.device.type != "cpu"
+    if is_half_on_accelerator and runtime.is_surely(
+        length <= accuracy.max_terms_in_float32(result_dtype)
+    ):
+        sum_dtype = job.acc_dtype
+    else:
+        sum_dtype = accuracy.exact(job.acc_dtype, job.device, length)
+    terms = tensors.to(terms, sum_dtype)
     return tensors.to(reduce(terms, slots, dim, job.reduced[dim], "sum", 0), job.acc_dtype)
 
 
 def extreme(job: Job, input: Tensor, slots: Tensor, how: str) -> Tensor:
-    terms = input.int() if job.dtype == torch.bool else tensors.exportable(input)  # for CUDA too
-    (dim,), start = job.dims, dtypes.identity(how, terms.dtype)
-    return tensors.to(reduce(terms, slots, dim, job.reduced[dim], how, start), job.dtype)
+    """Return each segment's maximum or minimum, as ``how`` is ``"amax"`` or ``"amin"``."""
+    (dim,) = job.dims
+    # CUDA's scatter_reduce takes no bools.
+    terms = input.int() if job.dtype == torch.bool else tensors.exportable(input)
+    identity = dtypes.identity(how, terms.dtype)
+    return tensors.to(reduce(terms, slots, dim, job.reduced[dim], how, identity), job.dtype)
 
 
-def _steps(slots: Tensor, dim: int) -> Tensor:
-    """Positions in 32 bits where they surely fit, which halves the bytes, and MPS can scatter."""
-    steps = tensors.steps(slots.ndim, dim, slots.shape[dim], slots.device)
-    return steps.int() if not runtime.is_traced() and slots.shape[dim] < 2**31 else steps
+def _positions(slots: Tensor, dim: int) -> Tensor:
+    """Return an ``arange`` along ``dim``, as int32 if it surely fits.
+
+    That halves the bytes that a scatter moves, and MPS cannot reduce int64 in a scatter.
+    """
+    positions = tensors.steps(slots.ndim, dim, slots.shape[dim], slots.device)
+    return positions.int() if not runtime.is_traced() and slots.shape[dim] < 2**31 else positions
 
 
 def end(slots: Tensor, dim: int, count: int, last: bool) -> Tensor:
-    """Each segment's first or last position."""
-    how, start = ("amax", 0) if last else ("amin", slots.shape[dim] - 1)
-    return reduce(_steps(slots, dim).expand(slots.shape), slots, dim, count, how, start).long()
+    """Return the first or the last position of each of ``count`` segments."""
+    how, initial = ("amax", 0) if last else ("amin", slots.shape[dim] - 1)
+    positions = _positions(slots, dim).expand(slots.shape)
+    return reduce(positions, slots, dim, count, how, initial).long()
 
 
 def arg_extreme(job: Job, input: Tensor, slots: Tensor) -> Tensor:
-    (dim,), best = job.dims, extreme(job, input, slots, "amax" if job.how == "argmax" else "amin")
-    wins = input == broadcast(best, slots, dim)
+    """Return the first position at which each segment holds its maximum or minimum, or a NaN."""
+    (dim,) = job.dims
+    extremes = extreme(job, input, slots, "amax" if job.how == "argmax" else "amin")
+    is_extreme = input == broadcast(extremes, slots, dim)
     if input.is_floating_point():
-        wins = wins | input.isnan()
-    last = slots.shape[dim] - 1
-    offered = tensors.where(wins, _steps(slots, dim), last)
-    return reduce(offered, slots, dim, job.reduced[dim], "amin", last).long()
+        is_extreme = is_extreme | input.isnan()
+    last_position = slots.shape[dim] - 1
+    candidates = tensors.where(is_extreme, _positions(slots, dim), last_position)
+    return reduce(candidates, slots, dim, job.reduced[dim], "amin", last_position).long()

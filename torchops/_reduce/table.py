@@ -1,6 +1,10 @@
-"""Which kernel a job runs, and why. ``python tasks.py sweep --kernels`` checks the thresholds.
+"""The tables that choose a kernel for each reduction, and the reasons for their thresholds.
 
-A reduction's kernel takes ``(job, groups, input, weights, center)``.
+The first row of ``REDUCE`` that ``can`` run a job correctly, and ``pays`` in speed or in memory,
+is called as ``kernel(job, groups, input, weights, center)``. If it returns ``NotImplemented``, the
+search goes on below it, and ends at the reference. To *list* rows is to work out which rows each
+group keeps, so that a kernel reads only those. ``python tasks.py sweep --kernels`` checks the
+thresholds.
 """
 
 import math
@@ -27,143 +31,174 @@ from torchops._reduce import (
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import Job, is_constant
 
-# Up to this many elements, the way with the fewest operator calls is the fastest.
+# Up to this many elements, the kernel with the fewest operator calls is the fastest.
 SMALL_INPUT_NUMEL = 2**15
 # With fewer channels, listing the kept rows costs more than reading the padding does.
 MIN_LISTED_CHANNELS = 16
-# From this many elements on, listing pays against bmm for a sum, and against blocks for the others.
+# From this many elements on, embedding_bag beats bmm on a padded batch.
 MIN_BAG_NUMEL = 2**18
+# From these sizes on, embedding_bag in half precision and the sparse product beat blocks.
 MIN_HALF_BAG_NUMEL = 2**16
 MIN_SPARSE_NUMEL = 2**16
-# Sorting unordered ids pays from this many elements on.
+# From this many elements on, it pays to sort unordered segment ids.
 MIN_LISTED_SEGMENTS_NUMEL = 2**12
-# Over narrower rows, scatter_reduce beats the sparse product.
+# On narrower rows, scatter_reduce beats the sparse product.
 MIN_SPARSE_WIDTH = 4
-# With fewer channels, or more runs, blocks beat bmm.
+# With fewer channels, or with more runs of positions, blocks beat bmm.
 MIN_BMM_CHANNELS = 4
 MAX_BMM_RUNS = 32
-# bmm multiplies smaller matrices one value at a time. Blocks then win, unless their rows are too
-# short for vectors too.
+# bmm multiplies smaller matrices one value at a time. Blocks then win, unless they have too few
+# channels to be vectorised either.
 MIN_BMM_MATRIX_NUMEL = 400
-# From this many elements on, integer arithmetic beats `where`. A gradient needs a large input.
+# From this many elements on, integer arithmetic beats torch.where, if no gradient is needed.
 MIN_BITWISE_NUMEL = 2**13
-# On an accelerator, bags take some 16 launches more than a scatter, which a smaller input feels.
+# On an accelerator, bags take about 16 more launches than a scatter, which slows a smaller input.
 MIN_DEVICE_BAG_NUMEL = 2**22
 
-SUMS, EXTREMES, POSITIONS = ("sum", "mean"), ("amax", "amin"), ("argmax", "argmin")
+SUMS = ("sum", "mean")
+EXTREMES = ("amax", "amin")
+ARG_EXTREMES = ("argmax", "argmin")
 
 
-def _is_native(job: Job) -> bool:
-    """Whether the input is floating, and is added up in its own dtype."""
+def _adds_in_input_dtype(job: Job) -> bool:
+    """Return whether the input is floating, and is added up in its own dtype."""
     return job.dtype == job.acc_dtype and job.dtype.is_floating_point
 
 
 def _is_real(job: Job) -> bool:
+    """Return whether the input is not complex."""
     return not job.dtype.is_complex
 
 
 def _is_large(job: Job) -> bool:
+    """Return whether the work on the data outweighs the overhead of a few more operator calls."""
     return job.numel > SMALL_INPUT_NUMEL
 
 
-def _is_selective(job: Job) -> bool:
+def _has_mask_or_weights(job: Job) -> bool:
+    """Return whether the job is more than a reduction of every position."""
     return job.mask is not None or job.weights is not None
 
 
-def _listing_pays(job: Job, numel: int, segment_width: int = 1) -> bool:
+def _listing_pays(job: Job, min_padded_numel: int, min_segment_width: int = 1) -> bool:
+    """Return whether the input is large and wide enough to repay listing each group's rows.
+
+    ``min_padded_numel`` applies without segments, and ``min_segment_width`` applies with them.
+    """
     if job.segments is None:
-        return job.numel >= numel and job.rows.width >= MIN_LISTED_CHANNELS
+        return job.numel >= min_padded_numel and job.rows.width >= MIN_LISTED_CHANNELS
     if job.numel < MIN_LISTED_SEGMENTS_NUMEL:
         return False
-    repeats = job.numel > job.rows.width * math.prod(job.segments)
-    return job.rows.width >= max(segment_width, MIN_SPARSE_WIDTH if repeats else 1)
+    # Segments that several rows of the batch share are listed again for each of those rows.
+    is_repeated = job.numel > job.rows.width * math.prod(job.segments)
+    return job.rows.width >= max(min_segment_width, MIN_SPARSE_WIDTH if is_repeated else 1)
 
 
-def _bag_can(job: Job) -> bool:
-    half = job.dtype in dtypes.HALVES and job.rounded and job.weights is None
-    plain = job.terms is None and (_is_native(job) or half)
-    return plain and is_constant(job.weights, job.rows.channels)
+def _embedding_bag_can(job: Job) -> bool:
+    """Return whether the job is a floating sum with at most one weight for each row."""
+    may_stay_half = job.dtype in dtypes.HALVES and job.rounded and job.weights is None
+    is_float_sum = job.terms is None and (_adds_in_input_dtype(job) or may_stay_half)
+    return is_float_sum and is_constant(job.weights, job.rows.channel_dims)
 
 
-def _bag_pays(job: Job) -> bool:
+def _embedding_bag_pays(job: Job) -> bool:
+    """Return whether skipping the padding, or not widening half precision, repays the listing."""
     if not job.is_listed and job.dtype in dtypes.HALVES:
         return job.length <= embedding_bag.MAX_HALF_TERMS and _listing_pays(job, MIN_HALF_BAG_NUMEL)
-    return (job.is_listed or _is_selective(job)) and _listing_pays(job, MIN_BAG_NUMEL)
+    return (job.is_listed or _has_mask_or_weights(job)) and _listing_pays(job, MIN_BAG_NUMEL)
 
 
 def _bmm_can(job: Job) -> bool:
-    if not (job.terms is None and _is_native(job) and _is_selective(job)) or job.matrices is None:
+    """Return whether the job is a masked or weighted sum that matrix products do accurately."""
+    is_float_sum = job.terms is None and _adds_in_input_dtype(job)
+    if not (is_float_sum and _has_mask_or_weights(job)) or job.matrices is None:
         return False
-    # The runs' results are added in sequence too.
+    # The sums of the runs are added in sequence too, which limits their number.
     return job.length <= bmm.run_length(job.matrices) * MAX_SEQUENTIAL_TERMS // 2
 
 
 def _bmm_pays(job: Job) -> bool:
+    """Return whether the matrices have a shape on which ``bmm`` beats blocks."""
     if not _is_large(job) or job.matrices is None:
         return False
-    (_, length, channels), across = job.matrices.shape, job.matrices.strides[2]
-    if length * channels < MIN_BMM_MATRIX_NUMEL and channels >= bmm.LANES and across == 1:
+    matrices = job.matrices
+    blocks_are_vectorised = matrices.channels >= bmm.VECTOR_LANES and matrices.channel_stride == 1
+    if matrices.length * matrices.channels < MIN_BMM_MATRIX_NUMEL and blocks_are_vectorised:
         return False
-    return length <= bmm.run_length(job.matrices) * MAX_BMM_RUNS and channels >= MIN_BMM_CHANNELS
+    has_few_runs = matrices.length <= bmm.run_length(matrices) * MAX_BMM_RUNS
+    return has_few_runs and matrices.channels >= MIN_BMM_CHANNELS
 
 
-def _sparse_pays(job: Job) -> bool:
-    if not job.is_listed and (job.mask is None or job.how in POSITIONS):
+def _sparse_mm_pays(job: Job) -> bool:
+    """Return whether the sparse product beats a scatter on segments, or blocks on padding."""
+    if not job.is_listed and (job.mask is None or job.how in ARG_EXTREMES):
         return False
     return _listing_pays(job, MIN_SPARSE_NUMEL, MIN_SPARSE_WIDTH if job.how in EXTREMES else 1)
 
 
 def _blocks_pay(job: Job) -> bool:
-    """Whether the reference would make a temporary that is worth avoiding."""
-    if _is_selective(job) or job.terms is not None or job.how in POSITIONS:
+    """Return whether the reference would make a temporary that is worth avoiding."""
+    if _has_mask_or_weights(job) or job.terms is not None or job.how in ARG_EXTREMES:
         return _is_large(job)
     return job.how in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
 
 
+def _listed_blocks_pay(job: Job) -> bool:
+    """Return whether the job is a large sum, for which a scatter would widen the whole input."""
+    return job.how in SUMS and _is_large(job) and _listing_pays(job, min_padded_numel=0)
+
+
 def _bitwise_pays(job: Job) -> bool:
-    # A broadcast gradient may be smaller than the mask.
+    """Return whether the filled tensor is large enough to repay the integer views."""
+    # The values may be smaller than the mask, as a gradient that broadcasts is.
     numel = math.prod(map(max, job.shape, job.mask or job.shape))
     return numel >= (SMALL_INPUT_NUMEL if job.grad else MIN_BITWISE_NUMEL)
 
 
 def _on_accelerator(job: Job) -> bool:
+    """Return whether an eager job runs where the CPU's kernels cannot, so that launches count."""
     return job.route != "cpu"
 
 
-def _is_padded_float(job: Job) -> bool:
-    return not job.is_listed and job.weights is None and job.dtype.is_floating_point
+def _masked_sum_can(job: Job) -> bool:
+    """Return whether the job is a plain floating sum or mean of a padded batch with a mask."""
+    is_plain = job.weights is None and job.terms is None and job.dtype.is_floating_point
+    return is_plain and not job.is_listed and job.mask is not None
 
 
 def _one_buffer_pays(job: Job) -> bool:
-    weighted_half = job.weights is not None and job.dtype in dtypes.HALVES
-    return _on_accelerator(job) and (job.terms is not None or weighted_half)
+    """Return whether the reference would hold several wide temporaries on an accelerator."""
+    is_weighted_half = job.weights is not None and job.dtype in dtypes.HALVES
+    return _on_accelerator(job) and (job.terms is not None or is_weighted_half)
 
 
 def _device_bags_can(job: Job) -> bool:
-    """The positions lead, and each group is a list of whole rows."""
-    count = device_bags.position_dims(job)
-    channels = tuple(range(count, len(job.shape)))
-    rows = all([is_constant(each, channels) for each in (job.mask, job.weights)])
-    table = job.index_dims > 0 or (
-        job.is_listed and shapes.are_flat(job.shape, job.strides, range(len(job.shape)))
+    """Return whether the job is a floating sum in which each group lists whole rows of a table."""
+    if job.terms is not None or not job.dtype.is_floating_point:
+        return False
+    rank = len(job.shape)
+    channel_dims = tuple(range(device_bags.position_rank(job), rank))
+    has_whole_rows = is_constant(job.mask, channel_dims) and is_constant(job.weights, channel_dims)
+    is_table = job.index_dims > 0 or (
+        job.is_listed and shapes.are_flat(job.shape, job.strides, range(rank))
     )
-    real = (
-        job.terms is None and job.dtype.is_floating_point and runtime.has_embedding_bag(job.device)
-    )
-    return real and rows and table
+    return has_whole_rows and is_table and runtime.has_embedding_bag(job.device)
 
 
 def _device_bags_pay(job: Job) -> bool:
-    """For segments it spares the float64 in which a scatter must add, and which MPS lacks."""
+    """Return whether a scatter would have to add in float64, which is slow and which MPS lacks."""
     width = math.prod(job.shape[job.dims[0] + 1 :])
-    large = width >= MIN_LISTED_CHANNELS and job.numel >= MIN_DEVICE_BAG_NUMEL
-    most = max_terms_in_float32(job.dtype if job.rounded else job.acc_dtype)
-    long = job.acc_dtype == torch.float32 and job.length > most
-    return long and (large or job.device.type == "mps")
+    is_large = width >= MIN_LISTED_CHANNELS and job.numel >= MIN_DEVICE_BAG_NUMEL
+    max_terms = max_terms_in_float32(job.dtype if job.rounded else job.acc_dtype)
+    needs_float64 = job.acc_dtype == torch.float32 and job.length > max_terms
+    return needs_float64 and (is_large or job.device.type == "mps")
 
 
 def _operator_can(job: Job) -> bool:
-    """Only segments and the rows of a table have an operator. Inductor does as well on padding."""
+    """Return whether a compiled graph can hand the job to a custom operator.
+
+    Only segments and the rows of a table have one, since Inductor does as well on a padded batch.
+    """
     if not (job.is_listed and job.terms is None and runtime.may_call_operator()):
         return False
     usual_dtypes = job.dtype.is_floating_point and job.acc_dtype == dtypes.accumulator(job.dtype)
@@ -172,70 +207,81 @@ def _operator_can(job: Job) -> bool:
 
 
 def _operator_pays(job: Job) -> bool:
-    """Inductor's scatter needs float64 to add accurately, and builds the gathered tensor."""
+    """Return whether the input may be large enough for the eager kernels to beat Inductor.
+
+    Inductor's scatter needs float64 to add accurately, and builds the gathered tensor.
+    """
     return not runtime.is_surely(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
 
 
-def _by_operator(
+def _call_operator(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: None
 ) -> Tensor:
+    """Run the job by the custom operator that belongs to this kind of groups."""
     return groups.reduce_by_operator(job, input, weights)
 
 
 _ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
 
-_BAG = Kernel("embedding_bag", embedding_bag.total, jobs=SUMS, can=_bag_can)
-_SPARSE: Kernel[Job] = Kernel(
-    "sparse_mm",
-    sparse_mm.extreme,
-    jobs=EXTREMES + POSITIONS,
+_EMBEDDING_BAG = Kernel(
+    name="embedding_bag", run=embedding_bag.sum_or_mean, jobs=SUMS, can=_embedding_bag_can
+)
+_SPARSE_MM: Kernel[Job] = Kernel(
+    name="sparse_mm",
+    run=sparse_mm.extreme,
+    jobs=EXTREMES + ARG_EXTREMES,
     can=lambda job: job.dtype.is_floating_point,
 )
 _LISTED_BLOCKS: Kernel[Job] = Kernel(
-    "listed_blocks", listed_blocks.reduce, jobs=SUMS + EXTREMES + POSITIONS
+    name="listed_blocks", run=listed_blocks.reduce, jobs=SUMS + EXTREMES + ARG_EXTREMES
 )
-_DEVICE_BAGS = Kernel("device_bags", device_bags.total, ("eager",), _device_bags_can, jobs=SUMS)
+_DEVICE_BAGS = Kernel(
+    name="device_bags",
+    run=device_bags.sum_or_mean,
+    routes=("eager",),
+    jobs=SUMS,
+    can=_device_bags_can,
+)
 _OPERATOR = Kernel(
-    "operator",
-    _by_operator,
-    ("traced",),
-    _operator_can,
-    _operator_pays,
-    SUMS + EXTREMES + POSITIONS,
+    name="operator",
+    run=_call_operator,
+    routes=("traced",),
+    jobs=SUMS + EXTREMES + ARG_EXTREMES,
+    can=_operator_can,
+    pays=_operator_pays,
 )
-# For the rows of a table they always pay, since they save the gathered tensor.
-LISTED = _BAG, _SPARSE, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
+# These kernels can also pool the rows of a table at an index. There the eager ones always pay,
+# since they save the gathered tensor, so only the rows of REDUCE add thresholds to them.
+LISTED = _EMBEDDING_BAG, _SPARSE_MM, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
 
 REDUCE: Table[Job] = Table(
     "reduce",
-    replace(_BAG, pays=_bag_pays),
-    Kernel("bmm", bmm.total, jobs=SUMS, can=_bmm_can, pays=_bmm_pays),
-    replace(_SPARSE, pays=_sparse_pays),
+    replace(_EMBEDDING_BAG, pays=_embedding_bag_pays),
+    Kernel(name="bmm", run=bmm.sum_or_mean, jobs=SUMS, can=_bmm_can, pays=_bmm_pays),
+    replace(_SPARSE_MM, pays=_sparse_mm_pays),
     Kernel(
-        "blocks",
-        blocks.reduce,
-        jobs=SUMS + EXTREMES + POSITIONS,
+        name="blocks",
+        run=blocks.reduce,
+        jobs=SUMS + EXTREMES + ARG_EXTREMES,
         can=lambda job: not job.is_listed and _is_real(job),
         pays=_blocks_pay,
     ),
     replace(
-        _LISTED_BLOCKS,
-        can=lambda job: job.is_listed and _is_real(job),
-        pays=lambda job: job.how in SUMS and _is_large(job) and _listing_pays(job, 0),
+        _LISTED_BLOCKS, can=lambda job: job.is_listed and _is_real(job), pays=_listed_blocks_pay
     ),
     replace(_DEVICE_BAGS, pays=_device_bags_pay),
     Kernel(
-        "masked_sum",
-        few_launches.masked_sum,
-        _ANY_DEVICE,
+        name="masked_sum",
+        run=few_launches.masked_sum,
+        routes=_ANY_DEVICE,
         jobs=SUMS,
-        can=lambda job: _is_padded_float(job) and job.mask is not None and job.terms is None,
+        can=_masked_sum_can,
         pays=_on_accelerator,
     ),
     Kernel(
-        "one_buffer",
-        few_launches.in_one_buffer,
-        _ANY_DEVICE,
+        name="one_buffer",
+        run=few_launches.sum_in_one_buffer,
+        routes=_ANY_DEVICE,
         jobs=("sum",),
         can=lambda job: job.dtype.is_floating_point,
         pays=_one_buffer_pays,
@@ -243,13 +289,15 @@ REDUCE: Table[Job] = Table(
     _OPERATOR,
     portable=reference.run,
 )
+# A kernel of this table is called as `kernel(mask, values, other)`, like torch.where. It is chosen
+# by the job that would sum the values.
 FILL: Table[Job] = Table(
     "fill",
-    Kernel("bitwise", bitwise.fill, jobs=("sum",), can=_is_real, pays=_bitwise_pays),
+    Kernel(name="bitwise", run=bitwise.where, jobs=("sum",), can=_is_real, pays=_bitwise_pays),
     portable=tensors.where,
 )
 
 
 def is_tuned(job: Job) -> bool:
-    """Whether ``job`` goes to an eager kernel, which autograd cannot follow."""
+    """Return whether ``job`` goes to an eager kernel, which autograd cannot follow."""
     return job.route != "traced" and REDUCE.choose(job) is not REDUCE.portable
