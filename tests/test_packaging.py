@@ -18,6 +18,31 @@ torchops.gathering(torch.ones(1), [0], out_of_range="drop")
 scores = torchops.gathering_log_softmax(torch.ones(1), 0, return_entropy=True, return_argmax=True)
 reveal_type(scores)
 """
+# A line passes mypy only if it has exactly the type that it asserts, or the error that it ignores.
+TYPED_CALLS = """
+from typing import Any
+from typing_extensions import assert_type
+from torch import Tensor
+import torchops
+from torchops import gathering_log_softmax as score, linear_gathering_log_softmax as score_hidden
+
+def use(x: Tensor, flag: bool) -> None:
+    assert_type(score(x, x, return_entropy=False), Tensor)
+    assert_type(score(x, x, return_entropy=True, return_argmax=False), tuple[Tensor, Tensor])
+    assert_type(score(x, x, return_argmax=flag), Any)
+    assert_type(score_hidden(x, x, x, return_argmax=False), Tensor)
+    assert_type(score_hidden(x, x, x, softcap=1.0, return_logsumexp=True), tuple[Tensor, Tensor])
+    score(x, x, softcap=1.0, return_entropy=True)  # type: ignore[call-overload]
+    torchops.nn.GlobalMaxPool(dtype=x.dtype)  # type: ignore[call-arg]
+    torchops.nn.GlobalMaxPool().forward(x, weights=x)  # type: ignore[call-arg]
+"""
+TYPED_PICK = """
+    assert_type(torchops.{op}(x), Tensor)
+    assert_type(torchops.{op}(x, return_indices=False), Tensor)
+    assert_type(torchops.{op}(x, return_indices=True).indices, Tensor)
+    assert_type(torchops.{op}(x, return_indices=flag), Any)
+    torchops.{op}(x, weights=x, return_indices=True)  # type: ignore[call-overload]
+"""
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -50,3 +75,7 @@ def test_an_install_runs_the_readme_s_example_and_has_types(source, tmp_path, tm
     assert "tuple[torch._tensor.Tensor, torch._tensor.Tensor]" in verdict
     assert f"tuple[{', '.join(['torch._tensor.Tensor'] * 3)}]" in verdict
     assert 'Argument "out_of_range" to "gathering" has incompatible type' in verdict
+
+    picks = [TYPED_PICK.format(op=f"global_{op}_pool") for op in ("max", "min", "first", "last")]
+    (tmp_path / "typed.py").write_text(TYPED_CALLS + "".join(picks))
+    python("-m", "mypy", "--warn-unused-ignores", "typed.py")

@@ -1,16 +1,88 @@
-"""Log-probabilities of labels, straight from logits or from hidden states."""
+"""Log-probabilities of labels, straight from logits or from hidden states.
+
+Each function's overloads tell type checkers that every ``return_`` flag which is ``True`` adds a
+tensor to the result. A flag whose value is only known at run time gives ``Any``.
+"""
+
+from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor
 
-from torchops._core import results
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.public import public
 from torchops._logits import call
 from torchops._sharding import vocabulary
 
+Yes: TypeAlias = Literal[True]
+No: TypeAlias = Literal[False]
 
-@results.with_optional_scores
+
+# fmt: off
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: No = False, return_argmax: No = False,
+) -> Tensor: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: No = False, return_argmax: No = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: Yes, return_argmax: No = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: No = False, return_argmax: Yes,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: Yes, return_argmax: No = False,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: No = False, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: Yes, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: Yes, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+@overload
+def gathering_log_softmax(
+    logits: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    ignore_index: Integer | None = None, temperature: float | TensorLike = 1.0,
+    dtype: torch.dtype | None = None,
+    return_entropy: bool = False, return_logsumexp: bool = False, return_argmax: bool = False,
+) -> Any: ...
+# fmt: on
 @public(vocabulary.rule)
 def gathering_log_softmax(
     logits: Tensor,
@@ -84,7 +156,80 @@ def gathering_log_softmax(
     return call.score_logits(logits, common)
 
 
-@results.with_optional_scores
+# fmt: off
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: No = False, return_argmax: No = False,
+) -> Tensor: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: No = False, return_argmax: No = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: Yes, return_argmax: No = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: No = False, return_argmax: Yes,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: Yes, return_argmax: No = False,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: No = False, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: No = False, return_logsumexp: Yes, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: Yes, return_logsumexp: Yes, return_argmax: Yes,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]: ...
+@overload
+def linear_gathering_log_softmax(
+    hidden: Tensor, weight: Tensor, labels: TensorLike, mask: TensorLike | None = None, *,
+    bias: Tensor | None = None, ignore_index: Integer | None = None,
+    temperature: float | TensorLike = 1.0, softcap: float | None = None,
+    dtype: torch.dtype | None = None,
+    return_entropy: bool = False, return_logsumexp: bool = False, return_argmax: bool = False,
+) -> Any: ...
+# fmt: on
 @public(vocabulary.rule)
 def linear_gathering_log_softmax(
     hidden: Tensor,

@@ -1,10 +1,14 @@
-"""Pools that pick one kept position of each row: an extreme, the first or the last."""
+"""Pools that pick one kept position of each row: an extreme, the first or the last.
+
+Each function's overloads tell type checkers what ``return_indices`` makes it return.
+"""
 
 from functools import partial
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from torchops._core import dtype_rules, results, runtime
+from torchops._core import dtype_rules, runtime
 from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
@@ -13,7 +17,29 @@ from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups
 
 
-@results.with_indices
+# fmt: off
+@overload
+def global_max_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def global_max_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[True],
+) -> ValuesIndices: ...
+@overload
+def global_max_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: bool,
+) -> Any: ...
+# fmt: on
 @public()
 def global_max_pool(
     input: Tensor,
@@ -97,7 +123,29 @@ def global_max_pool(
     )
 
 
-@results.with_indices
+# fmt: off
+@overload
+def global_min_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def global_min_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[True],
+) -> ValuesIndices: ...
+@overload
+def global_min_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: bool,
+) -> Any: ...
+# fmt: on
 @public()
 def global_min_pool(
     input: Tensor,
@@ -181,7 +229,29 @@ def global_min_pool(
     )
 
 
-@results.with_indices
+# fmt: off
+@overload
+def global_first_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def global_first_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[True],
+) -> ValuesIndices: ...
+@overload
+def global_first_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: bool,
+) -> Any: ...
+# fmt: on
 @public()
 def global_first_pool(
     input: Tensor,
@@ -265,7 +335,29 @@ def global_first_pool(
     )
 
 
-@results.with_indices
+# fmt: off
+@overload
+def global_last_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def global_last_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: Literal[True],
+) -> ValuesIndices: ...
+@overload
+def global_last_pool(
+    input: Tensor, mask: TensorLike | None = None, *, dim: Integers | None = None,
+    lengths: TensorLike | None = None, segments: Segments | TensorLike | None = None,
+    indices: TensorLike | None = None, batch_dims: Integer = 0, keepdim: bool = False,
+    empty: Empty = 0, return_indices: bool,
+) -> Any: ...
+# fmt: on
 @public()
 def global_last_pool(
     input: Tensor,
