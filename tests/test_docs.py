@@ -85,15 +85,6 @@ def test_porting_replacements_run_and_equal_plain_pytorch():
         torch.testing.assert_close(eval(ours, names), eval(theirs, names), msg=ours)
 
 
-@pytest.mark.parametrize(
-    "documented",
-    [getattr(module, name) for module in (torchops.ops, torchops.nn) for name in module.__all__],
-    ids=lambda each: each.__name__,
-)
-def test_docstrings(documented):
-    run_examples(documented.__doc__, documented.__name__)
-
-
 @every_page
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):

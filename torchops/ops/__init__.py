@@ -1,4 +1,8 @@
-"""The ops. Each is also importable from ``torchops`` itself."""
+"""Every op as a function. Each is also importable from ``torchops`` itself.
+
+An op returns new tensors and leaves its arguments alone, unless its name ends in ``_`` or it is
+given ``out=``. Indices, starts, lengths and masks may be tensors, NumPy arrays or nested lists.
+"""
 
 from torchops.ops._copies import (
     copy_contiguous_slices,
