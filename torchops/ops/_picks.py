@@ -57,10 +57,11 @@ def global_max_pool(
     """Take the maximum of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = max(input[b, t, c])`` over the kept ``t``.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN wins. Of
-    equal values, the earliest in row-major order takes the gradient.
+    ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. What the padding holds, even NaN,
+    reaches neither the result nor a gradient. A kept NaN wins. Of equal values, the earliest in
+    row-major order takes the gradient.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
@@ -163,10 +164,11 @@ def global_min_pool(
     """Take the minimum of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = min(input[b, t, c])`` over the kept ``t``.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN wins. Of
-    equal values, the earliest in row-major order takes the gradient.
+    ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. What the padding holds, even NaN,
+    reaches neither the result nor a gradient. A kept NaN wins. Of equal values, the earliest in
+    row-major order takes the gradient.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
@@ -269,9 +271,10 @@ def global_first_pool(
     """Take the first position of each row of a batch that is not padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = input[b, t, c]`` for the first kept ``t``, in row-major order.
+    ``dim=-1``.
 
-    No other position of ``input`` is read.
+    ``result[b, c] = input[b, t, c]`` for the first kept ``t``, in row-major order. No other
+    position of ``input`` is read.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It may have any dtype. A
@@ -375,9 +378,10 @@ def global_last_pool(
     """Take the last position of each row of a batch that is not padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = input[b, t, c]`` for the last kept ``t``, in row-major order.
+    ``dim=-1``.
 
-    No other position of ``input`` is read.
+    ``result[b, c] = input[b, t, c]`` for the last kept ``t``, in row-major order. No other position
+    of ``input`` is read.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It may have any dtype. A

@@ -56,10 +56,10 @@ def global_quantile_pool(
     """Take the median, or another quantile, of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = torch.quantile(input[b, t, c], q)`` over the kept ``t``.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A kept NaN gives
-    NaN.
+    ``result[b, c] = torch.quantile(input[b, t, c], q)`` over the kept ``t``. What the padding
+    holds, even NaN, reaches neither the result nor a gradient. A kept NaN gives NaN.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, unless

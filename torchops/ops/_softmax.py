@@ -182,10 +182,11 @@ def global_logsumexp_pool(
     """Take the log-sum-exp, a smooth maximum, of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A row that keeps
-    only -inf gives -inf, with a zero gradient.
+    ``result[b, c] = log(sum(exp(input[b, t, c])))`` over the kept ``t``. What the padding holds,
+    even NaN, reaches neither the result nor a gradient. A row that keeps only -inf gives -inf, with
+    a zero gradient.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating. A jagged

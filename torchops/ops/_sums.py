@@ -32,11 +32,12 @@ def global_avg_pool(
     """Average each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = sum(w[b, t] * input[b, t, c]) / sum(w[b, t])`` over the kept ``t``,
-    where ``w`` is the weights.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. Half precision is
-    added up in float32 and rounded once. A row whose kept weights add up to 0 counts as empty.
+    ``result[b, c] = sum(w[b, t] * input[b, t, c]) / sum(w[b, t])`` over the kept ``t``, where ``w``
+    is the weights. What the padding holds, even NaN, reaches neither the result nor a gradient.
+    Half precision is added up in float32 and rounded once. A row whose kept weights add up to 0
+    counts as empty.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
@@ -50,8 +51,8 @@ def global_avg_pool(
         segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
             Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
             :ref:`segments-concept`. Default: ``None``.
-        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
-            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient.
+            Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
             ``input[indices]``. That tensor is never built. An index that is not kept is neither
@@ -134,12 +135,12 @@ def global_sum_pool(
     """Add up each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``, where ``w`` is
-    the weights.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. Half precision is
-    added up in float32 and rounded once. A row is empty only if it keeps nothing, and not if its
-    weights cancel.
+    ``result[b, c] = sum(w[b, t] * input[b, t, c])`` over the kept ``t``, where ``w`` is the
+    weights. What the padding holds, even NaN, reaches neither the result nor a gradient. Half
+    precision is added up in float32 and rounded once. A row is empty only if it keeps nothing, and
+    not if its weights cancel.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It holds numbers or
@@ -153,8 +154,8 @@ def global_sum_pool(
         segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
             Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
             :ref:`segments-concept`. Default: ``None``.
-        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
-            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient.
+            Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
             ``input[indices]``. That tensor is never built. An index that is not kept is neither
@@ -229,10 +230,11 @@ def global_prod_pool(
     """Multiply the values of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. The first and
-    second derivatives are right at zeros too.
+    ``result[b, c] = prod(input[b, t, c])`` over the kept ``t``. What the padding holds, even NaN,
+    reaches neither the result nor a gradient. The first and second derivatives are right at zeros
+    too.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It holds numbers or

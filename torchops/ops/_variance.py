@@ -33,11 +33,12 @@ def global_var_pool(
     """Take the variance of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) - correction)``
-    over the kept ``t``, where ``w`` is the weights.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A large mean costs
-    no accuracy. A row with ``sum(w) <= correction`` counts as empty.
+    ``result[b, c] = sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) - correction)`` over the kept
+    ``t``, where ``w`` is the weights. What the padding holds, even NaN, reaches neither the result
+    nor a gradient. A large mean costs no accuracy. A row with ``sum(w) <= correction`` counts as
+    empty.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
@@ -51,8 +52,8 @@ def global_var_pool(
         segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
             Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
             :ref:`segments-concept`. Default: ``None``.
-        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
-            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient.
+            Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
             ``input[indices]``. An index that is not kept is neither read nor checked. See
@@ -124,12 +125,12 @@ def global_std_pool(
     """Take the standard deviation of each row of a batch, ignoring its padding.
 
     Channels come last by default, so ``(B, T, C)`` gives ``(B, C)``. For ``(B, C, T)``, pass
-    ``dim=-1``. ``result[b, c] = sqrt(sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) -
-    correction))`` over the kept ``t``, where ``w`` is the weights.
+    ``dim=-1``.
 
-    What the padding holds, even NaN, reaches neither the result nor a gradient. A large mean costs
-    no accuracy. A row with ``sum(w) <= correction`` counts as empty. A constant row gives exactly 0
-    and a zero gradient, so no epsilon is needed.
+    ``result[b, c] = sqrt(sum(w * (input[b, t, c] - mean) ** 2) / (sum(w) - correction))`` over the
+    kept ``t``, where ``w`` is the weights. What the padding holds, even NaN, reaches neither the
+    result nor a gradient. A large mean costs no accuracy. A row with ``sum(w) <= correction``
+    counts as empty. A constant row gives exactly 0 and a zero gradient, so no epsilon is needed.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating or
@@ -143,8 +144,8 @@ def global_std_pool(
         segments: For a packed batch: each position's segment id, or a :class:`~torchops.Segments`.
             Each segment is pooled apart, so ``(N, C)`` with ids ``(N,)`` gives ``(S, C)``. See
             :ref:`segments-concept`. Default: ``None``.
-        weights: A floating weight for each position, shaped like a mask. It may need a gradient. A
-            weight of 0 does not hide a NaN, as a mask does. By default, every weight is 1.
+        weights: A floating weight for each position, shaped like a mask. It may need a gradient.
+            Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
             ``input[indices]``. An index that is not kept is neither read nor checked. See
