@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, public, runtime, shapes, tensors
+from torchops._core import bounds, dtensors, dtypes, public, runtime, shapes, tensors
 from torchops._core.shapes import Dims, Shape
 
 Scalar: TypeAlias = bool | int | float | complex
@@ -213,7 +213,7 @@ def integer(op: str, name: str, value: Any) -> int:
     if isinstance(value, Tensor):
         if value.ndim == 0 and value.dtype in dtypes.INTEGERS:
             public.refuse_jit_trace(op, f"the tensor or size given as {name}")
-            return value.item()  # type: ignore[return-value]
+            return dtensors.full_tensor(value).item()
     elif isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         return int(value)
     elif isinstance(value, np.ndarray) and value.ndim == 0:
@@ -256,7 +256,7 @@ def is_sequence(value: Any) -> bool:
 
 def sizes(op: str, value: Any, count: int) -> tuple[int, ...]:
     """One size for each of ``count`` dims."""
-    values = value if is_sequence(value) else (value,)
+    values = dtensors.full_tensor(value) if is_sequence(value) else (value,)
     if len(values[: count + 1]) != count:
         raise ValueError(
             f"{op}: size is {value!s:.60}, but dim names {count} dims. Give one size for each dim."
@@ -281,7 +281,7 @@ def dims(op: str, value: Any, shape: Shape, of: str = "input") -> Dims:
     """One dim or several distinct ones, in the order given."""
     if not is_sequence(value):
         return (dim(op, value, shape, of),)
-    result = tuple([dim(op, each, shape, of) for each in value])
+    result = tuple([dim(op, each, shape, of) for each in dtensors.full_tensor(value)])
     if not result or len(set(result)) != len(result):
         raise ValueError(f"{op}: dim must name one or more dims, each once, but is {value}.")
     return result

@@ -8,8 +8,8 @@ read only types and shapes, so they fail on every rank before any data moves.
 import numpy as np
 from torch import Tensor
 
+from torchops._core.dtensors import is_dtensor
 from torchops._core.shapes import Shape
-from torchops._core.split import is_sharded
 
 _REMEDIES = (
     "Under FSDP, make the call inside the forward of the module that owns the parameter. If all "
@@ -20,7 +20,7 @@ _REMEDIES = (
 
 def refuse_plain_input(op: str, name: str, value: object) -> None:
     """Check the argument that holds the batch, in a call that has a DTensor."""
-    if not is_sharded(value):
+    if not is_dtensor(value):
         raise TypeError(
             f"{op}: {name} is not a DTensor, but another argument is, so each rank may hold a "
             f"batch of its own. {_REMEDIES.format(name=name)}"
@@ -39,7 +39,7 @@ def refuse_plain_positions(
         batch: The sizes of its batch dims.
         input_batch: The sizes of the DTensor's batch dims.
     """
-    if is_sharded(value) or not isinstance(value, (Tensor, np.ndarray, list, tuple, range)):
+    if is_dtensor(value) or not isinstance(value, (Tensor, np.ndarray, list, tuple, range)):
         return
     if len(batch) == 0:
         reason = "has no batch dim in common with it"

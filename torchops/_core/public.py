@@ -1,4 +1,15 @@
-"""What every public function does about the tracers, DTensors and ``no_grad``."""
+"""The ``@public`` decorator, which does what every public function needs around its own work.
+
+Before the function runs, the decorator:
+
+- hides the function's operators from selective checkpointing, so that they are recomputed;
+- records the call as a single node if an argument is a ``torch.fx`` proxy;
+- refuses a plain first argument if any other argument is a DTensor (see ``plain_rows.py``). The
+  function then only has to look at its first argument to know whether the call is sharded;
+- refuses a host tensor beside device tensors while a CUDA graph is being captured.
+
+Afterwards, it makes sure that the results can be edited in place.
+"""
 
 import functools
 import inspect
@@ -8,64 +19,60 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, sharded
-from torchops._core.split import is_sharded
+from torchops._core import runtime
+from torchops._core.dtensors import TensorBundle, is_dtensor
+from torchops._core.plain_rows import refuse_plain_input
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+# A value of one of these types is no proxy or DTensor, and holds none.
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
 
 
-def public(
-    rule: sharded.Rule | None = None,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Make a function one node under ``torch.fx``, its results editable in place, and run it on
-    DTensors by ``rule``."""
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Wrap a public function or method. An in-place one has a name that ends in an underscore."""
+    op, in_place = function.__qualname__, function.__name__.endswith("_")
+    parameters = inspect.signature(function).parameters
+    names = tuple(name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
+    float_defaults = [
+        (name, repr(value))
+        for name, value in (function.__kwdefaults__ or {}).items()
+        if type(value) is float
+    ]
+    # The batch is the first argument, and in a method the first after `self`.
+    batch_position = 1 if names[0] == "self" else 0
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        in_place = function.__name__.endswith("_")
-        parameters = inspect.signature(function).parameters
-        defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        names = tuple(name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY)
-        float_defaults = [
-            (name, repr(value))
-            for name, value in (function.__kwdefaults__ or {}).items()
-            if type(value) is float
-        ]
-        first = "values" if "values" in names else names[0]
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            given, compiling = (*args, *kwargs.values()), runtime.is_compiling()
-            if not compiling and runtime.in_selective_checkpoint():
-                # A policy would save our buffers and blocks, which we overwrite or mean to free.
-                with runtime.without_selective_checkpointing():
-                    return wrapper(*args, **kwargs)
-            if compiling:
-                # With dynamic=True, a float default would become an input of the graph, on which
-                # Dynamo fails if a checkpoint uses it too. One parsed from a string is a constant.
-                kwargs = {**{name: float(text) for name, text in float_defaults}, **kwargs}
-            special = None
-            if compiling or not _ORDINARY.issuperset(map(type, given)):
-                special = _first_special(given)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        values, compiling = (*args, *kwargs.values()), runtime.is_compiling()
+        if not compiling and runtime.in_selective_checkpoint():
+            # A policy would save our buffers and blocks, which we overwrite or mean to free.
+            with runtime.without_selective_checkpointing():
+                return wrapper(*args, **kwargs)
+        if compiling:
+            # With dynamic=True, a float default would become an input of the graph, on which
+            # Dynamo fails if a checkpoint uses it too. One parsed from a string is a constant.
+            kwargs = {**{name: float(text) for name, text in float_defaults}, **kwargs}
+        if compiling or not _ORDINARY.issuperset(map(type, values)):
+            special = _first_proxy_or_dtensor(values)
             if isinstance(special, torch.fx.Proxy):
                 return special.tracer.create_proxy("call_function", wrapper, args, kwargs)
-            if rule is not None and special is not None and len(args) <= len(names):
-                named = {**defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
-                return sharded.call(function, rule, named, first, special.device_mesh)
-            if not compiling and runtime.is_capturing():
-                named = {**dict(zip(names, args, strict=False)), **kwargs}
-                _refuse_host_tensors(function.__qualname__, named)
-            result = function(*args, **kwargs)
-            if compiling or in_place or kwargs.get("out") is not None:
-                return result
-            return _not_a_view(result)
+            if special is not None and batch_position < len(names):
+                name = names[batch_position]
+                if batch_position < len(args) or name in kwargs:
+                    batch = args[batch_position] if batch_position < len(args) else kwargs[name]
+                    for value in _tensors_in(batch) or [batch]:
+                        refuse_plain_input(op, name, value)
+        if not compiling and runtime.is_capturing():
+            _refuse_host_tensors(op, {**dict(zip(names, args, strict=False)), **kwargs})
+        result = function(*args, **kwargs)
+        if compiling or in_place or kwargs.get("out") is not None:
+            return result
+        return _not_a_view(result)
 
-        # Dynamo counts recompilations by code object, so each function needs one of its own.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-        return functools.wraps(function)(wrapper)
-
-    return decorate
+    # Dynamo counts recompilations by code object, so each function needs one of its own.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(wrapper)
 
 
 def refuse_jit_trace(op: str, what: str) -> None:
@@ -94,20 +101,20 @@ def _tensors_in(value: Any) -> list[Tensor]:
     """Return the tensors of one argument, which may be a nested list or ``Segments``."""
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in _tensors_in(item)]
-    if isinstance(value, sharded.Parts):
+    if isinstance(value, TensorBundle):
         return [value._slots]
     return [value] if isinstance(value, Tensor) else []
 
 
-def _first_special(values: Sequence[Any]) -> Any:
-    """The first fx proxy or DTensor, or None."""
+def _first_proxy_or_dtensor(values: Sequence[Any]) -> Any:
+    """Return the first fx proxy or DTensor among arguments, their lists and bundles, or None."""
     for value in values:
         if isinstance(value, (list, tuple)):
             plain = not runtime.is_compiling() and _ORDINARY.issuperset(map(type, value))
-            value = None if plain else _first_special(value)
-        elif isinstance(value, sharded.Parts):
+            value = None if plain else _first_proxy_or_dtensor(value)
+        elif isinstance(value, TensorBundle):
             value = value._slots
-        if isinstance(value, torch.fx.Proxy) or is_sharded(value):
+        if isinstance(value, torch.fx.Proxy) or is_dtensor(value):
             return value
     return None
 

@@ -1,22 +1,14 @@
 """How a mesh splits the labelled dims of one call, and each rank's part of its tensors."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchops._core import layout, runtime
+from torchops._core.dtensors import Labels, is_dtensor
 from torchops._core.ranks import Ranks
-
-# For each dim, a label that it shares with those that correspond. One with None, or beyond the
-# last label, must be whole.
-Labels: TypeAlias = Sequence[Hashable]
-
-
-def is_sharded(value: object) -> bool:
-    """Whether ``value`` is a DTensor, without the slow import of its class."""
-    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
 def _each_dim(tensor: Tensor, labels: Labels) -> list[tuple[Hashable, int]]:
@@ -32,7 +24,7 @@ class Split:
         self.mesh = mesh
         self.sizes: dict[Hashable, int] = {}
         for tensor, labels in labelled:
-            if is_sharded(tensor) and tensor.device_mesh != mesh:
+            if is_dtensor(tensor) and tensor.device_mesh != mesh:
                 raise ValueError(f"{op}: the DTensors lie on different meshes. Put them on one.")
             for label, size in _each_dim(tensor, labels):
                 known = 1 if label is None else self.sizes.get(label, 1)
@@ -41,7 +33,7 @@ class Split:
                 self.sizes[label] = size if known == 1 else known
         self.labels: list[Hashable] = [None] * mesh.ndim
         for tensor, labels in labelled[:leaders]:
-            for axis, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+            for axis, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
                 # No subclass, and by name, since Dynamo cannot compare these classes in torch 2.12.
                 if self.labels[axis] is None and type(placement).__name__ == "Shard":
                     self.labels[axis] = self._own(tensor, labels)[placement.dim]
@@ -64,7 +56,7 @@ class Split:
         """Whether ``local`` is all that this rank holds of ``tensor``, and in its own memory."""
         from torch.distributed.tensor import Replicate
 
-        held = list(tensor.placements) if is_sharded(tensor) else [Replicate()] * self.mesh.ndim
+        held = list(tensor.placements) if is_dtensor(tensor) else [Replicate()] * self.mesh.ndim
         return held == self._placements(self._own(tensor, labels), Replicate())
 
     def local(self, tensor: Any, labels: Labels) -> Tensor:
@@ -72,7 +64,7 @@ class Split:
         from torch.distributed.tensor import Partial, Replicate
 
         labels = self._own(tensor, labels)
-        if not is_sharded(tensor):
+        if not is_dtensor(tensor):
             tensor = self.ranks(*self.labels).share(tensor)
             for dim, label in enumerate(labels):
                 tensor = tensor.narrow(dim, *self.extent(label)) if self.splits(label) else tensor
@@ -99,7 +91,7 @@ class Split:
         """``target.copy_`` of a DTensor, for a target that keeps any placement or is plain."""
         from torch.distributed.tensor import Replicate
 
-        if not is_sharded(target):
+        if not is_dtensor(target):
             target.copy_(source.full_tensor())
             return
         placements = [Replicate() if each.is_partial() else each for each in target.placements]

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, steps, tensors
+from torchops._core import arguments, bounds, masks, steps, tensors
 from torchops._core.kernels import describe
 from torchops._gather import indices, kernels, portable
 from torchops._gather.plan import GatherPlan, make_plan
@@ -37,21 +37,32 @@ def _read(
     return lambda operands: run(operands[0], operands[1:], plan)
 
 
-def gather_steps(plan: GatherPlan, index_device: torch.device) -> Callable[..., Tensor]:
-    """Return the function that runs a planned gather on ``(input, index)``.
+def read_where(op: str, input: Tensor, mask: Tensor, dim: int) -> Tensor:
+    """Read the entries that ``mask`` keeps. Its shape is that of the input from ``dim`` on."""
+    keep = masks.boolean(op, mask, mask.device)
+    if tensors.may_flatten(input, range(dim, dim + keep.ndim)):
+        input, keep = input.flatten(dim, dim + keep.ndim - 1), keep.flatten()
+    # A mask from the host is searched there, which needs no synchronisation.
+    coordinates = arguments.on_device(op, "mask", keep.nonzero(), input.device)
+    return read(input, coordinates.unbind(1), dim, 0)
 
-    Where the kernel refuses a bad index by itself, the function makes no check of its own.
-    """
+
+def may_skip_check(plan: GatherPlan, index_device: torch.device) -> bool:
+    """Return whether a gather needs no check of its indices, since its kernel refuses bad ones."""
     kernel_checks = plan.route == "cpu" or (
         index_device == plan.device and bounds.gather_checks(plan.device)
     )
     only_raises = plan.policy == "raise" and plan.ignored is None and not plan.columns
-    unchecked = kernel_checks and only_raises and plan.route != "traced" and 0 not in plan.shape
-    return partial(_gather_unchecked if unchecked else _gather_with_policy, plan)
+    return kernel_checks and only_raises and plan.route != "traced" and 0 not in plan.shape
 
 
-def _gather_unchecked(plan: GatherPlan, operands: Sequence[Tensor]) -> Tensor:
-    """Run the kernel, and look for the bad index only if the kernel fails."""
+def gather(plan: GatherPlan, operands: Sequence[Tensor]) -> Tensor:
+    """Run a planned gather on ``(input, index)``.
+
+    An unchecked gather looks for the bad index only if its kernel fails.
+    """
+    if not plan.unchecked:
+        return _gather_with_policy(plan, operands)
     input, index = operands
     try:
         return kernels.READ.run(plan, input, (index,), plan)

@@ -61,11 +61,6 @@ def resolve(
         if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
             usable.append(torch.zeros_like(arguments.on_device(op, "indices", index, plan.device)))
             continue
-        if plan.shape[dim] == 0 and policy != skip_policy:
-            raise IndexError(
-                f"{op}: dim {dim} of input {tuple(plan.shape)} has size 0, so every index is out "
-                f'of range. If the indices mark padding, pass out_of_range="{skip_policy}".'
-            )
         if not index.is_cpu:
             arguments.check_same_device(op, "indices", index, "input", plan.device)
         if policy == "raise":

@@ -38,6 +38,7 @@ class GatherPlan(kernels.Plan):
     policy: str = "raise"
     fill: Scalar = 0
     ignored: int | None = None
+    unchecked: bool = False  # whether the kernel refuses a bad index by itself
 
 
 def make_plan(
@@ -72,6 +73,27 @@ def make_plan(
         expanded=(*shape[:dim], reads, *inner),
         op=op,
     )
+
+
+def plan_part(plan: GatherPlan, call: Described, indices: Shape) -> GatherPlan:
+    """Plan the same gather or scatter for one rank's part of the input and of the indices."""
+    index = indices[:-1] if plan.columns else indices
+    part = make_plan(plan.op, call, index, plan.dim, plan.batch_dims, plan.depth)
+    part.columns, part.policy = plan.columns, plan.policy
+    part.fill, part.ignored = plan.fill, plan.ignored
+    return part
+
+
+def check_has_entries(plan: GatherPlan, skip_policy: str) -> None:
+    """Refuse to index a dim of size 0, unless there are no indices or they may be skipped."""
+    if plan.policy == skip_policy or plan.ignored is not None or 0 in plan.batch or 0 in plan.index:
+        return
+    for dim in range(plan.dim, plan.dim + plan.depth):
+        if plan.shape[dim] == 0:
+            raise IndexError(
+                f"{plan.op}: dim {dim} of input {tuple(plan.shape)} has size 0, so every index is "
+                f'out of range. If the indices mark padding, pass out_of_range="{skip_policy}".'
+            )
 
 
 def count_batch_dims(op: str, value: Integer, indices: Shape, most: int) -> int:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, layout, masks, runtime, shapes, tensors
 from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core.dtensors import Labels, TensorBundle, is_dtensor
 from torchops._core.public import public, refuse_jit_trace
-from torchops._core.sharded import Parts
-from torchops._core.split import Labels, is_sharded
 from torchops._gather import call as gathers
-from torchops._groups import segment_rules, stored
+from torchops._groups import sharded_segments, stored
 from torchops._groups.plan import segment_dim
+from torchops._groups.sharded_segments import largest
 
 Derived = TypeVar("Derived")
 
@@ -24,7 +24,7 @@ _MAX_LENGTH = 2**36
 _BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
 
 
-class Segments(Parts):
+class Segments(TensorBundle):
     """Describe which positions of one dim belong together: packed sequences, graphs or words.
 
     ``N`` positions are divided among ``S`` segments, so a pool turns a packed batch ``(N, C)`` into
@@ -65,7 +65,7 @@ class Segments(Parts):
         )
 
     @staticmethod
-    @public(segment_rules.maker)
+    @public
     def from_ids(ids: TensorLike, count: Integer | None = None) -> "Segments":
         """Make segments from each position's id, such as PyG's ``batch`` or a tokenizer's word ids.
 
@@ -92,7 +92,7 @@ class Segments(Parts):
         return from_ids("Segments.from_ids", ids, count)
 
     @staticmethod
-    @public(segment_rules.maker)
+    @public
     def from_lengths(lengths: TensorLike, size: Integer | None = None) -> "Segments":
         """Make segments from the lengths of runs that lie end to end.
 
@@ -115,17 +115,13 @@ class Segments(Parts):
         """
         op = "Segments.from_lengths"
         given = _checked(op, "lengths", lengths)
-        given = _require(
-            op,
-            "lengths",
-            given,
-            (given >= 0) & (given < _MAX_LENGTH),
-            "a length must be at least 0, and fit in memory",
+        size = _optional_size(op, "size", size, given)
+        return sharded_segments.construct(
+            op, _build_from_lengths, {"lengths": given}, size, _size_of, given.ndim - 1
         )
-        return _runs(op, given.clone(), given.cumsum(-1), size)
 
     @staticmethod
-    @public(segment_rules.maker)
+    @public
     def from_offsets(offsets: TensorLike, size: Integer | None = None) -> "Segments":
         """Make segments from the bounds of runs, such as ``cu_seqlens`` or PyG's ``ptr``.
 
@@ -146,18 +142,15 @@ class Segments(Parts):
         """
         op = "Segments.from_offsets"
         given = _checked(op, "offsets", offsets)
-        count = given.shape[-1] - 1
-        if count < 0:
+        if given.shape[-1] == 0:
             raise ValueError(f"{op}: offsets is empty. For no segments, pass [0].")
-        first, starts = given.narrow(-1, 0, 1), given.narrow(-1, 0, count)
-        ends = given.narrow(-1, 1, count)
-        rule = "offsets must start at 0 and never fall"
-        given = _require(op, "offsets", given, torch.cat([first == 0, ends >= starts], -1), rule)
-        ends = given.narrow(-1, 1, count)
-        return _runs(op, ends - starts, ends, size)
+        size = _optional_size(op, "size", size, given)
+        return sharded_segments.construct(
+            op, _build_from_offsets, {"offsets": given}, size, _size_of, given.ndim - 1
+        )
 
     @staticmethod
-    @public(segment_rules.maker)
+    @public
     def from_spans(starts: TensorLike, ends: TensorLike, size: Integer) -> "Segments":
         """Make segments from half-open spans, which may overlap.
 
@@ -187,23 +180,13 @@ class Segments(Parts):
                 f"{op}: starts {tuple(first.shape)} and ends {tuple(last.shape)} must have one "
                 "shape. Give each span both."
             )
-        if first.is_cpu:
-            first = arguments.on_device(op, "starts", first, last.device)
-        elif last.is_cpu:
-            last = arguments.on_device(op, "ends", last, first.device)
-        arguments.check_same_device(op, "ends", last, "starts", first.device)
-        rule = "a span needs 0 <= start <= end <= size"
-        first = _require(op, "starts", first, first >= 0, rule)
-        last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
-        totals = (last - first).cumsum(-1)
-        runs = _runs(op, last - first, totals, None)
-        shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
-        members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
-        room = first.new_empty((*first.shape[:-1], extent, 0))
-        return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
+        # Rows are padded to the most members that any row has, so no dim stays sharded.
+        return sharded_segments.construct(
+            op, _build_from_spans, {"starts": first, "ends": last}, extent, _size_of, 0
+        )
 
     @staticmethod
-    @public(segment_rules.maker)
+    @public
     def from_position_ids(
         position_ids: TensorLike, count: Integer | None = None, *, mask: TensorLike | None = None
     ) -> "Segments":
@@ -235,39 +218,16 @@ class Segments(Parts):
         op = "Segments.from_position_ids"
         given = _checked(op, "position_ids", position_ids)
         keep = None if mask is None else masks.given(op, mask)
-        if keep is not None:
-            if keep.shape != given.shape:
-                raise ValueError(
-                    f"{op}: mask has shape {tuple(keep.shape)}. Give it the shape of position_ids, "
-                    f"{tuple(given.shape)}."
-                )
-            given = given if keep.is_cpu else arguments.on_device(op, "ids", given, keep.device)
-            keep = masks.boolean(op, keep, given.device)
-        seen = _steps(given) + 1 if keep is None else keep.long().cumsum(-1)
-        # The kept ids in sequence, from place 1. Place 0 takes the others.
-        places = seen if keep is None else seen * keep
-        sequence = tensors.with_spare(given, (-1,)).scatter(-1, places, given)
-        previous = sequence.gather(-1, (seen - 1).clamp_min(0))
-        repeats = (places > 1) & (given == previous) & (given != 0)
-        rule = (
-            "only an id of 0 may repeat the kept id before it. Leave padding out with mask=. If "
-            "tokens share an id, as an image's do, use Segments.from_offsets"
+        if keep is not None and keep.shape != given.shape:
+            raise ValueError(
+                f"{op}: mask has shape {tuple(keep.shape)}. Give it the shape of position_ids, "
+                f"{tuple(given.shape)}."
+            )
+        count = _optional_size(op, "count", count, given)
+        operands = {"position_ids": given, "mask": keep}
+        return sharded_segments.construct(
+            op, _build_from_position_ids, operands, count, _count_of, given.ndim - 1
         )
-        given = _require(op, "position_ids", given, ~repeats, rule)
-        starts = (seen == 1) | (given != previous + 1)
-        numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
-        total = _size(op, "count", largest(numbers) if count is None else count, given)
-        slots = bounds.require_for(
-            (numbers - 1).clamp_max(total),
-            numbers <= total,
-            f"{op}: the position ids hold more than count sequences.",
-            lambda at: ValueError(
-                f"{op}: {bounds.subscript('position_ids', at)} starts sequence {total + 1}, but "
-                f"count is {total}. Pass a larger count, and a mask if there is padding."
-            ),
-        )
-        slots = slots if keep is None else torch.where(keep, slots, total)
-        return of_slots(slots, total, ordered=keep is None)
 
     @property
     def count(self) -> int:
@@ -300,7 +260,7 @@ class Segments(Parts):
         return self._lengths.clone()
 
     @property
-    @public(segment_rules.view)
+    @public
     def max_length(self) -> int:
         """The length of the longest segment, or 0 if there is none.
 
@@ -310,10 +270,10 @@ class Segments(Parts):
             >>> torchops.Segments.from_lengths([2, 0, 3]).max_length
             3
         """
-        return _kept(self, "max_length", lambda: largest(self._lengths))
+        return _kept(self, "max_length", lambda: largest("Segments.max_length", self._lengths))
 
     @property
-    @public(segment_rules.view)
+    @public
     def offsets(self) -> Tensor:
         """The running total of ``lengths``, starting at 0, as int64 ``(*batch, S + 1)``.
 
@@ -321,10 +281,10 @@ class Segments(Parts):
             >>> torchops.Segments.from_lengths([2, 0, 3]).offsets
             tensor([0, 2, 2, 5])
         """
-        return torch.nn.functional.pad(self._lengths.cumsum(-1), (1, 0))
+        return sharded_segments.derive("Segments.offsets", _offsets, self, per_position=False)
 
     @property
-    @public(segment_rules.view)
+    @public
     def ids(self) -> Tensor:
         """Each position's segment, or -1 for none, as int64 ``(*batch, N)``.
 
@@ -335,10 +295,10 @@ class Segments(Parts):
             tensor([0, 0, 2])
         """
         refuse_spans("Segments.ids", self)
-        return torch.where(self._slots < self.count, self._slots, -1)
+        return sharded_segments.derive("Segments.ids", _ids, self, per_position=True)
 
     @property
-    @public(segment_rules.view)
+    @public
     def positions(self) -> Tensor:
         """Each position's place within its segment, or -1 for none, as int64 ``(*batch, N)``.
 
@@ -349,14 +309,11 @@ class Segments(Parts):
             tensor([ 0,  0,  1, -1])
         """
         refuse_spans("Segments.positions", self)
-        _notice_capture(self)
-        places = (
-            order(self) if self._ordered else tensors.inverse(order(self), self._slots.ndim - 1)
+        return sharded_segments.derive(
+            "Segments.positions", _positions, self, per_position=True, needs_whole_rows=True
         )
-        rank = places - self.offsets.gather(-1, self._slots)
-        return torch.where(self._slots < self.count, rank, -1)
 
-    @public(segment_rules.broadcast)
+    @public
     def broadcast(
         self, values: Tensor, dim: Integer | None = None, fill_value: Number = 0
     ) -> Tensor:
@@ -387,8 +344,13 @@ class Segments(Parts):
         if not runtime.is_traced():
             shape = shapes.resized(values.shape, (along,), (self.size,))
             shapes.check_affordable(op, shape, values.itemsize, "the segments' size")
-        slots = tensors.savable(on_device(op, self, values.device)._slots)
-        return gathers.read(tensors.with_spare(values, (along,), fill), [slots], along, len(batch))
+
+        def read(values: Tensor, segments: Segments) -> Tensor:
+            slots = tensors.savable(on_device(op, segments, values.device)._slots)
+            with_fill = tensors.with_spare(values, (along,), fill)
+            return gathers.read(with_fill, [slots], along, len(batch))
+
+        return sharded_segments.broadcast(op, read, values, self, along)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Segments":
         """Move the segments to a device, as ``Tensor.to`` moves a tensor.
@@ -424,13 +386,15 @@ class Segments(Parts):
         moved = {name: move(leaf) for name, leaf in _leaves(_verified(self)).items()}
         return self if moved["_slots"] is self._slots else new(moved, self._ordered)
 
-    def _parts(self, labels: Labels) -> dict[str, tuple[Tensor, Labels]]:
+    def _labelled_tensors(self, labels: Labels) -> dict[str, tuple[Tensor, Labels]]:
         along = labels if self._members is None else labels[:-1]
         return {n: (t, along if n == "_slots" else labels[:-1]) for n, t in _leaves(self).items()}
 
-    def _with_parts(self, parts: dict[str, Tensor]) -> "Segments":
-        same = not runtime.is_compiling() and all([t is getattr(self, n) for n, t in parts.items()])
-        return self if same else new(parts, self._ordered)
+    def _with_tensors(self, replacements: dict[str, Tensor]) -> "Segments":
+        same = not runtime.is_compiling() and all(
+            [t is getattr(self, n) for n, t in replacements.items()]
+        )
+        return self if same else new(replacements, self._ordered)
 
     def _metadata(self) -> Hashable:
         """Their part in the key of a cached call."""
@@ -453,6 +417,22 @@ class Segments(Parts):
         return f"Segments(batch_shape={batch}, count={self.count}, size={self.size})"
 
 
+def _offsets(segments: Segments) -> Tensor:
+    return torch.nn.functional.pad(segments._lengths.cumsum(-1), (1, 0))
+
+
+def _ids(segments: Segments) -> Tensor:
+    return torch.where(segments._slots < segments.count, segments._slots, -1)
+
+
+def _positions(segments: Segments) -> Tensor:
+    _notice_capture(segments)
+    slots, places = segments._slots, order(segments)
+    places = places if segments._ordered else tensors.inverse(places, slots.ndim - 1)
+    rank = places - _offsets(segments).gather(-1, slots)
+    return torch.where(slots < segments.count, rank, -1)
+
+
 def _leaves(segments: Segments) -> dict[str, Tensor]:
     leaves = {"_slots": segments._slots, "_lengths": segments._lengths}
     if segments._members is not None and segments._extent is not None:
@@ -461,7 +441,7 @@ def _leaves(segments: Segments) -> dict[str, Tensor]:
 
 
 def _verified(segments: Segments) -> Segments:
-    if segments._unchecked and not (runtime.is_traced() or is_sharded(segments._slots)):
+    if segments._unchecked and not (runtime.is_traced() or is_dtensor(segments._slots)):
         stored.check_values(_leaves(segments), segments._ordered)
         segments._unchecked = runtime.is_watched()  # as in _kept
     return segments
@@ -534,17 +514,16 @@ def _size(op: str, name: str, value: Any, like: Tensor) -> int:
     return size
 
 
-def largest(values: Tensor) -> int:
-    """The largest of ``values`` and 0."""
-    return values.max().clamp_min(0).item() if values.numel() else 0  # type: ignore[return-value]
+def _optional_size(op: str, name: str, value: Integer | None, like: Tensor) -> int | None:
+    return None if value is None else _size(op, name, value, like)
 
 
 def _steps(like: Tensor) -> Tensor:
     return torch.arange(like.shape[-1], device=like.device).expand(like.shape)
 
 
-def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segments:
-    total = _size(op, "size", largest(ends) if size is None else size, ends)
+def _runs(op: str, lengths: Tensor, ends: Tensor, size: int | None) -> Segments:
+    total = _size(op, "size", largest(op, ends), ends) if size is None else size
     fits, summary = ends <= total, f"{op}: the segments end beyond size."
     lengths = bounds.require_for(
         lengths,
@@ -561,6 +540,85 @@ def _runs(op: str, lengths: Tensor, ends: Tensor, size: Integer | None) -> Segme
     return new({"_slots": slots, "_lengths": lengths}, ordered=True)
 
 
+def _count_of(segments: Segments) -> int:
+    return segments.count
+
+
+def _size_of(segments: Segments) -> int:
+    return segments.size
+
+
+def _build_from_lengths(op: str, lengths: Tensor, size: int | None) -> Segments:
+    lengths = _require(
+        op,
+        "lengths",
+        lengths,
+        (lengths >= 0) & (lengths < _MAX_LENGTH),
+        "a length must be at least 0, and fit in memory",
+    )
+    return _runs(op, lengths.clone(), lengths.cumsum(-1), size)
+
+
+def _build_from_offsets(op: str, offsets: Tensor, size: int | None) -> Segments:
+    count = offsets.shape[-1] - 1
+    first, starts = offsets.narrow(-1, 0, 1), offsets.narrow(-1, 0, count)
+    ends = offsets.narrow(-1, 1, count)
+    rule = "offsets must start at 0 and never fall"
+    offsets = _require(op, "offsets", offsets, torch.cat([first == 0, ends >= starts], -1), rule)
+    ends = offsets.narrow(-1, 1, count)
+    return _runs(op, ends - starts, ends, size)
+
+
+def _build_from_spans(op: str, first: Tensor, last: Tensor, extent: int) -> Segments:
+    if first.is_cpu:
+        first = arguments.on_device(op, "starts", first, last.device)
+    elif last.is_cpu:
+        last = arguments.on_device(op, "ends", last, first.device)
+    arguments.check_same_device(op, "ends", last, "starts", first.device)
+    rule = "a span needs 0 <= start <= end <= size"
+    first = _require(op, "starts", first, first >= 0, rule)
+    last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
+    totals = (last - first).cumsum(-1)
+    runs = _runs(op, last - first, totals, None)
+    shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
+    members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
+    room = first.new_empty((*first.shape[:-1], extent, 0))
+    return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
+
+
+def _build_from_position_ids(
+    op: str, ids: Tensor, keep: Tensor | None, count: int | None
+) -> Segments:
+    if keep is not None:
+        ids = ids if keep.is_cpu else arguments.on_device(op, "ids", ids, keep.device)
+        keep = masks.boolean(op, keep, ids.device)
+    seen = _steps(ids) + 1 if keep is None else keep.long().cumsum(-1)
+    # The kept ids in sequence, from place 1. Place 0 takes the others.
+    places = seen if keep is None else seen * keep
+    sequence = tensors.with_spare(ids, (-1,)).scatter(-1, places, ids)
+    previous = sequence.gather(-1, (seen - 1).clamp_min(0))
+    repeats = (places > 1) & (ids == previous) & (ids != 0)
+    rule = (
+        "only an id of 0 may repeat the kept id before it. Leave padding out with mask=. If "
+        "tokens share an id, as an image's do, use Segments.from_offsets"
+    )
+    ids = _require(op, "position_ids", ids, ~repeats, rule)
+    starts = (seen == 1) | (ids != previous + 1)
+    numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
+    total = _size(op, "count", largest(op, numbers), ids) if count is None else count
+    slots = bounds.require_for(
+        (numbers - 1).clamp_max(total),
+        numbers <= total,
+        f"{op}: the position ids hold more than count sequences.",
+        lambda at: ValueError(
+            f"{op}: {bounds.subscript('position_ids', at)} starts sequence {total + 1}, but "
+            f"count is {total}. Pass a larger count, and a mask if there is padding."
+        ),
+    )
+    slots = slots if keep is None else torch.where(keep, slots, total)
+    return of_slots(slots, total, ordered=keep is None)
+
+
 def _without_none(ids: Any) -> Any:
     if isinstance(ids, (list, tuple)):
         return [each if type(each) is int else _without_none(each) for each in ids]
@@ -569,14 +627,21 @@ def _without_none(ids: Any) -> Any:
 
 def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments:
     given = _checked(op, "ids", _without_none(ids) if isinstance(ids, (list, tuple)) else ids)
+    count = _optional_size(op, "count", count, given)
+    return sharded_segments.construct(
+        op, _build_from_ids, {"ids": given}, count, _count_of, given.ndim
+    )
+
+
+def _build_from_ids(op: str, given: Tensor, count: int | None) -> Segments:
     if runtime.route(given) == "cpu" and given.ndim == 1 and given.numel():
         least, most = map(int, torch.aminmax(given))
-        total = _size(op, "count", max(most + 1, 0) if count is None else count, given)
+        total = _size(op, "count", max(most + 1, 0), given) if count is None else count
         if least >= 0 and most < total:  # the usual case, in fewer passes
             return new({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
     if count is None:
-        count = largest(given.clamp_max(2**62) + 1)
-    total = _size(op, "count", count, given)
+        count = _size(op, "count", largest(op, given.clamp_max(2**62) + 1), given)
+    total = count
     rule = "an id must be within -1..count - 1, where -1 is in no segment"
     ids_from_one = bounds.require_range(
         given + 1,
@@ -599,11 +664,7 @@ def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
 def checked(op: str, given: "Segments | TensorLike") -> Segments:
     """An op's ``segments`` argument."""
     refuse_jit_trace(op, "the segments")
-    return _verified(given) if isinstance(given, Segments) else given_ids(op, given)
-
-
-def given_ids(op: str, ids: TensorLike, count: int | None = None) -> Segments:
-    return Segments.from_ids(ids, count) if is_sharded(ids) else from_ids(op, ids, count)
+    return _verified(given) if isinstance(given, Segments) else from_ids(op, given)
 
 
 def on_device(op: str, segments: Segments, device: torch.device) -> Segments:

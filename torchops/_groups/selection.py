@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchops._core import arguments, bounds, dtypes, kernels, masks, runtime, tensors
 from torchops._core.arguments import Integer, TensorLike
+from torchops._core.dtensors import has_dtensor
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.sharded import has_dtensor
 from torchops._groups import indexed, segments
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded

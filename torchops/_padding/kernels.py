@@ -1,5 +1,9 @@
 """Which kernel stacks a padded batch, and why. Packing and unpacking use the gathers' kernels."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from torchops._core.kernels import Kernel, Table
 from torchops._padding import eager, portable
 from torchops._padding.plan import StackPlan
@@ -22,3 +26,9 @@ STACK: Table[StackPlan] = Table(
     Kernel("copy", eager.by_copies),
     portable=portable.stack,
 )
+
+
+def stack(plan: StackPlan, elements: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Run a planned stack, and return the batch and its mask."""
+    mask = portable.mask_of(plan, elements[0].device)
+    return STACK.run(plan, elements, mask, plan), mask

@@ -3,6 +3,8 @@
 Each conversion works out which source position every position of its result comes from, and then
 makes one gather. Padding reads a spare position that holds the fill value, so no shape depends on a
 value unless the result's own shape does.
+
+The ops have checked all shapes. These functions take plain tensors, and check their values.
 """
 
 from itertools import pairwise
@@ -11,16 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, shapes, tensors
+from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
 from torchops._core.shapes import Dims
 from torchops._gather import call as gathers
 from torchops._groups import segments
-from torchops._groups.plan import SHORT_OFFSETS
 from torchops._groups.segments import Segments
 
 
+def sequence_mask(op: str, lengths: Tensor, width: int, left: bool) -> Tensor:
+    """Return the mask of rows of ``width`` places, with the padding on the left or the right."""
+    ends = masks.check_lengths(op, lengths, width)
+    steps, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
+    return steps >= width - ends if left else steps < ends
+
+
 def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
-    """Return what each row keeps. ``mask`` is on the host, so nothing here synchronises."""
+    """Return what each row keeps. The mask goes to the host, so nothing else synchronises."""
+    mask = masks.boolean(op, mask.cpu(), torch.device("cpu"))
+    mask = mask.reshape(batch.shape[0], *[batch.shape[dim + 1] for dim in dims])
     # One unbind has one gradient of the batch's size, where indexing has one for each row.
     elements = list(tensors.indexable(batch).unbind())
     for dim, lines in zip(dims, _kept_lines(op, mask), strict=True):
@@ -52,11 +62,19 @@ def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
     return lines
 
 
-def pack(op: str, batch: Tensor, mask: Tensor) -> tuple[Tensor, Segments]:
+def pack(
+    op: str, batch: Tensor, mask: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Segments]:
     """Return the kept values end to end, and a segment for each row.
 
-    ``mask`` is ``(B, T)``, on the host or on the batch's device.
+    The mask, which broadcasts to ``(B, T)``, or the lengths are on the host or the batch's device.
     """
+    size = batch.shape[1]
+    if lengths is not None:
+        mask = masks.from_lengths([masks.check_lengths(op, lengths, size).flatten()], [size])
+    elif mask is None:
+        mask = torch.ones((), dtype=torch.bool, device="cpu")
+    mask = masks.boolean(op, mask, mask.device).expand(batch.shape[0], size)
     coordinates = arguments.on_device(op, "mask", mask.nonzero(), batch.device)
     lengths = arguments.on_device(op, "mask", mask.sum(1), batch.device)
     rows, steps = coordinates.unbind(1)
@@ -99,11 +117,10 @@ def repad(
 ) -> tuple[Tensor, Tensor]:
     """Move each row's kept positions to one side of ``width`` places. Return them and their mask.
 
-    ``mask`` is ``(B, T)``, on the host or on the batch's device.
+    ``mask`` broadcasts to ``(B, T)``, and is on the host or on the batch's device.
     """
+    mask = masks.boolean(op, mask, mask.device).expand(batch.shape[0], batch.shape[1])
     size, lengths = batch.shape[1], mask.sum(1)
-    if not runtime.is_traced():
-        shapes.check_affordable(op, (len(batch), width, *batch.shape[2:]), batch.itemsize, "size")
     moved_mask = arguments.on_device(op, "mask", mask, batch.device)
     moved_lengths = arguments.on_device(op, "mask", lengths, batch.device)
     columns = _kept_columns(moved_mask, width - moved_lengths.unsqueeze(1) if left else 0, width)
@@ -132,7 +149,7 @@ def _check_fit(
 
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
     """Put packed values at the positions that ``mask`` keeps. Return the batch and its mask."""
-    count = values.shape[0]
+    count, mask = values.shape[0], masks.boolean(op, mask, mask.device)
     keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
     source = bounds.require_for(
         keep.flatten().long().cumsum(0).view(keep.shape) - 1,
@@ -150,23 +167,13 @@ def pad_by_segments(
     op: str,
     values: Tensor,
     user_segments: Segments,
-    size: int | None,
+    width: int,
     left: bool,
     fill: Any,
     truncate: bool,
 ) -> tuple[Tensor, Tensor]:
     """Give each segment a padded row. Return the batch and its mask."""
-    lengths, dim = user_segments._lengths, user_segments._lengths.ndim - 1
-    if values.ndim <= dim or values.shape[: dim + 1] != (*lengths.shape[:-1], user_segments.size):
-        raise ValueError(
-            f"{op}: values has shape {tuple(values.shape)}, but for {user_segments} it must "
-            f"start with {(*lengths.shape[:-1], user_segments.size)}. Put the packed dim first. "
-            + SHORT_OFFSETS.strip()
-        )
-    width = user_segments.max_length if size is None else size
-    if not runtime.is_traced():
-        shape = (*lengths.shape, width, *values.shape[dim + 1 :])
-        shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
+    dim = user_segments._lengths.ndim - 1
     moved = segments.on_device(op, user_segments, values.device)
     lengths = moved._lengths.unsqueeze(-1)
     if not truncate:
@@ -184,9 +191,12 @@ def pad_by_segments(
     return _read_or_fill(values, source, mask, dim, fill), mask
 
 
-def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> Tensor:
-    """Undo ``pad_by_segments``. ``mask`` has the shape of the segments' lengths and a last dim."""
-    dim, width = mask.ndim - 2, mask.shape[-1]
+def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> tuple[Tensor, Segments]:
+    """Undo ``pad_by_segments``, and return the values with the segments on their device.
+
+    ``mask`` has the shape of the segments' lengths and a last dim.
+    """
+    dim, width, mask = mask.ndim - 2, mask.shape[-1], masks.boolean(op, mask, mask.device)
     moved, keep = (
         segments.on_device(op, user_segments, batch.device),
         arguments.on_device(op, "mask", mask, batch.device),
@@ -208,6 +218,5 @@ def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> Tens
     columns = tensors.with_spare(_kept_columns(keep, 0, width), (dim, dim + 1), width)
     ranks = moved.positions.clamp(0, width)
     column = columns.flatten(-2).gather(-1, slots * (width + 1) + ranks)
-    return _read_or_fill(
-        batch.flatten(dim, dim + 1), slots * width + column, column < width, dim, 0
-    )
+    flat = batch.flatten(dim, dim + 1)
+    return _read_or_fill(flat, slots * width + column, column < width, dim, 0), moved

@@ -49,11 +49,21 @@ def make_plan(
             op, (len(element_shapes), *shape), first.itemsize, "size and multiple_of"
         )
     dims = tuple(sorted(user_dims))
-    # The elements share a device, and what surrounds the call is the same for all of them.
-    call = kernels.describe(
-        first, next((element for element in elements if element.requires_grad), None)
-    )
+    call = _describe(elements)
     return StackPlan(*call, dims, [shape[d] for d in dims], [lengths[d] for d in dims], left, fill)
+
+
+def plan_part(plan: StackPlan, elements: Sequence[Tensor]) -> StackPlan:
+    """Plan the same stack for one rank's part of the elements, whose padded dims are whole."""
+    return StackPlan(
+        *_describe(elements), plan.dims, plan.sizes, plan.lengths, plan.left, plan.fill
+    )
+
+
+def _describe(elements: Sequence[Tensor]) -> kernels.Described:
+    # The elements share a device, and what surrounds the call is the same for all of them.
+    with_grad = next((element for element in elements if element.requires_grad), None)
+    return kernels.describe(elements[0], with_grad)
 
 
 def _check_shapes(op: str, element_shapes: Sequence[Shape], dims: Dims, advice: str) -> None:

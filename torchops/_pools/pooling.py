@@ -15,7 +15,7 @@ from torch import Tensor
 from torchops._core import arguments, bounds, steps, tensors
 from torchops._core.arguments import Integer, Integers, Number, Scalar, TensorLike
 from torchops._core.dtype_rules import DtypeRule
-from torchops._core.plain_rows import refuse_plain_input, refuse_plain_positions
+from torchops._core.plain_rows import refuse_plain_positions
 from torchops._core.results import ValuesIndices
 from torchops._core.shapes import Dims
 from torchops._groups import selection
@@ -106,7 +106,6 @@ def pool(
         return take_statistic(selection.make_groups(plan, operands), **extras)
 
     operands, count = Operands._make(operands), plan.table_batch_dims
-    refuse_plain_input(op, "input", input)
     if operands.indices is not None:
         batch_sizes = operands.indices.shape[:count], input.shape[:count]
         refuse_plain_positions(op, "indices", indices, *batch_sizes)

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
+from torchops._core.dtensors import Labels, has_dtensor
 from torchops._core.dtype_rules import Dtypes
 from torchops._core.ranks import Ranks
-from torchops._core.sharded import has_dtensor, run_on_shards
-from torchops._core.split import Labels, Split
+from torchops._core.sharded import run_on_shards
+from torchops._core.split import Split
 from torchops._groups import indexed, segments, selection
 from torchops._groups.alignment import mask_dims
 from torchops._groups.local import Grouped

@@ -1,74 +1,140 @@
-"""The rules of the ops that pad, pack and stack. Channels stay sharded, and so do most rows."""
+"""Running the ops that pad, pack and stack on DTensors.
 
-import torch
+The op has checked its arguments on the whole shapes. Each function here labels the dims, and calls
+the function of the same name in ``_padding/`` on this rank's part. No ranks combine results. Dims
+along which values move are made whole first. Channels stay sharded, and so do rows that stay rows.
+"""
+
+from typing import Any
+
 from torch import Tensor
 
-from torchops._core import arguments, masks
-from torchops._core.sharded import Arguments, Function, Layout
-from torchops._core.split import Labels, Split
-from torchops._groups import segments
+from torchops._core.arguments import Scalar
+from torchops._core.dtensors import Labels
+from torchops._core.shapes import Dims
+from torchops._core.sharded import run_on_shards
+from torchops._core.split import Split
+from torchops._groups.segments import Segments
+from torchops._padding import kernels, packing
+from torchops._padding.plan import StackPlan, plan_part
 
 
-def _channels(tensor: Tensor, first: int) -> Labels:
-    return [f"channel {number}" for number in range(tensor.ndim - first)]
+def sequence_mask(op: str, lengths: Tensor, width: int, left: bool) -> Tensor:
+    """Return the mask of ``lengths``, sharded as they are."""
+    labels = range(lengths.ndim)
+    return run_on_shards(
+        op,
+        lambda _, lengths: packing.sequence_mask(op, lengths, width, left),
+        {"lengths": (lengths, labels)},
+        [labels],
+    )
 
 
-def sequence_mask(op: str, given: Arguments) -> Layout:
-    given["lengths"] = arguments.positions(op, "lengths", given["lengths"])
-    labels = range(given["lengths"].ndim)
-    return Layout({"lengths": labels}, [labels], _sequence_mask)
+def stack(op: str, plan: StackPlan, elements: Tensor | list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Stack a list of elements, or the slices of one DTensor along its dim 0."""
+    labels = _element_labels(len(plan.shape), plan.dims)
+
+    def run_on_this_rank(_: Split, elements: Any) -> tuple[Tensor, Tensor]:
+        listed = list(elements)
+        return kernels.stack(plan_part(plan, listed), listed)
+
+    argument = elements, [None, *labels] if isinstance(elements, Tensor) else labels
+    return run_on_shards(op, run_on_this_rank, {"elements": argument}, [[None, *labels], ()])
 
 
-def _sequence_mask(function: Function, own: Arguments, split: Split) -> Tensor:
-    if own["size"] is None:
-        longest = segments.largest(own["lengths"])
-        own["size"] = split.ranks(*split.labels).largest(longest, own["lengths"].device)
-    return function(**own)
+def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
+    """Return what each row keeps. Every rank gets its channels of every element."""
+    labels = _element_labels(batch.ndim - 1, dims)
+    return run_on_shards(
+        op,
+        lambda _, batch, mask: packing.unstack(op, batch, mask, dims),
+        {"batch": (batch, [None, *labels]), "mask": (mask, ())},
+        [labels],
+    )
 
 
-def repad(op: str, given: Arguments) -> Layout:
-    given["mask"], labels = masks.given(op, given["mask"]), [0, None, *_channels(given["batch"], 2)]
-    return Layout({"batch": labels, "mask": [0]}, [labels, [0]])
+def pack(
+    op: str, batch: Tensor, mask: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Segments]:
+    """Join the rows' kept values end to end. The segments come back replicated."""
+    channels = _channel_labels(batch, 2)
+    return run_on_shards(
+        op,
+        lambda _, batch, mask, lengths: packing.pack(op, batch, mask, lengths),
+        {"batch": (batch, [None, None, *channels]), "mask": (mask, ()), "lengths": (lengths, ())},
+        [[None, *channels], [None]],
+    )
 
 
-def pack(op: str, given: Arguments) -> Layout:
-    rows: Labels = ()
-    if given["segments"] is not None and given["mask"] is not None:
-        given["mask"] = keep = masks.given(op, given["mask"])
-        if not isinstance(given["segments"], segments.Segments):
-            given["segments"] = segments.given_ids(op, given["segments"], keep.shape[-2])
-        rows = range(keep.ndim - 2)
-    channels, ids = _channels(given["batch"], len(rows) + 2), [*rows, None]
-    named = {"batch": [*ids, None, *channels], "mask": rows, "segments": ids}
-    return Layout(named, [[*ids, *channels], ids])
+def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Scalar) -> tuple[Tensor, Tensor]:
+    """Put packed values at the positions that ``mask`` keeps."""
+    channels = _channel_labels(values, 1)
+    return run_on_shards(
+        op,
+        lambda _, values, mask: packing.pad_by_mask(op, values, mask, fill),
+        {"values": (values, [None, *channels]), "mask": (mask, ())},
+        [[None, None, *channels], ()],
+    )
 
 
-def pad(op: str, given: Arguments) -> Layout:
-    rows: Labels = ()
-    if given["segments"] is not None:
-        given["segments"] = found = segments.checked(op, given["segments"])
-        given["size"] = found.max_length if given["size"] is None else given["size"]
-        rows = range(found._slots.ndim - 1)
-    channels, ids = _channels(given["values"], len(rows) + 1), [*rows, None]
-    return Layout({"values": [*ids, *channels], "segments": ids}, [[*ids, None, *channels], rows])
+def pad_by_segments(
+    op: str,
+    values: Tensor,
+    segments: Segments,
+    width: int,
+    left: bool,
+    fill: Scalar,
+    truncate: bool,
+) -> tuple[Tensor, Tensor]:
+    """Give each segment a padded row. The segments' batch dims stay sharded."""
+    rows = range(segments._slots.ndim - 1)
+    channels = _channel_labels(values, len(rows) + 1)
+
+    def run_on_this_rank(_: Split, values: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+        return packing.pad_by_segments(op, values, segments, width, left, fill, truncate)
+
+    return run_on_shards(
+        op,
+        run_on_this_rank,
+        {"values": (values, [*rows, None, *channels]), "segments": (segments, [*rows, None])},
+        [[*rows, None, None, *channels], rows],
+    )
 
 
-def _of_elements(op: str, given: Arguments, shape: torch.Size) -> Labels:
-    dims = arguments.dims(op, given["dim"], shape)
-    return [None if dim in dims else dim for dim in range(len(shape))]
+def unpad(op: str, batch: Tensor, mask: Tensor, segments: Segments) -> tuple[Tensor, Segments]:
+    """Undo ``pad_by_segments``. The segments' batch dims stay sharded."""
+    rows = range(mask.ndim - 2)
+    channels = _channel_labels(batch, mask.ndim)
+    return run_on_shards(
+        op,
+        lambda _, batch, mask, segments: packing.unpad(op, batch, mask, segments),
+        {
+            "batch": (batch, [*rows, None, None, *channels]),
+            "mask": (mask, rows),
+            "segments": (segments, [*rows, None]),
+        },
+        [[*rows, None, *channels], [*rows, None]],
+    )
 
 
-def stack(op: str, given: Arguments) -> Layout:
-    elements = given["elements"]
-    if isinstance(elements, Tensor):
-        labels = [None, *_of_elements(op, given, elements.shape[1:])]
-        return Layout({"elements": labels}, [labels, ()])
-    if not (isinstance(elements, (list, tuple)) and all([isinstance(e, Tensor) for e in elements])):
-        return Layout({})
-    own = _of_elements(op, given, elements[0].shape)
-    return Layout({"elements": own}, [[None, *own], ()])
+def repad(
+    op: str, batch: Tensor, mask: Tensor, width: int, left: bool, fill: Scalar
+) -> tuple[Tensor, Tensor]:
+    """Move each row's kept positions to one side. The rows stay sharded."""
+    labels = ["rows", None, *_channel_labels(batch, 2)]
+    return run_on_shards(
+        op,
+        lambda _, batch, mask: packing.repad(op, batch, mask, width, left, fill),
+        {"batch": (batch, labels), "mask": (mask, ["rows"])},
+        [labels, ["rows"]],
+    )
 
 
-def unstack(op: str, given: Arguments) -> Layout:
-    labels = _of_elements(op, given, given["batch"].shape[1:])
-    return Layout({"batch": [None, *labels]}, [labels])
+def _channel_labels(tensor: Tensor, first_dim: int) -> Labels:
+    """Return labels for the dims of ``tensor`` from ``first_dim`` on."""
+    return [f"channel {number}" for number in range(tensor.ndim - first_dim)]
+
+
+def _element_labels(rank: int, padded_dims: Dims) -> Labels:
+    """Return the labels of an element, whose padded dims must be whole."""
+    return [None if dim in padded_dims else dim for dim in range(rank)]

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, masks, runtime, tensors
-from torchops._core.arguments import Scalar
 from torchops._gather import call as gathers
 from torchops._slices import kernels, portable
 from torchops._slices.plan import WindowPlan
 
 
-def read(plan: WindowPlan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
+def read(plan: WindowPlan, operands: Sequence[Any]) -> Tensor:
     """Run a planned read on ``(input, starts, lengths, None)``."""
     (input, user_starts, lengths, _), policy = operands, plan.policy
     user_starts, row_lengths = (
@@ -39,7 +38,7 @@ def read(plan: WindowPlan, fill: Scalar, operands: Sequence[Any]) -> Tensor:
     gathered = gathers.read(source, coordinates, plan.dims[0], 1)
     result = portable.from_gather(gathered, plan.dims, plan.count is not None)
     keep = portable.inside_all(inside, plan.dims, input.ndim)
-    return result if keep is None else tensors.where(keep, result, fill)
+    return result if keep is None else tensors.where(keep, result, plan.fill)
 
 
 def _checked_row_lengths(
@@ -50,9 +49,6 @@ def _checked_row_lengths(
     The lengths are on the input's device, and broadcast against the starts of one dim.
     """
     flat, row_lengths = len(plan.dims) == 1 and lengths.ndim < 2, []
-    arguments.check_per_row(
-        plan.op, "lengths", lengths.shape, plan.shape[0], None if flat else len(plan.dims)
-    )
     lengths = lengths if flat else lengths.reshape(lengths.shape[0], len(plan.dims))
     for number, dim in enumerate(plan.dims):
         column = None if flat else plan.columns[number] or 0
@@ -158,7 +154,6 @@ def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPla
     """Check a ragged write, and return its lengths as ``(rows, 1)`` on the input's device."""
     (dim,), (size,) = plan.dims, plan.sizes
     input_size = plan.shape[dim]
-    arguments.check_per_row(plan.op, "lengths", user_lengths.shape, plan.shape[0], None)
     lengths = masks.check_lengths(plan.op, user_lengths, size).flatten()
     moved = arguments.on_device(plan.op, "lengths", lengths, plan.device)
     if plan.policy == "wrap" and plan.has_positions:

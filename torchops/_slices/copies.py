@@ -1,13 +1,28 @@
-"""Copies of whole rows. Offsets are ints or, where their values cannot be read, 0-d tensors."""
+"""Copies of whole rows.
 
-from typing import Any
+Each copy has a ``check_`` function, which sees the whole shapes of DTensors and returns the checked
+offsets, and a function that copies plain tensors. An offset is an int or, where its value cannot be
+read, a 0-d tensor.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchops._core import arguments, bounds, runtime, shapes, tensors
 from torchops._core.arguments import Integer
+from torchops._core.dtensors import full_tensor, is_dtensor
+from torchops._core.plain_rows import refuse_plain_positions
 from torchops._slices import portable
+
+
+class RowRange(NamedTuple):
+    """The checked offsets and length of a run of rows that is copied."""
+
+    dst_offset: Any
+    src_offset: Any
+    length: Any
 
 
 def _check_batch(op: str, name: str, batch: Tensor) -> None:
@@ -36,7 +51,9 @@ def _checked_offset(op: str, name: str, value: Any, highest: Any, owner: str, ba
 
     The result is an int, or a 0-d tensor if reading it would stall a device or break a graph.
     """
-    if isinstance(value, Tensor) and value.ndim == 0 and not bounds.is_checked_in_python(value):
+    is_scalar_tensor = isinstance(value, Tensor) and value.ndim == 0
+    value = full_tensor(value) if is_scalar_tensor else value
+    if is_scalar_tensor and not bounds.is_checked_in_python(value):
         value = arguments.on_device(op, name, arguments.positions(op, name, value), batch.device)
     else:
         value = arguments.integer(op, name, value)
@@ -54,6 +71,8 @@ def _checked_offset(op: str, name: str, value: Any, highest: Any, owner: str, ba
 
 
 def _checked_index(op: str, index: Integer, batch: Tensor) -> Any:
+    if is_dtensor(batch):
+        refuse_plain_positions(op, "index", index)
     return _checked_offset(op, "index", index, batch.shape[0] - 1, "batch", batch)
 
 
@@ -82,20 +101,25 @@ def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     return portable.put(dst, (index[0] + offset, *index[1:]), rows, in_place)
 
 
-def read_element(op: str, batch: Tensor, index: Integer, out: Tensor | None) -> Tensor:
-    """Check the arguments, and copy ``batch[index]`` into ``out`` or a new tensor."""
+def check_read(op: str, batch: Tensor, index: Integer, out: Tensor | None) -> Any:
+    """Check the arguments of a read of one element, and return its index."""
     _check_batch(op, "batch", batch)
     if out is not None:
         _check_element(op, "out", out, batch, larger=False)
         arguments.check_writable(op, "out", out)
-    element = _read_rows(batch, _checked_index(op, index, batch), 1).squeeze(0)
+    return _checked_index(op, index, batch)
+
+
+def read_element(batch: Tensor, index: Any, out: Tensor | None) -> Tensor:
+    """Copy ``batch[index]`` into ``out`` or a new tensor."""
+    element = _read_rows(batch, index, 1).squeeze(0)
     return element.clone() if out is None else out.copy_(tensors.copy_if_aliased(element, out))
 
 
-def write_element(
+def check_write(
     op: str, batch: Tensor, element: Tensor, index: Integer, larger: bool, in_place: bool
-) -> Tensor:
-    """Check the arguments, and write ``element`` into the leading corner of ``batch[index]``."""
+) -> Any:
+    """Check the arguments of a write of one element, and return its index."""
     _check_batch(op, "batch", batch)
     if isinstance(element, int) and arguments.has_dims(index):
         raise TypeError(
@@ -105,13 +129,18 @@ def write_element(
     _check_element(op, "element", element, batch, larger)
     if in_place:
         arguments.check_writable(op, "batch", batch)
-    return _write(batch, element.unsqueeze(0), _checked_index(op, index, batch), in_place)
+    return _checked_index(op, index, batch)
 
 
-def write_rows(
+def write_element(batch: Tensor, element: Tensor, index: Any, in_place: bool) -> Tensor:
+    """Write ``element`` into the leading corner of ``batch[index]``."""
+    return _write(batch, element.unsqueeze(0), index, in_place)
+
+
+def check_rows(
     op: str, dst: Tensor, src: Tensor, dst_offset: Any, src_offset: Any, count: Any, in_place: bool
-) -> Tensor:
-    """Check the arguments, and copy ``count`` rows of ``src`` into ``dst``."""
+) -> RowRange:
+    """Check the arguments of a copy of ``count`` rows, and return where those rows lie."""
     _check_batch(op, "dst", dst)
     _check_batch(op, "src", src)
     arguments.check_like(op, "src", src, "dst", dst)
@@ -122,6 +151,9 @@ def write_rows(
         )
     if in_place:
         arguments.check_writable(op, "dst", dst)
+    if is_dtensor(dst):
+        refuse_plain_positions(op, "dst_offset", dst_offset)
+        refuse_plain_positions(op, "src_offset", src_offset)
     src_rows, dst_rows = src.shape[0], dst.shape[0]
     if count is None:
         src_offset = _checked_offset(op, "src_offset", src_offset, src_rows, "src", src)
@@ -135,6 +167,12 @@ def write_rows(
     dst_offset = _checked_offset(
         op, "dst_offset", dst_offset, dst_rows - count, "this count and dst", dst
     )
+    return RowRange(dst_offset, src_offset, count)
+
+
+def write_rows(dst: Tensor, src: Tensor, run: RowRange, in_place: bool) -> Tensor:
+    """Copy a ``run`` of the rows of ``src`` into ``dst``."""
+    (dst_offset, src_offset, count), src_rows, dst_rows = run, src.shape[0], dst.shape[0]
     if in_place and (isinstance(count, Tensor) or isinstance(src_offset, Tensor)):
         src = tensors.copy_if_aliased(src, dst)  # a gather saves its input for backward
     if not isinstance(count, Tensor):

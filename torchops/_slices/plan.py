@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchops._core import arguments, kernels, runtime, shapes
-from torchops._core.arguments import Integers
+from torchops._core.arguments import Integers, Scalar
 from torchops._core.shapes import Dims, Shape
 
 
@@ -21,6 +21,7 @@ class WindowPlan(kernels.Plan):
     count: int | None  # windows in each row, if they have a dim of their own
     op: str
     policy: str
+    fill: Scalar = 0
 
 
 def make_plan(
@@ -67,8 +68,28 @@ def make_plan(
         shapes.check_affordable(
             op, (*window, count) if count else window, input.itemsize, "the window's size"
         )
+    if lengths is not None:
+        flat = len(dims) == 1 and (ragged or lengths.ndim < 2)
+        arguments.check_per_row(op, "lengths", lengths.shape, shape[0], None if flat else len(dims))
     columns = [user_dims.index(d) if len(starts) > 1 else None for d in dims]
     return WindowPlan(*call, window, dims, sizes, columns, has_positions, count, op, policy)
+
+
+def plan_part(plan: WindowPlan, tensors: Sequence[Any]) -> WindowPlan:
+    """Plan the same windows for one rank's part of the tensors, whose window dims are whole."""
+    input, starts, _, updates = tensors
+    return WindowPlan(
+        *kernels.describe(input, updates, starts),
+        window=shapes.resized(input.shape, plan.dims, plan.sizes),
+        dims=plan.dims,
+        sizes=plan.sizes,
+        columns=plan.columns,
+        has_positions=plan.has_positions and input.shape[0] != 0,
+        count=plan.count,
+        op=plan.op,
+        policy=plan.policy,
+        fill=plan.fill,
+    )
 
 
 def _checked_sizes(op: str, size: Any, rows: int, dim_count: int) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ class _Normalized(NamedTuple):
     unbiased_variance: Tensor
 
 
-@public()
+@public
 def batch_norm(
     input: Tensor,
     mask: TensorLike | None,

@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from torchops._core.arguments import Integer
+from torchops._core.dtensors import is_dtensor
 from torchops._core.public import public
 from torchops._sharding import indexing as sharding
 from torchops._slices import copies
 
 
-@public(sharding.read_element)
+@public
 def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None = None) -> Tensor:
     """Copy one row out of a batch.
 
@@ -28,10 +29,14 @@ def copy_slice_to_element(batch: Tensor, index: Integer, *, out: Tensor | None =
         >>> torchops.copy_slice_to_element(torch.tensor([[1, 2], [3, 4]]), 1)
         tensor([3, 4])
     """
-    return copies.read_element("copy_slice_to_element", batch, index, out)
+    op = "copy_slice_to_element"
+    row = copies.check_read(op, batch, index, out)
+    if is_dtensor(batch):
+        return sharding.read_element(op, batch, row, out)
+    return copies.read_element(batch, row, out)
 
 
-@public(sharding.write_element)
+@public
 def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Write an element into one row of a batch, and return the result as a copy.
 
@@ -53,10 +58,11 @@ def copy_element_to_slice(batch: Tensor, element: Tensor, index: Integer) -> Ten
         tensor([[0., 0.],
                 [1., 1.]])
     """
-    return copies.write_element("copy_element_to_slice", batch, element, index, False, False)
+    op = "copy_element_to_slice"
+    return _write_element(op, batch, element, index, larger=False, in_place=False)
 
 
-@public(sharding.write_element)
+@public
 def copy_element_to_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Write an element into one row of a batch, in place.
 
@@ -78,10 +84,11 @@ def copy_element_to_slice_(batch: Tensor, element: Tensor, index: Integer) -> Te
         tensor([[0., 0.],
                 [1., 1.]])
     """
-    return copies.write_element("copy_element_to_slice_", batch, element, index, False, True)
+    op = "copy_element_to_slice_"
+    return _write_element(op, batch, element, index, larger=False, in_place=True)
 
 
-@public(sharding.write_element)
+@public
 def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Write an element into the start of a larger row, and return the result as a copy.
 
@@ -105,10 +112,11 @@ def copy_element_to_larger_slice(batch: Tensor, element: Tensor, index: Integer)
         tensor([[1., 1., 0.],
                 [0., 0., 0.]])
     """
-    return copies.write_element("copy_element_to_larger_slice", batch, element, index, True, False)
+    op = "copy_element_to_larger_slice"
+    return _write_element(op, batch, element, index, larger=True, in_place=False)
 
 
-@public(sharding.write_element)
+@public
 def copy_element_to_larger_slice_(batch: Tensor, element: Tensor, index: Integer) -> Tensor:
     """Write an element into the start of a larger row, in place.
 
@@ -132,10 +140,11 @@ def copy_element_to_larger_slice_(batch: Tensor, element: Tensor, index: Integer
         tensor([[1., 1., 0.],
                 [0., 0., 0.]])
     """
-    return copies.write_element("copy_element_to_larger_slice_", batch, element, index, True, True)
+    op = "copy_element_to_larger_slice_"
+    return _write_element(op, batch, element, index, larger=True, in_place=True)
 
 
-@public(sharding.copy_rows)
+@public
 def copy_contiguous_slices(
     dst: Tensor,
     src: Tensor,
@@ -164,12 +173,11 @@ def copy_contiguous_slices(
         >>> torchops.copy_contiguous_slices(torch.zeros(4), torch.tensor([1.0, 2.0]), dst_offset=1)
         tensor([0., 1., 2., 0.])
     """
-    return copies.write_rows(
-        "copy_contiguous_slices", dst, src, dst_offset, src_offset, count, False
-    )
+    op = "copy_contiguous_slices"
+    return _write_rows(op, dst, src, dst_offset, src_offset, count, in_place=False)
 
 
-@public(sharding.copy_rows)
+@public
 def copy_contiguous_slices_(
     dst: Tensor,
     src: Tensor,
@@ -200,6 +208,29 @@ def copy_contiguous_slices_(
         >>> torchops.copy_contiguous_slices_(x, x, dst_offset=1, count=3)
         tensor([0, 0, 1, 2])
     """
-    return copies.write_rows(
-        "copy_contiguous_slices_", dst, src, dst_offset, src_offset, count, True
-    )
+    op = "copy_contiguous_slices_"
+    return _write_rows(op, dst, src, dst_offset, src_offset, count, in_place=True)
+
+
+def _write_element(
+    op: str, batch: Tensor, element: Tensor, index: Integer, larger: bool, in_place: bool
+) -> Tensor:
+    row = copies.check_write(op, batch, element, index, larger, in_place)
+    if is_dtensor(batch):
+        return sharding.write_element(op, batch, element, row, in_place)
+    return copies.write_element(batch, element, row, in_place)
+
+
+def _write_rows(
+    op: str,
+    dst: Tensor,
+    src: Tensor,
+    dst_offset: Integer,
+    src_offset: Integer,
+    count: Integer | None,
+    in_place: bool,
+) -> Tensor:
+    run = copies.check_rows(op, dst, src, dst_offset, src_offset, count, in_place)
+    if is_dtensor(dst):
+        return sharding.write_rows(op, dst, src, run, in_place)
+    return copies.write_rows(dst, src, run, in_place)

@@ -1,23 +1,28 @@
 """Reading entries of each row by index."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, steps, tensors
+from torchops._core import arguments, bounds, masks, steps
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import ReadPolicy
+from torchops._core.dtensors import is_dtensor
 from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import LIKE_TORCH_GATHER, GatherPlan, count_batch_dims, make_plan
+from torchops._gather.plan import (
+    LIKE_TORCH_GATHER,
+    GatherPlan,
+    check_has_entries,
+    count_batch_dims,
+    make_plan,
+)
 from torchops._sharding import indexing as sharding
 
 
-@public(sharding.gather)
+@public
 def batch_gathering(
     input: Tensor,
     indices: TensorLike,
@@ -72,11 +77,11 @@ def batch_gathering(
         tensor([[ 3,  0],
                 [30,  0]])
     """
-    op, operands = "batch_gathering", (input, indices)
-    return _gather(operands, op, dim, batch_dims, out_of_range, fill_value, ignore_index)
+    options = "batch_gathering", dim, batch_dims, out_of_range, fill_value, ignore_index
+    return _gather(_plan, _convert, input, indices, options)
 
 
-@public(sharding.gather)
+@public
 def gathering(
     input: Tensor,
     indices: TensorLike,
@@ -112,10 +117,11 @@ def gathering(
         tensor([[30, 10],
                 [20, 20]])
     """
-    return _gather((input, indices), "gathering", dim, 0, out_of_range, fill_value, ignore_index)
+    options = "gathering", dim, 0, out_of_range, fill_value, ignore_index
+    return _gather(_plan, _convert, input, indices, options)
 
 
-@public(sharding.gather)
+@public
 def batch_gathering_nd(
     input: Tensor,
     indices: TensorLike,
@@ -153,10 +159,11 @@ def batch_gathering_nd(
         tensor([[1, 3],
                 [6, 4]])
     """
-    return _gather_nd((input, indices), "batch_gathering_nd", batch_dims, out_of_range, fill_value)
+    options = "batch_gathering_nd", batch_dims, out_of_range, fill_value
+    return _gather(_plan_coordinates, _convert_coordinates, input, indices, options)
 
 
-@public(sharding.where)
+@public
 def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor:
     """Keep the entries of a tensor where a mask is true.
 
@@ -186,23 +193,34 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     arguments.check_dense(op, "input", input)
     first = arguments.dim(op, dim, input.shape)
     mask_tensor = masks.given(op, mask)
-    keep = masks.boolean(op, mask_tensor, mask_tensor.device)
-    if keep.ndim == 0 or keep.shape != input.shape[first : first + keep.ndim]:
+    if mask_tensor.ndim == 0 or mask_tensor.shape != input.shape[first : first + mask_tensor.ndim]:
         raise ValueError(
-            f"{op}: mask {tuple(keep.shape)} must have the sizes of one or more dims of input "
-            f"{tuple(input.shape)}, from dim {first} on. Check dim, or expand the mask."
+            f"{op}: mask {tuple(mask_tensor.shape)} must have the sizes of one or more dims of "
+            f"input {tuple(input.shape)}, from dim {first} on. Check dim, or expand the mask."
         )
-    if tensors.may_flatten(input, range(first, first + keep.ndim)):
-        input, keep = input.flatten(first, first + keep.ndim - 1), keep.flatten()
-    # A mask from the host is searched there, which needs no synchronisation.
-    coordinates = arguments.on_device(op, "mask", keep.nonzero(), input.device)
-    return call.read(input, coordinates.unbind(1), first, 0)
+    if is_dtensor(input):
+        return sharding.read_where(op, input, mask_tensor, first)
+    return call.read_where(op, input, mask_tensor, first)
+
+
+def _gather(
+    make: Callable[..., GatherPlan],
+    convert: Callable[..., Sequence[Tensor]],
+    input: Tensor,
+    indices: TensorLike,
+    options: Sequence[Any],
+) -> Tensor:
+    """Look up or ``make`` the plan of a gather, and run it."""
+    plan, operands = steps.lookup(make, convert, (input, indices), options)
+    if plan.route == "traced" and is_dtensor(input):
+        return sharding.gather(plan, operands, user_indices=indices)
+    return call.gather(plan, operands)
 
 
 def _convert(operands: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, Tensor]:
     input, indices = operands
     arguments.check_dense(op, "input", input)
-    if isinstance(indices, int) and arguments.has_dims(dim) and op != "batch_gathering_nd":
+    if isinstance(indices, int) and arguments.has_dims(dim):
         raise TypeError(
             f"{op}: indices is the number {indices} and dim holds indices, which is PyTorch's "
             f"order of the arguments. Call {op}(input, indices, dim={indices}). "
@@ -211,27 +229,32 @@ def _convert(operands: Sequence[Any], op: str, dim: object, *_: object) -> tuple
     return input, arguments.positions(op, "indices", indices)
 
 
-def _steps(
-    plan: GatherPlan, index: Tensor, policy: str, fill_value: Number
-) -> Callable[..., Tensor]:
-    arguments.check_choice(plan.op, "out_of_range", policy, bounds.READ_POLICIES)
-    plan.policy, plan.fill = policy, arguments.number(plan.op, "fill_value", fill_value, plan.dtype)
-    return call.gather_steps(plan, index.device)
-
-
-@partial(steps.cached, convert=_convert)
-def _gather(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
     (input, index), (dim, batch_dims, policy, fill_value, ignore_index) = operands, options
     plan = make_plan(op, describe(input, None, index), index.shape, dim, batch_dims)
     plan.ignored = arguments.ignored(op, ignore_index)
-    return _steps(plan, index, policy, fill_value)
+    return _with_policy(plan, index, policy, fill_value)
 
 
-@partial(steps.cached, convert=_convert)
-def _gather_nd(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
-    (input, index), (batch_dims, policy, fill_value) = operands, options
+def _convert_coordinates(
+    operands: Sequence[Any], op: str, batch_dims: Integer, *_: object
+) -> tuple[Tensor, Tensor]:
+    """Convert the arguments of ``batch_gathering_nd``.
+
+    No coordinates at all select the whole row. They become a 0 into a new dim of size 1.
+    """
+    input, index = _convert(operands, op, None)
     if index.ndim == 0:
         raise ValueError(f"{op}: indices is a scalar. Give it a last dim that holds coordinates.")
+    if index.shape[-1] == 0:
+        count = count_batch_dims(op, batch_dims, index.shape, index.ndim - 1)
+        if count <= input.ndim:
+            return input.unsqueeze(count), index.new_zeros((*index.shape[:-1], 1))
+    return input, index
+
+
+def _plan_coordinates(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
+    (input, index), (batch_dims, policy, fill_value) = operands, options
     count, depth = count_batch_dims(op, batch_dims, index.shape, index.ndim - 1), index.shape[-1]
     if count + depth > input.ndim:
         raise ValueError(
@@ -239,10 +262,15 @@ def _gather_nd(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[.
             f"dims, but input {tuple(input.shape)} has only {input.ndim} dims. "
             "Put the coordinates in the last dim of indices."
         )
-    if depth == 0:  # no coordinates select the whole row
-        inner_options, shape = (op, count, policy, fill_value), (*index.shape[:-1], 1)
-        return lambda operands: _gather_nd(
-            (operands[0].unsqueeze(count), operands[1].new_zeros(shape)), *inner_options
-        )
     plan = make_plan(op, describe(input, None, index), index.shape[:-1], count, count, depth)
-    return _steps(replace(plan, columns=True), index, policy, fill_value)
+    plan.columns = True
+    return _with_policy(plan, index, policy, fill_value)
+
+
+def _with_policy(plan: GatherPlan, index: Tensor, policy: str, fill_value: Number) -> GatherPlan:
+    """Check ``out_of_range`` and ``fill_value``, and complete the plan with them."""
+    arguments.check_choice(plan.op, "out_of_range", policy, bounds.READ_POLICIES)
+    plan.policy, plan.fill = policy, arguments.number(plan.op, "fill_value", fill_value, plan.dtype)
+    check_has_entries(plan, "fill")
+    plan.unchecked = call.may_skip_check(plan, index.device)
+    return plan

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchops._core import arguments, steps
 from torchops._core.arguments import Integer, TensorLike
+from torchops._core.dtensors import has_dtensor
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.sharded import has_dtensor
 from torchops._groups import segments, selection
 from torchops._groups.local import Grouped
 from torchops._groups.plan import Dim

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchops._core.arguments import Integer, TensorLike
+from torchops._core.dtensors import is_dtensor
 from torchops._core.public import public
 from torchops._logits import call
 from torchops._sharding import vocabulary
@@ -83,7 +84,7 @@ def gathering_log_softmax(
     return_entropy: bool = False, return_logsumexp: bool = False, return_argmax: bool = False,
 ) -> Any: ...
 # fmt: on
-@public(vocabulary.rule)
+@public
 def gathering_log_softmax(
     logits: Tensor,
     labels: TensorLike,
@@ -153,7 +154,8 @@ def gathering_log_softmax(
         return_logsumexp,
         return_argmax,
     )
-    return call.score_logits(logits, common)
+    plan, inputs = call.check_logits(logits, common)
+    return vocabulary.score(plan, inputs) if is_dtensor(logits) else call.score(plan, inputs)
 
 
 # fmt: off
@@ -230,7 +232,7 @@ def linear_gathering_log_softmax(
     return_entropy: bool = False, return_logsumexp: bool = False, return_argmax: bool = False,
 ) -> Any: ...
 # fmt: on
-@public(vocabulary.rule)
+@public
 def linear_gathering_log_softmax(
     hidden: Tensor,
     weight: Tensor,
@@ -303,4 +305,5 @@ def linear_gathering_log_softmax(
         return_logsumexp,
         return_argmax,
     )
-    return call.score_hidden(hidden, weight, bias, softcap, common)
+    plan, inputs = call.check_hidden(hidden, weight, bias, softcap, common)
+    return vocabulary.score(plan, inputs) if is_dtensor(hidden) else call.score(plan, inputs)

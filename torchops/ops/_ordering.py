@@ -25,7 +25,7 @@ def _plan(
     return groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input)), fill
 
 
-@public()
+@public
 def masked_flip(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -80,7 +80,7 @@ def _flip(fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
     return groups.fill(tensors.take(input, (sources,), moves.dim), fill)
 
 
-@public()
+@public
 def masked_sort(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -144,7 +144,7 @@ def _sort(descending: bool, fill: Scalar, groups: Groups, input: Tensor) -> Valu
     return ValuesIndices(values, indices)
 
 
-@public()
+@public
 def forward_fill(
     input: Tensor,
     mask: TensorLike,

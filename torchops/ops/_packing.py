@@ -5,17 +5,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks
+from torchops._core import arguments, masks, runtime, shapes
 from torchops._core.arguments import Integer, Number, TensorLike
+from torchops._core.dtensors import is_dtensor
 from torchops._core.public import public, refuse_jit_trace
 from torchops._groups import jagged
 from torchops._groups import segments as segmenting
+from torchops._groups.plan import SHORT_OFFSETS
 from torchops._groups.segments import Segments
 from torchops._padding import packing
 from torchops._sharding import padding as sharding
 
 
-@public(sharding.pack)
+@public
 def pack_padded(
     batch: Tensor,
     mask: TensorLike | None = None,
@@ -55,15 +57,13 @@ def pack_padded(
         return _unpad(op, batch, mask, lengths, segments)
     if mask is not None and lengths is not None:
         raise ValueError(f"{op}: got both mask and lengths. Pass only one of them.")
+    keep, ends = None if mask is None else _checked_mask(op, mask, rows, size), None
     if lengths is not None:
         ends = arguments.positions(op, "lengths", lengths)
         arguments.check_per_row(op, "lengths", ends.shape, rows, None)
-        keep = masks.from_lengths([masks.check_lengths(op, ends, size).flatten()], [size])
-    elif mask is None:
-        keep = torch.ones((), dtype=torch.bool, device="cpu")
-    else:
-        keep = _checked_mask(op, mask, rows, size)
-    return packing.pack(op, batch, keep.expand(rows, size))
+    if is_dtensor(batch):
+        return sharding.pack(op, batch, keep, ends)
+    return packing.pack(op, batch, keep, ends)
 
 
 def _unpad(
@@ -86,11 +86,12 @@ def _unpad(
             f"{checked_segments}. Both must start with {rows} and the padded size, as pad_packed "
             "returns them."
         )
-    values = packing.unpad(op, batch, masks.boolean(op, keep, keep.device), checked_segments)
-    return values, segmenting.on_device(op, checked_segments, batch.device)
+    if is_dtensor(batch):
+        return sharding.unpad(op, batch, keep, checked_segments)
+    return packing.unpad(op, batch, keep, checked_segments)
 
 
-@public(sharding.pad)
+@public
 def pad_packed(
     values: Tensor,
     segments: Segments | TensorLike | None = None,
@@ -150,9 +151,9 @@ def pad_packed(
         raise ValueError(f"{op}: values is a scalar. It needs the shape (N, ...).")
     if segments is not None and mask is None:
         checked_segments = segmenting.checked(op, segments)
-        batch, keep = packing.pad_by_segments(
-            op, values, checked_segments, width, side == "left", fill, truncate
-        )
+        width = _checked_width(op, values, checked_segments, width)
+        pad = sharding.pad_by_segments if is_dtensor(values) else packing.pad_by_segments
+        batch, keep = pad(op, values, checked_segments, width, side == "left", fill, truncate)
         return batch.movedim(1, ragged + 1).contiguous() if ragged else batch, keep
     if segments is not None or mask is None:
         raise ValueError(f"{op}: pass either segments or mask, and not both.")
@@ -164,10 +165,28 @@ def pad_packed(
             f"{op}: mask {tuple(keep.shape)} already says where each value goes. "
             "Pass size, side and truncate only with segments."
         )
-    return packing.pad_by_mask(op, values, masks.boolean(op, keep, keep.device), fill)
+    if is_dtensor(values):
+        return sharding.pad_by_mask(op, values, keep, fill)
+    return packing.pad_by_mask(op, values, keep, fill)
 
 
-@public(sharding.repad)
+def _checked_width(op: str, values: Tensor, segments: Segments, size: int | None) -> int:
+    """Check that ``values`` fits the segments, and return the padded size."""
+    rows = segments._lengths.shape
+    leading = (*rows[:-1], segments.size)
+    if values.ndim < len(rows) or values.shape[: len(rows)] != leading:
+        raise ValueError(
+            f"{op}: values has shape {tuple(values.shape)}, but for {segments} it must start with "
+            f"{leading}. Put the packed dim first. {SHORT_OFFSETS.strip()}"
+        )
+    width = segments.max_length if size is None else size
+    if not runtime.is_traced():
+        shape = (*rows, width, *values.shape[len(rows) :])
+        shapes.check_affordable(op, shape, values.itemsize, "size and the longest segment")
+    return width
+
+
+@public
 def repad(
     batch: Tensor,
     mask: TensorLike,
@@ -203,7 +222,11 @@ def repad(
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, batch.dtype)
     width = length if size is None else arguments.size(op, "size", size)
-    keep = _checked_mask(op, mask, rows, length).expand(rows, length)
+    keep = _checked_mask(op, mask, rows, length)
+    if not runtime.is_traced():
+        shapes.check_affordable(op, (rows, width, *batch.shape[2:]), batch.itemsize, "size")
+    if is_dtensor(batch):
+        return sharding.repad(op, batch, keep, width, side == "left", fill)
     return packing.repad(op, batch, keep, width, side == "left", fill)
 
 
@@ -217,7 +240,7 @@ def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
     mask_tensor = masks.given(op, mask)
     if rows == 0 and mask_tensor.shape == (0,):  # the empty list has no other dims to show
-        mask_tensor = mask_tensor.view(0, 1)
+        mask_tensor = mask_tensor.unsqueeze(1)
     shape = mask_tensor.shape
     if (
         len(shape) != 2
@@ -229,4 +252,4 @@ def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
             + ("use sequence_mask" if op == "repad" else "pass it as lengths=")
             + " if it holds lengths."
         )
-    return masks.boolean(op, mask_tensor, mask_tensor.device)
+    return mask_tensor

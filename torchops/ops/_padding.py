@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchops._core import arguments, masks, runtime, shapes
 from torchops._core.arguments import Integer, Integers, Number, TensorLike
+from torchops._core.dtensors import has_dtensor, is_dtensor
 from torchops._core.public import public, refuse_jit_trace
-from torchops._groups import segments
-from torchops._padding import kernels, packing, portable
+from torchops._groups import sharded_segments
+from torchops._padding import kernels, packing
 from torchops._padding.plan import make_plan
 from torchops._sharding import padding as sharding
 
@@ -20,7 +21,7 @@ _STACK_FIELDS_APART = (
 )
 
 
-@public(sharding.sequence_mask)
+@public
 def sequence_mask(
     lengths: TensorLike, size: Integer | None = None, *, side: Literal["right", "left"] = "right"
 ) -> Tensor:
@@ -58,15 +59,15 @@ def sequence_mask(
         width = arguments.size(op, "size", size)
     else:
         refuse_jit_trace(op, "the longest length")
-        width = int(segments.largest(ends))
+        width = int(sharded_segments.largest(op, ends))
     if not runtime.is_traced():
         shapes.check_affordable(op, (*ends.shape, width), 1, "lengths and size")
-    ends = masks.check_lengths(op, ends, width)
-    steps, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
-    return steps < ends if side == "right" else steps >= width - ends
+    if is_dtensor(ends):
+        return sharding.sequence_mask(op, ends, width, side == "left")
+    return packing.sequence_mask(op, ends, width, side == "left")
 
 
-@public(sharding.stack)
+@public
 def stack_padded(
     elements: Iterable[TensorLike],
     dim: Integers = 0,
@@ -112,18 +113,20 @@ def stack_padded(
         elements, (list, tuple, range, Tensor, np.ndarray)
     ):
         options: Any = {"size": size, "multiple_of": multiple_of, "side": side}
-        return stack_padded(list(elements), dim, fill_value=fill_value, **options)  # shows DTensors
+        # In a list, @public can see whether the elements are DTensors.
+        return stack_padded(list(elements), dim, fill_value=fill_value, **options)
     checked = _checked_elements(op, elements)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, checked[0].dtype)
     are_tuples = isinstance(elements, (list, tuple)) and isinstance(elements[0], tuple)
     advice = f" {_STACK_FIELDS_APART}" if are_tuples else ""
     plan = make_plan(op, checked, dim, size, multiple_of, side == "left", fill, advice)
-    mask = portable.mask_of(plan, checked[0].device)
-    return kernels.STACK.run(plan, checked, mask, plan), mask
+    if has_dtensor(elements, *checked):
+        return sharding.stack(op, plan, elements if isinstance(elements, Tensor) else checked)
+    return kernels.stack(plan, checked)
 
 
-@public(sharding.unstack)
+@public
 def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[Tensor]:
     """Take a padded batch apart into a list of its rows, without their padding.
 
@@ -159,8 +162,9 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
         )
     if not mask_tensor.is_cpu:
         arguments.check_same_device(op, "mask", mask_tensor, "batch", batch.device)
-    keep = masks.boolean(op, mask_tensor.cpu(), torch.device("cpu")).reshape(expected)
-    return packing.unstack(op, batch, keep, dims)
+    if is_dtensor(batch):
+        return sharding.unstack(op, batch, mask_tensor, dims)
+    return packing.unstack(op, batch, mask_tensor, dims)
 
 
 def _checked_elements(op: str, elements: Any) -> list[Tensor]:
@@ -169,7 +173,11 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
     holds_no_tensors = isinstance(elements, range) or getattr(elements, "ndim", 1) == 0
     if holds_no_tensors or not isinstance(elements, (list, tuple, Iterable)):
         raise TypeError(f"{op}: elements must be a list of tensors, but is {elements!r:.60}.")
-    listed = list(elements)
+    if is_dtensor(elements):  # Taking it apart could move data, so stand-ins are checked.
+        one_value = torch.empty((), dtype=elements.dtype, device=elements.device)
+        listed = [one_value.expand(elements.shape[1:])] * len(elements)
+    else:
+        listed = list(elements)
     if not listed:
         raise ValueError(
             f"{op}: elements is empty, so the batch's dtype and shape are unknown. "

@@ -40,7 +40,7 @@ def global_max_pool(
     empty: Empty = 0, return_indices: bool,
 ) -> Any: ...
 # fmt: on
-@public()
+@public
 def global_max_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -147,7 +147,7 @@ def global_min_pool(
     empty: Empty = 0, return_indices: bool,
 ) -> Any: ...
 # fmt: on
-@public()
+@public
 def global_min_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -254,7 +254,7 @@ def global_first_pool(
     empty: Empty = 0, return_indices: bool,
 ) -> Any: ...
 # fmt: on
-@public()
+@public
 def global_first_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -361,7 +361,7 @@ def global_last_pool(
     empty: Empty = 0, return_indices: bool,
 ) -> Any: ...
 # fmt: on
-@public()
+@public
 def global_last_pool(
     input: Tensor,
     mask: TensorLike | None = None,

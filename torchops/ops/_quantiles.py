@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, dtype_rules, runtime, shapes, tensors
+from torchops._core import arguments, bounds, dtensors, dtype_rules, runtime, shapes, tensors
 from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.plain_rows import refuse_plain_input
 from torchops._core.public import public
-from torchops._core.sharded import has_dtensor
 from torchops._groups.segments import Segments
 from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups, Plan
@@ -38,7 +36,7 @@ _FRACTION_STEPS = 2**24
 _MAX_LISTED = 2**10
 
 
-@public()
+@public
 def global_quantile_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -109,9 +107,7 @@ def global_quantile_pool(
     if isinstance(q, (list, tuple)) and len(q) > _MAX_LISTED and not runtime.is_traced():
         q = arguments.tensor(_OP, "q", q)
     arguments.check_choice(_OP, "interpolation", interpolation, _INTERPOLATIONS)
-    if has_dtensor(q):  # Every rank checks all of it, even one that holds no rows.
-        refuse_plain_input(_OP, "input", input)
-        q = q.full_tensor()  # type: ignore[union-attr]
+    q = dtensors.full_tensor(q)  # Every rank checks all of q, even one that holds no rows.
     shares, leading_shape = _checked_q(q)
     if isinstance(shares, Tensor) and interpolation != "linear":  # The others are step functions.
         shares = shares.detach()

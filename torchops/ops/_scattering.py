@@ -1,7 +1,6 @@
 """Writing entries of each row by index."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -9,14 +8,21 @@ from torch import Tensor
 from torchops._core import arguments, bounds, steps
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import WritePolicy
+from torchops._core.dtensors import is_dtensor
 from torchops._core.kernels import describe
 from torchops._core.public import public
 from torchops._gather import call
-from torchops._gather.plan import LIKE_TORCH_GATHER, check_updates, make_plan
+from torchops._gather.plan import (
+    LIKE_TORCH_GATHER,
+    GatherPlan,
+    check_has_entries,
+    check_updates,
+    make_plan,
+)
 from torchops._sharding import indexing as sharding
 
 
-@public(sharding.scatter)
+@public
 def batch_scattering(
     input: Tensor,
     indices: TensorLike,
@@ -71,11 +77,11 @@ def batch_scattering(
         >>> torchops.batch_scattering(x, [[1, 1]], updates, reduce="sum")
         tensor([[ 0., 11.,  0.]])
     """
-    options = dim, batch_dims, reduce, out_of_range, ignore_index, isinstance(updates, Tensor)
-    return _scatter((input, indices, updates), "batch_scattering", *options)
+    options = dim, batch_dims, out_of_range, ignore_index, isinstance(updates, Tensor)
+    return _scatter("batch_scattering", (input, indices, updates), options, reduce, in_place=False)
 
 
-@public(sharding.scatter)
+@public
 def batch_scattering_(
     input: Tensor,
     indices: TensorLike,
@@ -127,8 +133,18 @@ def batch_scattering_(
         >>> torchops.batch_scattering_(cache, [2, -1], new, batch_dims=0, ignore_index=-1)
         tensor([0., 0., 7., 0.])
     """
-    options = dim, batch_dims, reduce, out_of_range, ignore_index, isinstance(updates, Tensor)
-    return _scatter((input, indices, updates), "batch_scattering_", *options)
+    options = dim, batch_dims, out_of_range, ignore_index, isinstance(updates, Tensor)
+    return _scatter("batch_scattering_", (input, indices, updates), options, reduce, in_place=True)
+
+
+def _scatter(
+    op: str, operands: Sequence[Any], options: Sequence[Any], reduce: str | None, in_place: bool
+) -> Tensor:
+    """Look up or make the plan of a scatter, and run it."""
+    plan, converted = steps.lookup(_plan, _convert, operands, (op, *options, reduce, in_place))
+    if plan.route == "traced" and is_dtensor(operands[0]):
+        return sharding.scatter(plan, reduce, in_place, converted, user_indices=operands[1])
+    return call.scatter(plan, reduce, in_place, converted)
 
 
 def _check_order(op: str, operands: Sequence[Any], dim: object, batch_dims: object) -> None:
@@ -161,10 +177,9 @@ def _convert(operands: Sequence[Any], op: str, *options: object) -> tuple[Tensor
     return input, arguments.positions(op, "indices", indices), updates
 
 
-@partial(steps.cached, convert=_convert)
-def _scatter(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
-    (input, index, updates), in_place = operands, op.endswith("_")
-    dim, batch_dims, reduce, policy, ignore_index, updates_is_tensor = options
+def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
+    input, index, updates = operands
+    dim, batch_dims, policy, ignore_index, updates_is_tensor, reduce, in_place = options
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     arguments.check_choice(op, "reduce", reduce, (None, "sum", "amax", "amin"))
     if reduce == "sum":
@@ -177,4 +192,5 @@ def _scatter(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[...
     plan.policy, plan.ignored = policy, arguments.ignored(op, ignore_index)
     if updates_is_tensor:
         check_updates(op, updates.shape, plan)
-    return partial(call.scatter, plan, reduce, in_place)
+    check_has_entries(plan, "drop")
+    return plan

@@ -20,7 +20,7 @@ from torchops.ops._groupwise import Selection
 _FARTHEST_SHIFT = 2**62 - 1
 
 
-@public()
+@public
 def masked_cumsum(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -212,7 +212,7 @@ def _lined_up_initial(plan: Plan, initial: Tensor | Scalar | None) -> Tensor | S
     return initial.unsqueeze(plan.dims[0]) if initial.ndim else initial.view([1] * len(plan.shape))
 
 
-@public()
+@public
 def masked_cumprod(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -278,7 +278,7 @@ def _cumprod(reverse: bool, exclusive: bool, groups: Groups, input: Tensor) -> T
     return _fresh_result(groups, groups.running_product(values, reverse))
 
 
-@public()
+@public
 def masked_shift(
     input: Tensor,
     mask: TensorLike | None = None,

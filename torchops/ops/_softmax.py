@@ -26,7 +26,7 @@ _MIN_BLOCKS_NUMEL = 2**21
 EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
-@public()
+@public
 def masked_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -75,7 +75,7 @@ def masked_softmax(
     )
 
 
-@public()
+@public
 def masked_log_softmax(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -165,7 +165,7 @@ _SOFTMAX: Table[Plan] = Table(
 )
 
 
-@public()
+@public
 def global_logsumexp_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -263,7 +263,7 @@ def _log_sum_exp(groups: Groups, input: Tensor) -> Pooled:
     return Pooled(values, groups.nonempty())
 
 
-@public()
+@public
 def masked_entropy(
     input: Tensor,
     mask: TensorLike | None = None,

@@ -18,7 +18,7 @@ from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Selection
 
 
-@public()
+@public
 def masked_standardize(
     input: Tensor,
     mask: TensorLike | None = None,

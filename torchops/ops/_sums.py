@@ -13,7 +13,7 @@ from torchops._pools.product import DIFFERENTIABLE_PRODUCT
 from torchops._reduce.groups import Groups
 
 
-@public()
+@public
 def global_avg_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -116,7 +116,7 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None = None) -> Poole
     return Pooled(groups.reduce(input, "sum", weights) / bounds.or_one(mass, valid), valid)
 
 
-@public()
+@public
 def global_sum_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -213,7 +213,7 @@ def _sum(groups: Groups, input: Tensor, weights: Tensor | None = None) -> Pooled
     return Pooled(groups.reduce(input, "sum", weights, groups.plan.result_dtype == input.dtype))
 
 
-@public()
+@public
 def global_prod_pool(
     input: Tensor,
     mask: TensorLike | None = None,

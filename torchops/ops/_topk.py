@@ -46,7 +46,7 @@ _TOPK: Table[Plan] = Table(
 )
 
 
-@public()
+@public
 def masked_topk(
     input: Tensor,
     mask: TensorLike | None = None,

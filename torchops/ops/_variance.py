@@ -14,7 +14,7 @@ from torchops._pools.pooling import Empty, Pooled, pool
 from torchops._reduce.groups import Groups
 
 
-@public()
+@public
 def global_var_pool(
     input: Tensor,
     mask: TensorLike | None = None,
@@ -106,7 +106,7 @@ def global_var_pool(
     )
 
 
-@public()
+@public
 def global_std_pool(
     input: Tensor,
     mask: TensorLike | None = None,

@@ -1,7 +1,6 @@
 """Reading and writing a window that starts at a different place in each row."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,13 +8,14 @@ from torch import Tensor
 from torchops._core import arguments, bounds, steps
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.bounds import ReadPolicy, WritePolicy
+from torchops._core.dtensors import is_dtensor
 from torchops._core.public import public
 from torchops._sharding import indexing as sharding
 from torchops._slices import call
-from torchops._slices.plan import make_plan
+from torchops._slices.plan import WindowPlan, make_plan
 
 
-@public(sharding.window)
+@public
 def batch_slice(
     input: Tensor,
     starts: TensorLike,
@@ -63,10 +63,14 @@ def batch_slice(
         tensor([[ 0, 10],
                 [60,  0]])
     """
-    return _read((input, starts, lengths, None), "batch_slice", size, dim, out_of_range, fill_value)
+    options = "batch_slice", size, dim, out_of_range, fill_value
+    plan, operands = steps.lookup(_plan_read, _convert, (input, starts, lengths, None), options)
+    if plan.route == "traced" and is_dtensor(input):
+        return sharding.read_windows(plan, operands, user_starts=starts)
+    return call.read(plan, operands)
 
 
-@public(sharding.window)
+@public
 def batch_slice_update(
     input: Tensor,
     starts: TensorLike,
@@ -113,10 +117,11 @@ def batch_slice_update(
         tensor([[1, 2, 0],
                 [4, 0, 3]])
     """
-    return _write((input, starts, lengths, updates), "batch_slice_update", dim, out_of_range)
+    operands = input, starts, lengths, updates
+    return _write("batch_slice_update", operands, dim, out_of_range, in_place=False)
 
 
-@public(sharding.window)
+@public
 def batch_slice_update_(
     input: Tensor,
     starts: TensorLike,
@@ -160,7 +165,16 @@ def batch_slice_update_(
         tensor([[7., 0., 0.],
                 [0., 0., 8.]])
     """
-    return _write((input, starts, lengths, updates), "batch_slice_update_", dim, out_of_range)
+    operands = input, starts, lengths, updates
+    return _write("batch_slice_update_", operands, dim, out_of_range, in_place=True)
+
+
+def _write(op: str, operands: Sequence[Any], dim: Integers, policy: str, in_place: bool) -> Tensor:
+    """Look up or make the plan of a write, and run it."""
+    plan, converted = steps.lookup(_plan_write, _convert, operands, (op, dim, policy, in_place))
+    if plan.route == "traced" and is_dtensor(operands[0]):
+        return sharding.write_windows(plan, in_place, converted, user_starts=operands[1])
+    return call.write(plan, in_place, converted)
 
 
 def _check_order(op: str, input: Tensor, starts: Any, updates: Any) -> None:
@@ -189,19 +203,19 @@ def _convert(operands: Sequence[Any], op: str, *_: object) -> list[Tensor | None
     return [input, arguments.positions(op, "starts", starts), ends, updates]
 
 
-@partial(steps.cached, convert=_convert)
-def _read(operands: Sequence[Tensor], op: str, *options: Any) -> Callable[..., Tensor]:
+def _plan_read(operands: Sequence[Tensor], op: str, *options: Any) -> WindowPlan:
     size, dim, policy, fill_value = options
     arguments.check_choice(op, "out_of_range", policy, bounds.READ_POLICIES)
     fill = arguments.number(op, "fill_value", fill_value, operands[0].dtype)
-    return partial(call.read, make_plan(op, operands, dim, size, policy), fill)
+    plan = make_plan(op, operands, dim, size, policy)
+    plan.fill = fill
+    return plan
 
 
-@partial(steps.cached, convert=_convert)
-def _write(
-    operands: Sequence[Tensor], op: str, dim: Integers, policy: str
-) -> Callable[..., Tensor]:
+def _plan_write(
+    operands: Sequence[Tensor], op: str, dim: Integers, policy: str, in_place: bool
+) -> WindowPlan:
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
-    if op.endswith("_"):
+    if in_place:
         arguments.check_writable(op, "input", operands[0])
-    return partial(call.write, make_plan(op, operands, dim, None, policy), op.endswith("_"))
+    return make_plan(op, operands, dim, None, policy)
