@@ -1,118 +1,77 @@
-"""Time torchops beside the idioms and its rivals, print a table, and write a results file."""
+"""Time torchops beside the plain PyTorch code that it replaces.
+
+With --op, this times one op at a shape of your own, in seconds. Without, it runs every workload of
+the performance page, and writes benchmarks/results/DEVICE.json.
+"""
 
 import argparse
-import multiprocessing
-import os
-import platform
+import math
 import sys
-import time
-import traceback
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import harness, report
-from benchmarks.measure import Setting, measure
-from benchmarks.report import Row
-from benchmarks.workloads import WORKLOADS, Workload
-
-EARLY_COMPILED_ROWS = 6
-ALLOCATORS = {
-    "default": {},
-    "keep": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"},
-}
+from benchmarks import harness, single_op, suite
+from benchmarks.workloads import WORKLOADS
 
 
-def parse() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda", "mps"), default="cpu")
-    parser.add_argument("--only", metavar="TEXT", nargs="+", help="workloads with TEXT in the name")
-    parser.add_argument("--quick", action="store_true", help="a smoke test at small sizes")
-    parser.add_argument("--idioms", action="store_true", help="only the idioms, with memory kept")
-    parser.add_argument("--compiled", action="store_true", help="only the compiled rows")
-    parser.add_argument("--seconds", type=float, help="start no row after this long")
-    parser.add_argument("--output", type=Path, help="default, for a full run: results/DEVICE.json")
-    options = parser.parse_args()
-    if not harness.has_device(options.device):
-        parser.error(f"PyTorch sees no {options.device} device")
-    options.workloads = [w for w in WORKLOADS if any(t in w.name for t in options.only or [""])]
-    if not options.workloads:
+    one = parser.add_argument_group("one op")
+    one.add_argument("--op", help=f"one of {', '.join(single_op.OPS)}")
+    one.add_argument("--shape", help="the sizes of the op's input, such as 6,70,40")
+    one.add_argument("--dtype", choices=single_op.DTYPES, help="default: float32")
+    whole = parser.add_argument_group("the whole benchmark")
+    whole.add_argument("--only", metavar="TEXT", nargs="+", help="workloads with TEXT in the name")
+    whole.add_argument(
+        "--parts",
+        metavar="PART",
+        nargs="+",
+        choices=suite.PARTS,
+        help="time only these parts, and keep the others in the results file: "
+        + "; ".join(f"{name} ({meaning})" for name, meaning in suite.PARTS.items()),
+    )
+    whole.add_argument("--quick", action="store_true", help="a smoke test at small sizes")
+    whole.add_argument("--seconds", type=float, default=math.inf, help="start no row after this")
+    whole.add_argument("--output", type=Path, help="the results file; --only and --quick have none")
+    return parser
+
+
+def time_one_op(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.only or options.parts or options.quick or options.output:
+        parser.error("--only, --parts, --quick and --output do not go with --op")
+    try:
+        shape = single_op.parse_shape(options.op, options.shape)
+    except ValueError as error:
+        parser.exit(2, f"{error}\n")
+    arguments = options.op, shape, options.dtype or "float32", options.device
+    with harness.worker() as process:
+        print(process.submit(single_op.compare, *arguments).result())
+
+
+def time_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.shape or options.dtype:
+        parser.error("--shape and --dtype need --op")
+    workloads = [w for w in WORKLOADS if any(text in w.name for text in options.only or [""])]
+    if not workloads:
         parser.error(f"--only matches none of: {'; '.join(w.name for w in WORKLOADS)}")
-    if options.output is None and not (
-        options.only or options.quick or options.idioms or options.compiled
-    ):
-        options.output = Path(__file__).parent / "results" / f"{options.device}.json"
-    return options
+    parts, output = options.parts or list(suite.PARTS), options.output
+    if output is None and not (options.only or options.quick):
+        output = harness.RESULTS / f"{options.device}.json"
+    settings = suite.list_settings(workloads, options.device, options.quick)
+    settings = [setting for setting in settings if suite.part_of(setting) in parts]
+    if not settings:
+        parser.error("those parts have no row to time; the part onnx needs the extra onnx")
+    earlier_rows = suite.rows_of_other_parts(output, parts) if output and options.parts else []
+    if not suite.run(settings, options.device, output, earlier_rows, options.seconds):
+        sys.exit(1)
 
 
-def settings(workload: Workload, backward: bool, options: argparse.Namespace) -> list[Setting]:
-    usual = Setting(workload.name, backward=backward)
-    compiles = workload.compiles > backward
-    if options.quick:
-        tried = [usual._replace(rivals=True), usual._replace(compiled=True)]
-        chosen = tried if workload.name == "max, tiny" and not backward else [usual]
-        return [each._replace(scale="quick") for each in chosen]
-    if options.device != "cpu":
-        compiled = [usual._replace(compiled=True)] * compiles
-        eager = [usual._replace(dtype="bfloat16")] * workload.halves + [usual]
-        return compiled if options.compiled else eager + compiled
-    kept = usual._replace(allocator="keep")
-    compiled = [kept._replace(compiled=True)] * compiles
-    halves = ["bfloat16"] + ["float16"] * (not backward)
-    eager = [kept] + [kept._replace(dtype=dtype) for dtype in halves if workload.halves]
-    if options.idioms or options.compiled:
-        return eager * options.idioms + compiled * options.compiled
-    larger = [kept._replace(scale="10x")] * workload.scales
-    return [usual._replace(rivals=True), *eager, *larger, *compiled]
-
-
-def in_worker(settings: list[Setting], options: argparse.Namespace) -> Iterator[Row | None]:
-    """Each row, or None if it failed. That may have ruined the device, so a new worker goes on."""
-    left = list(settings)
-    while left:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-            while left:
-                setting, rounds = left.pop(0), 3 if options.quick else 9
-                try:
-                    row = worker.submit(measure, setting, options.device, rounds).result()
-                except Exception:
-                    print(f"Failed: {setting}\n{traceback.format_exc()}", flush=True)
-                    yield None
-                    break
-                yield row
-
-
-def main() -> None:
-    options, start = parse(), time.monotonic()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler logs each start and stop
-    todo = [
-        setting
-        for workload in options.workloads
-        for backward in (False, True)[: 1 + workload.backward]
-        for setting in settings(workload, backward, options)
-    ]
-    if platform.libc_ver()[0] != "glibc" and not (options.idioms or options.compiled):
-        todo = [each for each in todo if each.allocator == "default"]
-    # Compiling is slow, so it comes last, but a run that is cut short should have some of it.
-    late = [each for each in todo if each.compiled][EARLY_COMPILED_ROWS:]
-    todo.sort(key=late.__contains__)
-    rows, failures = [], 0
-    # glibc reads its settings at start-up, so each allocator gets a process of its own.
-    for allocator, variables in ALLOCATORS.items():
-        os.environ.update(variables)
-        for row in in_worker([each for each in todo if each.allocator == allocator], options):
-            failures += row is None
-            if row is not None:
-                rows.append(row)
-                print(report.line(row), flush=True)
-            if options.output:
-                harness.save(options.output, options.device, rows)
-            if options.seconds is not None and time.monotonic() - start > options.seconds:
-                break
-    print(f"Timed {len(rows)} of {len(todo)} rows. Above 1x, torchops is faster.")
-    if options.output:
-        print(f"Wrote {options.output}")
-    sys.exit(f"{failures} rows failed: see above." if failures else None)
+def main(command_line: list[str] | None = None) -> None:
+    parser = make_parser()
+    options = parser.parse_args(command_line)
+    if not harness.has_device(options.device):
+        parser.exit(2, f"PyTorch sees no {options.device} device.\n")
+    (time_one_op if options.op else time_workloads)(parser, options)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Kernels that might beat the defaults on an accelerator. None enters the package untimed.
 
-They check nothing and round half precision more than once, so each shows the most to gain.
+They check nothing and round half precision more than once, so their times show the most that a
+real kernel of the same kind could gain.
 """
 
 from typing import Any

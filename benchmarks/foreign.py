@@ -91,7 +91,7 @@ def _tensorflow(problem: Problem, slope: Tensor | None) -> Callable[[], Any]:
 
 
 def contenders(problem: Problem, slope: Tensor | None) -> dict[str, Callable[[], Any]]:
-    """Each returns the result and, given a ``slope`` to pull back, the gradient."""
+    """Return each library's call. A call gives the result and, for a ``slope``, the gradient."""
     if problem.foreign is None:
         return {}
     builders = {"JAX": _jax, "TensorFlow": _tensorflow}

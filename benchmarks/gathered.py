@@ -8,13 +8,11 @@ from torch.nn.functional import embedding_bag
 
 import torchops
 from benchmarks.padded import right_padding
-from benchmarks.problem import Problem, values
-
-Shape = tuple[int, ...]
+from benchmarks.problem import Problem, Shape, values
 
 
 def message_passing(shape: Shape, like: Tensor) -> Problem:
-    """``shape`` holds the nodes, their mean degree, and the channels."""
+    """Add up each node's neighbours. ``shape`` holds the nodes, their mean degree and channels."""
     nodes, degree, channels = shape
     edges = torch.randint(nodes, (2, nodes * degree), device=like.device)
     sources, targets = edges
@@ -25,12 +23,16 @@ def message_passing(shape: Shape, like: Tensor) -> Problem:
         messages = x.index_select(0, sources)
         return torch.zeros_like(x).scatter_add_(0, targets[:, None].expand_as(messages), messages)
 
+    def on_sorted_edges(x: Tensor) -> Tensor:
+        return embedding_bag(in_order, x, offsets, mode="sum")
+
     problem = Problem(
         [values((nodes, channels), like)],
         [],
         lambda x: torchops.global_sum_pool(x, indices=sources, segments=incoming),
         {"scatter_add": by_scatter},
-        {"embedding_bag, presorted": lambda x: embedding_bag(in_order, x, offsets, mode="sum")},
+        rivals={"embedding_bag, presorted": on_sorted_edges},
+        candidates={"embedding_bag, presorted": on_sorted_edges},
     )
     if importlib.util.find_spec("torch_geometric"):
         from torch_geometric.nn import SimpleConv
@@ -41,7 +43,7 @@ def message_passing(shape: Shape, like: Tensor) -> Problem:
 
 
 def bags(shape: Shape, like: Tensor) -> Problem:
-    """A padded batch of ids into a table of 50,000 rows, whose last is for padding."""
+    """Average a padded batch of ids into a table of 50,000 rows, the last of them for padding."""
     mask = right_padding(shape, (1,), like)
     ids = torch.randint(49_999, shape[:2], device=like.device).masked_fill(~mask, 49_999)
 
@@ -65,7 +67,7 @@ def bags(shape: Shape, like: Tensor) -> Problem:
 
 
 def huge_table(shape: Shape, like: Tensor) -> Problem:
-    """Bags of ids into a table of 5,000,000 rows, whose gradient is sparse."""
+    """Average bags of ids into a table of 5,000,000 rows, whose gradient is sparse."""
     ids = torch.randint(5_000_000, shape[:2], device=like.device)
     return Problem(
         [values((5_000_000, shape[2]), like)],
@@ -76,15 +78,15 @@ def huge_table(shape: Shape, like: Tensor) -> Problem:
 
 
 def spans(shape: Shape, like: Tensor) -> Problem:
-    """Spans of 512 positions, every 32."""
+    """Average spans of 512 positions, one of which starts at every 32nd position."""
     starts = list(range(0, shape[0] - 511, 32))
-    given = torchops.Segments.from_spans(starts, [s + 512 for s in starts], shape[0]).to(
+    segments = torchops.Segments.from_spans(starts, [s + 512 for s in starts], shape[0]).to(
         like.device
     )
     return Problem(
         [values(shape, like)],
         [],
-        lambda x: torchops.global_avg_pool(x, segments=given),
+        lambda x: torchops.global_avg_pool(x, segments=segments),
         {"loop": lambda x: torch.stack([x[s : s + 512].mean(0) for s in starts])},
         loops=True,
     )

@@ -6,11 +6,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 import torchops
 from benchmarks import candidates
-from benchmarks.problem import Function, Problem, lengths, values
+from benchmarks.problem import Function, Problem, Shape, lengths, values
 
 
 def _bare_read(x: Tensor, index: Tensor) -> dict[str, Function]:
-    """What memory allows: ``index_select`` with its offsets worked out beforehand."""
+    """Return the fastest possible read: ``index_select`` with offsets worked out beforehand."""
     firsts = torch.arange(x.shape[0], device=x.device).unsqueeze(1) * x.shape[1]
     rows, shape = (index.flatten(1) + firsts).flatten(), (*index.shape, x.shape[2])
     return {"index_select": lambda x, _: x.flatten(0, 1).index_select(0, rows).view(shape)}
@@ -38,16 +38,18 @@ def gathering(x: Tensor, index: Tensor) -> Problem:
     )
 
 
-def tokens(shape: tuple[int, ...], like: Tensor) -> Problem:
+def tokens(shape: Shape, like: Tensor) -> Problem:
+    """Read a random quarter of the positions of each row."""
     quarter = torch.rand(shape[:2]).argsort(1)[:, : shape[1] // 4].contiguous()
     return gathering(values(shape, like), quarter)
 
 
-def neighbours(shape: tuple[int, ...], like: Tensor) -> Problem:
+def neighbours(shape: Shape, like: Tensor) -> Problem:
+    """Read 16 neighbours of each point."""
     return gathering(values(shape, like), torch.randint(shape[1], (*shape[:2], 16)))
 
 
-def scattering(shape: tuple[int, ...], like: Tensor) -> Problem:
+def scattering(shape: Shape, like: Tensor) -> Problem:
     read = tokens(shape, like)
     index = read.positions[0]
     return Problem(
@@ -58,7 +60,8 @@ def scattering(shape: tuple[int, ...], like: Tensor) -> Problem:
     )
 
 
-def interactions(shape: tuple[int, ...], like: Tensor) -> Problem:
+def interactions(shape: Shape, like: Tensor) -> Problem:
+    """Read the upper triangle of a flattened square matrix in each row."""
     side = round(shape[1] ** 0.5)
     rows, columns = torch.triu_indices(side, side, 1, device=like.device)
     index = (rows * side + columns).clamp_max(shape[1] - 1)[None]
@@ -94,11 +97,13 @@ def windows_of(x: Tensor, size: int) -> Problem:
     )
 
 
-def windows(shape: tuple[int, ...], like: Tensor) -> Problem:
+def windows(shape: Shape, like: Tensor) -> Problem:
     return windows_of(values(shape, like), shape[1] // 4)
 
 
-def cache_write(shape: tuple[int, ...], like: Tensor) -> Problem:
+def cache_write(shape: Shape, like: Tensor) -> Problem:
+    """Write one step into each row of a ``(B, heads, T, C)`` cache."""
+
     def indexing(cache: Tensor, step: Tensor, starts: Tensor) -> Tensor:
         cache[torch.arange(cache.shape[0], device=cache.device), :, starts] = step[:, :, 0]
         return cache
@@ -116,7 +121,7 @@ def cache_write(shape: tuple[int, ...], like: Tensor) -> Problem:
     )
 
 
-def stacking(shape: tuple[int, ...], like: Tensor) -> Problem:
+def stacking(shape: Shape, like: Tensor) -> Problem:
     def padded_with_mask(*elements: Tensor) -> Tensor:
         batch = pad_sequence(list(elements), batch_first=True)
         ends = torch.tensor([element.shape[0] for element in elements], device=batch.device)
@@ -131,8 +136,8 @@ def stacking(shape: tuple[int, ...], like: Tensor) -> Problem:
     )
 
 
-def crops(shape: tuple[int, ...], like: Tensor) -> Problem:
-    """32 crops of 32 by 32 from each image."""
+def crops(shape: Shape, like: Tensor) -> Problem:
+    """Read 32 crops of 32 by 32 pixels from each image."""
     rows = torch.arange(shape[0], device=like.device)[:, None]
 
     def by_unfolding(x: Tensor, starts: Tensor) -> Tensor:
@@ -146,8 +151,8 @@ def crops(shape: tuple[int, ...], like: Tensor) -> Problem:
     )
 
 
-def paged_write(shape: tuple[int, ...], like: Tensor) -> Problem:
-    """32 slots, of which a quarter are -1."""
+def paged_write(shape: Shape, like: Tensor) -> Problem:
+    """Write 32 slots of a cache. A quarter of the slots are -1, and are skipped."""
 
     def by_mask(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
         live = slots >= 0

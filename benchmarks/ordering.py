@@ -1,13 +1,11 @@
-"""Flips, sorts, running products, fills, medians and batch norm, beside their idioms."""
+"""Flips, sorts, running products, fills and medians, beside their idioms."""
 
 import torch
 from torch import Tensor
 
 import torchops
 from benchmarks.padded import right_padding
-from benchmarks.problem import Problem, lengths, values
-
-Shape = tuple[int, ...]
+from benchmarks.problem import Problem, Shape, lengths, values
 
 
 def _masked(shape: Shape, like: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -19,9 +17,9 @@ def flip(shape: Shape, like: Tensor) -> Problem:
         sources = (ends[:, None] - 1 - torch.arange(x.shape[1], device=x.device))[..., None]
         return x.gather(1, sources.clamp_min(0).expand_as(x)) * (sources >= 0)
 
-    given = [values(shape, like)], [lengths(*shape[:2]).to(like.device)]
+    inputs = [values(shape, like)], [lengths(*shape[:2]).to(like.device)]
     return Problem(
-        *given, lambda x, ends: torchops.masked_flip(x, lengths=ends), {"gather": gather}
+        *inputs, lambda x, ends: torchops.masked_flip(x, lengths=ends), {"gather": gather}
     )
 
 
@@ -47,8 +45,8 @@ def fill(shape: Shape, like: Tensor) -> Problem:
         sources = torch.arange(x.shape[1], device=x.device).where(mask, -1).cummax(1).values
         return x.gather(1, sources.clamp_min(0)).where(sources >= 0, 0)
 
-    given = [values(shape, like)], [(torch.rand(shape) < 0.7).to(like.device)]
-    return Problem(*given, torchops.forward_fill, {"cummax": cummax})
+    inputs = [values(shape, like)], [(torch.rand(shape) < 0.7).to(like.device)]
+    return Problem(*inputs, torchops.forward_fill, {"cummax": cummax})
 
 
 def median(shape: Shape, like: Tensor) -> Problem:
@@ -59,14 +57,3 @@ def median(shape: Shape, like: Tensor) -> Problem:
         idioms,
         ties=True,
     )
-
-
-def batch_norm(shape: Shape, like: Tensor) -> Problem:
-    ours, theirs = torchops.nn.MaskedBatchNorm(shape[1]), torch.nn.BatchNorm1d(shape[1])
-
-    def on_kept(x: Tensor, mask: Tensor) -> Tensor:
-        return torch.zeros_like(x.mT).index_put((mask,), theirs(x.mT[mask])).mT
-
-    given = [values(shape, like)], [right_padding(shape, (2,), like)]
-    theirs.to(like.device)
-    return Problem(*given, ours.to(like.device), {"BatchNorm1d on the kept": on_kept})

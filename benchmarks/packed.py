@@ -1,20 +1,20 @@
 """Pools and softmax over segments, beside ``scatter``, PyG and ``torch_scatter``."""
 
 import importlib.util
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import torchops
 from benchmarks import candidates
-from benchmarks.problem import Function, Problem, lengths, values
-
-Shape = tuple[int, ...]
+from benchmarks.problem import Builder, Function, Problem, Shape, lengths, values
 
 
 def _ids(shape: Shape, order: str, like: Tensor) -> Tensor:
-    """``shape`` starts with the count, and the longest length or, if unordered, the mean one."""
+    """Return each position's segment, for ``shape[0]`` segments.
+
+    ``shape[1]`` is the longest length of ordered segments, and the mean length of others.
+    """
     count, length = shape[:2]
     if order == "ordered":
         ids = torch.repeat_interleave(lengths(count, length))
@@ -32,7 +32,9 @@ def _scatter(x: Tensor, ids: Tensor, count: int, how: str) -> Tensor:
     return base.scatter_reduce_(0, index, x, how, include_self=False)
 
 
-def pool(kind: str, order: str, bare: bool = False) -> Callable[[Shape, Tensor], Problem]:
+def pool(kind: str, order: str, bare: bool = False) -> Builder:
+    """Pool segments. With ``bare``, each call gets a tensor of ids, and not ``Segments``."""
+
     def build(shape: Shape, like: Tensor) -> Problem:
         ids, count = _ids(shape, order, like), shape[0]
         segments = torchops.Segments.from_ids(ids, count)
@@ -72,7 +74,7 @@ def pool(kind: str, order: str, bare: bool = False) -> Callable[[Shape, Tensor],
 
 
 def softmax(shape: Shape, like: Tensor) -> Problem:
-    """Attention over each node's incoming edges."""
+    """Normalize attention scores over each node's incoming edges."""
     ids, count = _ids(shape, "unordered", like), shape[0]
     segments = torchops.Segments.from_ids(ids, count)
 

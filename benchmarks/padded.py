@@ -1,20 +1,17 @@
 """Pools and softmax over padded batches, and the idioms that give the same answer."""
 
 import itertools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import torchops
 from benchmarks import candidates
-from benchmarks.problem import Function, Problem, lengths, values
-
-Shape = tuple[int, ...]
+from benchmarks.problem import Builder, Function, Problem, Shape, lengths, values
 
 
 def right_padding(shape: Shape, dims: Shape, like: Tensor) -> Tensor:
-    """A mask with the batch dim and ``dims``."""
+    """Return a mask that has the batch dim and ``dims``, each of them padded at its end."""
     mask = torch.ones(shape[0], dtype=torch.bool)
     for dim in dims:
         kept = torch.arange(shape[dim]) < lengths(shape[0], shape[dim])[:, None]
@@ -47,6 +44,18 @@ def pooling(kind: str, x: Tensor, mask: Tensor, dims: Shape) -> Problem:
         deviations = (x - (x * m).sum(dims, True) / count) * m
         return (deviations.square().sum(dims, True) / count).sqrt().squeeze(dims)
 
+    def two_pass_where(x: Tensor, mask: Tensor) -> Tensor:
+        m = mask.view(*shape)
+        count = m.sum(dims, True)
+        deviations = torch.where(m, x - torch.where(m, x, 0).sum(dims, True) / count, 0)
+        return (deviations.square().sum(dims, True) / count).sqrt().squeeze(dims)
+
+    def max_where(x: Tensor, mask: Tensor) -> Tensor:
+        return torch.where(mask.view(*shape), x, -torch.inf).amax(dims)
+
+    def max_multiply(x: Tensor, mask: Tensor) -> Tensor:
+        return (x + ~mask.view(*shape) * -1e30).amax(dims)
+
     def two_bmms(x: Tensor, mask: Tensor) -> Tensor:
         return bmm((x - bmm(x, mask).unsqueeze(1)).square(), mask).sqrt()
 
@@ -58,10 +67,16 @@ def pooling(kind: str, x: Tensor, mask: Tensor, dims: Shape) -> Problem:
             "masked_fill, max": lambda x, m: (
                 filled(x, m).flatten(dims[0], dims[-1]).max(dims[0])[0]
             ),
-            "where, amax": lambda x, m: torch.where(m.view(*shape), x, -torch.inf).amax(dims),
+            "where, amax": max_where,
         },
     }
     problem = Problem([x], [mask], lambda x, m: pool(x, m, dim=dims), idioms[kind])
+    # Only the idioms that use `where` keep a NaN in the padding out of the result, as we do.
+    problem.onnx_idioms = {
+        "avg": {"where": where, "multiply": multiply},
+        "std": {"where": two_pass_where, "multiply": two_pass},
+        "max": {"where": max_where, "multiply": max_multiply},
+    }[kind]
     if dims == (1,):
         problem.ours = pool
     if kind != "std":
@@ -75,7 +90,7 @@ def pooling(kind: str, x: Tensor, mask: Tensor, dims: Shape) -> Problem:
     return problem
 
 
-def pool(kind: str, channels_first: bool = False) -> Callable[[Shape, Tensor], Problem]:
+def pool(kind: str, channels_first: bool = False) -> Builder:
     def build(shape: Shape, like: Tensor) -> Problem:
         dims = tuple(range(2, len(shape))) if channels_first else (1,)
         return pooling(kind, values(shape, like), right_padding(shape, dims, like), dims)
@@ -115,7 +130,7 @@ def last_token(shape: Shape, like: Tensor) -> Problem:
 
 
 def new_shapes(shape: Shape, like: Tensor) -> Problem:
-    """Averages of more shapes in turn than any cache holds. Each call takes the next."""
+    """Average a batch of another shape on each call, with more shapes than any cache holds."""
     x = values(tuple(2 * size for size in shape), like)
     sizes = itertools.product(*[range(size * 3 // 4, size * 5 // 4 + 1) for size in shape])
     batches = []
@@ -130,11 +145,12 @@ def new_shapes(shape: Shape, like: Tensor) -> Problem:
     def multiply(x: Tensor, mask: Tensor) -> Tensor:
         return (x * mask.unsqueeze(2)).sum(1) / mask.sum(1, True)
 
-    return Problem([x], [], in_turn(torchops.global_avg_pool), {"multiply": in_turn(multiply)})
+    idioms = {"multiply": in_turn(multiply)}
+    return Problem([x], [], in_turn(torchops.global_avg_pool), idioms, repeatable=False)
 
 
 def softmax(shape: Shape, like: Tensor) -> Problem:
-    """Attention scores ``(B, heads, queries, keys)`` with padded keys."""
+    """Normalize attention scores ``(B, heads, queries, keys)`` with padded keys."""
     mask = right_padding(shape, (len(shape) - 1,), like)
 
     def keys(mask: Tensor) -> Tensor:
@@ -163,7 +179,7 @@ def product(shape: Shape, like: Tensor) -> Problem:
 
 
 def attentive(shape: Shape, like: Tensor) -> Problem:
-    """The weighted mean and deviation of ``(B, C, T)`` audio, with a weight for each value."""
+    """Take the mean and the deviation of ``(B, C, T)`` audio, with a weight for each value."""
     mask = right_padding(shape, (2,), like)
 
     def ours(x: Tensor, weights: Tensor) -> Tensor:

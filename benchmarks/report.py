@@ -1,4 +1,7 @@
-"""Draw the chart and rewrite the tables of the docs from the results files."""
+"""Draw the chart and rewrite the tables of the README and the manual from the results files.
+
+A page marks the place of each table with ``<!-- name -->`` and ``<!-- end -->``.
+"""
 
 import argparse
 import ast
@@ -10,11 +13,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import speedup
-from benchmarks.workloads import BY_NAME, JOBS
+from benchmarks import harness
+from benchmarks.measure import Row, Setting, setting_of, speedup
+from benchmarks.workloads import BY_NAME, SECTIONS, WORKLOADS, Workload
 
 ROOT = Path(__file__).parents[1]
-USUAL = ("float32", "1x", "default")
+# These rows are in the README, under these titles.
 HEADLINES = {
     "token gather": "batched gather",
     "average, large": "masked average",
@@ -27,13 +31,21 @@ HEADLINES = {
     "top-k": "masked top 16",
     "average, tiny": "masked average, tiny",
 }
-RIVALS = ("TRL", "PyG", "PyTorch")
-
-Row = dict[str, Any]
+# These contenders are in the table of other libraries, under these titles.
+RIVALS = {
+    "TRL": "TRL",
+    "PyG": "PyG",
+    "PyTorch": "`linear_cross_entropy`, default chunks",
+    "PyTorch, chunks of 256": "`linear_cross_entropy`, chunks of 256",
+    "embedding_bag, presorted": "`embedding_bag` on sorted edges",
+}
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table whose columns also line up as plain text."""
     cells = [header, *lines]
+    if len(cells) == 1:
+        return "The results file has no rows for this table."
     widths = [max(3, *[len(line[i]) for line in cells]) for i in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
@@ -45,104 +57,145 @@ def times(ratio: float | None) -> str:
     return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 2 else 2}f}x"
 
 
-def label(row: Row) -> str:
-    return row["workload"] + (" + backward" if row["backward"] else "")
-
-
-def ours(row: Row, key: str = "ms") -> float:
-    return row["contenders"]["torchops"][key]
+def our_ms(row: Row) -> float:
+    return row["contenders"]["torchops"]["ms"]
 
 
 def milliseconds(row: Row) -> str:
-    return f"{float(f'{ours(row):.3g}'):g}"
+    return f"{float(f'{our_ms(row):.3g}'):g}"
+
+
+def mebibytes(figures: dict[str, float]) -> str:
+    return f"{figures['mib']:.{1 if figures['mib'] < 10 else 0}f}"
 
 
 def memory(row: Row) -> list[str]:
-    """Our peak, and the usual idiom's."""
-    return [
-        f"{each['mib']:.{1 if each['mib'] < 10 else 0}f}" for each in row["contenders"].values()
-    ][:2]
+    """Return our peak memory, and the usual idiom's."""
+    return [mebibytes(figures) for figures in list(row["contenders"].values())[:2]]
 
 
-def select(rows: list[Row], **wanted: Any) -> list[Row]:
-    wanted = {"dtype": "float32", "scale": "1x", "allocator": "default", "compiled": False} | wanted
-    return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
+def find(rows: list[Row], workload: str, **setting: Any) -> Row | None:
+    """Return the row of a workload in a setting, whether or not other libraries took part."""
+    target = Setting(workload, **setting)
+    return next((row for row in rows if setting_of(row)._replace(rivals=False) == target), None)
 
 
-def twin(rows: list[Row], row: Row, **changed: Any) -> Row | None:
-    found = select(rows, **{"workload": row["workload"], "backward": row["backward"], **changed})
-    return found[0] if found else None
+def ratio(rows: list[Row], workload: Workload, over: str = "idiom", **setting: Any) -> str:
+    """Return a table's cell for a speed-up, which is empty if the results lack its row."""
+    row = find(rows, workload.name, **setting)
+    return times(row and speedup(row, over))
+
+
+def title(workload: Workload, backward: bool = False) -> str:
+    """Return a table's first cell: the op, and below it the workload's name and shape."""
+    shape = str(workload.shape).replace(" ", "&nbsp;")
+    return f"`{workload.op}`<br>{workload.name}{' + backward' * backward} {shape}"
 
 
 def line(row: Row) -> str:
-    """A row for the terminal."""
-    own = ours(row)
-    others = list(row["contenders"].items())[1:]
-    ratios = ", ".join(
-        f"{n.removeprefix('idiom: ')} {times(each['ms'] / own)}" for n, each in others
-    )
-    setting = " ".join(row[key] for key in ("dtype", "scale", "allocator") if row[key] not in USUAL)
-    setting += " compiled" * row["compiled"]
-    return f"{label(row)} {setting}".ljust(56) + f"{own:8.3g} ms  {ratios}"
+    """Return a row of results as a line for the terminal."""
+    ratios = [
+        f"{name.removeprefix('idiom: ')} {times(figures['ms'] / our_ms(row))}"
+        for name, figures in list(row["contenders"].items())[1:]
+    ]
+    return f"{setting_of(row).label():56}{our_ms(row):8.3g} ms  {', '.join(ratios)}"
 
 
 def main_tables(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        both = twin(rows, row, allocator="keep", backward=True)
-        half = twin(rows, row, allocator="keep", dtype="bfloat16")
-        compiled = [twin(rows, row, allocator="keep", compiled=True, backward=b) for b in (0, 1)]
-        return [
-            row["workload"],
-            f"`{BY_NAME[row['workload']].shape}`",
-            milliseconds(row),
-            times(speedup(row, "usual")),
-            *[times(each and speedup(each)) for each in (row, both, half, twin(rows, row))],
-            " / ".join(times(speedup(each, "")) for each in compiled if each),
-            " / ".join(memory(row)),
+    header = ["Op and workload", "ms", "Usual", "Fastest", "With backward", "MiB"]
+    parts = []
+    for heading, workloads in SECTIONS.items():
+        lines = [
+            [
+                title(workload),
+                milliseconds(row),
+                ratio(rows, workload, "usual"),
+                ratio(rows, workload),
+                ratio(rows, workload, backward=True),
+                " / ".join(memory(row)),
+            ]
+            for workload in workloads
+            if (row := find(rows, workload.name))
         ]
+        parts.append(f"### {heading}\n\n{table(header, lines)}")
+    return "\n\n".join(parts)
 
-    header = ["Workload", "Shape", "ms", "Usual", "Fastest", "With backward", "bfloat16"]
-    header += ["Default malloc", "Compiled", "MiB"]
-    by_job: dict[str, list[list[str]]] = {job: [] for job in JOBS}
-    for row in select(rows, allocator="keep", backward=False):
-        job = next(j for j, words in JOBS.items() if any(w in row["workload"] for w in words))
-        by_job[job].append(cells(row))
-    jobs = [*list(JOBS)[1:], next(iter(JOBS))]
-    return "\n\n".join(f"### {job}\n\n{table(header, by_job[job])}" for job in jobs)
+
+def ratio_table(rows: list[Row], workloads: list[Workload], columns: dict[str, Any]) -> str:
+    """Return a table of speed-ups. ``columns`` maps each heading to the options of ``ratio``."""
+    lines = [[title(w), *[ratio(rows, w, **c) for c in columns.values()]] for w in workloads]
+    return table(["Op and workload", *columns], [line for line in lines if any(line[1:])])
+
+
+def variant_table(rows: list[Row]) -> str:
+    columns = {
+        "float32": {},
+        "bfloat16": {"dtype": "bfloat16"},
+        "float16": {"dtype": "float16"},
+        "Default malloc": {"allocator": "default"},
+    }
+    return ratio_table(rows, [workload for workload in WORKLOADS if workload.halves], columns)
+
+
+def graph_table(rows: list[Row]) -> str:
+    columns = {
+        "Compiled": {"mode": "compiled"},
+        "Compiled, with backward": {"mode": "compiled", "backward": True},
+        "Exported": {"mode": "exported"},
+    }
+    return ratio_table(rows, [workload for workload in WORKLOADS if workload.compiles], columns)
+
+
+def onnx_table(rows: list[Row]) -> str:
+    columns = {
+        "Against `where`": {"mode": "onnx", "over": "idiom: where"},
+        "Against multiplying": {"mode": "onnx", "over": "idiom: multiply"},
+    }
+    return ratio_table(rows, WORKLOADS, columns)
+
+
+def layer_memory_table(rows: list[Row]) -> str:
+    lines = []
+    for workload in SECTIONS["Layers"]:
+        row = find(rows, workload.name, backward=True)
+        if row and "input_mib" in row:
+            saved = [f"{f['saved_mib'] / row['input_mib']:.2f}" for f in row["contenders"].values()]
+            lines.append([title(workload), " / ".join(memory(row)), " / ".join(saved[:2])])
+    return table(["Op and workload", "Peak MiB", "Saved for backward"], lines)
 
 
 def headline_table(rows: list[Row]) -> str:
     lines = []
-    for name, title in HEADLINES.items():
-        (row,) = [row for row in select(rows, allocator="keep") if label(row) == name]
+    for name, caption in HEADLINES.items():
+        (row,) = [row for row in rows if setting_of(row).label() == name]
         ratios = [times(speedup(row, over)) for over in ("usual", "idiom")]
-        lines.append([title, f"`{BY_NAME[row['workload']].shape}`", *ratios, *memory(row)])
+        lines.append([caption, f"`{BY_NAME[row['workload']].shape}`", *ratios, *memory(row)])
     return table(
         ["Call", "Shape", "Speed-up over usual", "Over fastest", "Our MiB", "Usual MiB"], lines
     )
 
 
 def rival_table(rows: list[Row]) -> str:
-    """The ops for which another library has a helper."""
-    lines = []
-    for row in select(rows, rivals=True):
-        found = {name: each for name, each in row["contenders"].items() if name in RIVALS}
-        if found:
-            cells = [
-                f"{times(found[name]['ms'] / ours(row))}, {found[name]['mib']:.0f} MiB"
-                if name in found
-                else ""
-                for name in RIVALS
-            ]
-            lines.append([label(row), milliseconds(row), memory(row)[0], *cells])
-    return table(["Workload", "ms", "MiB", *RIVALS], lines)
+    """Return a line for each library that has a helper for a workload, and say which malloc ran."""
+    lines, allocators = [], set()
+    for row in rows:
+        for name, figures in row["contenders"].items():
+            if name in RIVALS:
+                workload = title(BY_NAME[row["workload"]], row["backward"])
+                peaks = f"{memory(row)[0]} / {mebibytes(figures)}"
+                lines.append([workload, RIVALS[name], times(figures["ms"] / our_ms(row)), peaks])
+                allocators.add(row["allocator"])
+    note = "\n\nThese rows were timed with the default malloc." if "default" in allocators else ""
+    return table(["Op and workload", "Rival", "Speed-up", "MiB"], lines) + note
 
 
 def sweep_summary(cells: list[Row]) -> str:
-    """Over the cells of more than 250,000 elements."""
-    large = [
-        c for c in cells if math.prod(ast.literal_eval(c["case"].split(")")[0] + ")")) > 250_000
-    ]
+    """Sum up the sweep's cells that were raced against an idiom, on over 250,000 elements."""
+
+    def elements(cell: Row) -> int:
+        return math.prod(ast.literal_eval(cell["case"].split(")")[0] + ")"))
+
+    large = [cell for cell in cells if "speedup" in cell and elements(cell) > 250_000]
     if not large:
         return "No cell has over 250,000 elements."
     ratios, worst = sorted(c["speedup"] for c in large), min(large, key=lambda c: c["speedup"])
@@ -165,8 +218,8 @@ def h100_counts() -> str:
             pair = row[passes]["torchops"], row[passes]["idiom"]
             ratios.append(f"{pair[0]['bytes'] / pair[1]['bytes']:.2f}")
             launches.append(" / ".join(str(c["kernels"] + len(c["fallbacks"])) for c in pair))
-        lines.append([name, f"`{row['input']}`", *ratios, *launches])
-    header = ["Call", "Input", "Bytes over the idiom's", "With backward"]
+        lines.append([f"{name}<br>{row['input']}", *ratios, *launches])
+    header = ["Call and input", "Bytes over the idiom's", "With backward"]
     header += ["Launches: ours / the idiom's", "With backward"]
     built = [row["kernels"] for row in results["builds"].values() if "error" not in row]
     summary = (
@@ -185,7 +238,8 @@ def machine_line(machine: Row) -> str:
 def draw(rows: list[Row], machine: Row, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    chosen = sorted(select(rows, allocator="keep", backward=False), key=speedup, reverse=True)
+    chosen = [row for workload in WORKLOADS if (row := find(rows, workload.name))]
+    chosen.sort(key=speedup, reverse=True)
     ratios, usual = ([speedup(row, over) or 1 for row in chosen] for over in ("idiom", "usual"))
     figure = Figure(figsize=(8, 0.22 * len(chosen) + 1.3), layout="constrained")
     axes, places = figure.subplots(), range(len(chosen))
@@ -197,7 +251,7 @@ def draw(rows: list[Row], machine: Row, path: Path) -> None:
     ticks = [tick for tick in (0.25, 0.5, 1, 2, 5, 10, 20, 50) if tick < 1.5 * max(usual)]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
-    axes.set_yticks(places, [label(row) for row in chosen], fontsize=9)
+    axes.set_yticks(places, [row["workload"] for row in chosen], fontsize=9)
     axes.set_ylim(len(chosen) - 0.4, -0.6)
     axes.set_xlabel("fastest idiom's time / torchops' time")
     axes.set_title(
@@ -209,12 +263,16 @@ def draw(rows: list[Row], machine: Row, path: Path) -> None:
 
 
 def rewritten(text: str, results: Row, sweep: Row) -> str:
-    """``text`` with fresh content between each ``<!-- name -->`` and the next ``<!-- end -->``."""
+    """Return ``text`` with fresh content after each ``<!-- name -->``, up to ``<!-- end -->``."""
     rows = results["rows"]
     parts = {
         "machine": machine_line(results["machine"]),
         "headlines": headline_table(rows),
         "main": main_tables(rows),
+        "layer memory": layer_memory_table(rows),
+        "variants": variant_table(rows),
+        "graphs": graph_table(rows),
+        "onnx": onnx_table(rows),
         "rivals": rival_table(rows),
         "h100": h100_counts(),
         "sweep": f"{machine_line(sweep['machine'])}\n{sweep_summary(sweep['rows'])}",
@@ -229,11 +287,12 @@ def rewritten(text: str, results: Row, sweep: Row) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__).parse_args()
-    folder = ROOT / "benchmarks" / "results"
-    results, sweep = (json.loads((folder / n).read_text()) for n in ("cpu.json", "sweep.json"))
+    files = harness.RESULTS / "cpu.json", harness.RESULTS / "sweep.json"
+    results, sweep = (json.loads(path.read_text()) for path in files)
     draw(results["rows"], results["machine"], ROOT / "docs" / "images" / "speed.png")
     for page in (ROOT / "README.md", ROOT / "docs" / "performance.md"):
         page.write_text(rewritten(page.read_text(), results, sweep))
+        print(f"Rewrote the tables of {page}")
 
 
 if __name__ == "__main__":

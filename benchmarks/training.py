@@ -8,22 +8,21 @@ from torch import Tensor
 
 import torchops
 from benchmarks.padded import right_padding
-from benchmarks.problem import Function, Problem, values
+from benchmarks.problem import Builder, Function, Problem, Shape, values
 
-Shape = tuple[int, ...]
 DISCOUNT = 0.99
 
 
 def _trl(**rivals: Callable[..., Tensor]) -> dict[str, Function]:
-    """Each rival takes TRL's helpers first."""
+    """Return the rivals with TRL's module of helpers as their first argument, if TRL is there."""
     if not importlib.util.find_spec("trl"):
         return {}
     from trl.trainer import utils
 
-    return {name: lambda *given, f=f: f(utils, *given) for name, f in rivals.items()}
+    return {name: lambda *inputs, f=f: f(utils, *inputs) for name, f in rivals.items()}
 
 
-def log_probabilities(masked: bool = False) -> Callable[[Shape, Tensor], Problem]:
+def log_probabilities(masked: bool = False) -> Builder:
     def build(shape: Shape, like: Tensor) -> Problem:
         labels = torch.randint(shape[2], shape[:2], device=like.device)
         mask = right_padding(shape, (1,), like) if masked else None
@@ -64,34 +63,50 @@ def with_entropy(shape: Shape, like: Tensor) -> Problem:
     )
 
 
-def head(shape: Shape, like: Tensor) -> Problem:
-    """``shape`` holds the rows, their width and the vocabulary."""
-    rows, width, classes = shape
-    labels = torch.randint(classes, (rows,), device=like.device)
+def head(summed: bool = False) -> Builder:
+    """Score labels from hidden states. ``shape`` holds the tokens, the width and the vocabulary.
 
-    def whole(hidden: Tensor, weight: Tensor) -> Tensor:
-        log_p = torch.nn.functional.linear(hidden, weight).log_softmax(1, dtype=torch.float32)
-        return log_p.gather(1, labels[:, None])[:, 0]
+    With ``summed``, the result is the total over all tokens, as in a plain cross-entropy loss.
+    """
 
-    def by_trl(_: object, hidden: Tensor, weight: Tensor) -> Tensor:
-        from trl.kernels import ChunkedLogProbFunction as Head
+    def finish(log_probabilities: Tensor) -> Tensor:
+        return log_probabilities.sum() if summed else log_probabilities
 
-        return Head.apply(hidden, weight, None, labels, 1.0, 32_768, None, 1.0, ())[0]
+    def build(shape: Shape, like: Tensor) -> Problem:
+        rows, width, classes = shape
+        labels = torch.randint(classes, (rows,), device=like.device)
 
-    def by_pytorch(hidden: Tensor, weight: Tensor) -> Tensor:
-        options = {"reduction": "none", "options": torch.nn.LinearCrossEntropyOptions()}
-        return -torch.nn.functional.linear_cross_entropy(hidden, weight, labels, **options)
+        def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+            return finish(torchops.linear_gathering_log_softmax(hidden, weight, labels))
 
-    problem = Problem(
-        [values((rows, width), like), values((classes, width), like) / width**0.5],
-        [],
-        lambda hidden, weight: torchops.linear_gathering_log_softmax(hidden, weight, labels),
-        {"whole logits": whole},
-        _trl(TRL=by_trl),
-    )
-    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
-        problem.rivals["PyTorch"] = by_pytorch
-    return problem
+        def whole(hidden: Tensor, weight: Tensor) -> Tensor:
+            log_p = torch.nn.functional.linear(hidden, weight).log_softmax(1, dtype=torch.float32)
+            return finish(log_p.gather(1, labels[:, None])[:, 0])
+
+        def by_trl(_: object, hidden: Tensor, weight: Tensor) -> Tensor:
+            from trl.kernels import ChunkedLogProbFunction as Head
+
+            return Head.apply(hidden, weight, None, labels, 1.0, 32_768, None, 1.0, ())[0]
+
+        def by_pytorch(**chunks: int | None) -> Function:
+            options = torch.nn.LinearCrossEntropyOptions(**chunks)
+            return lambda hidden, weight: (
+                -torch.nn.functional.linear_cross_entropy(
+                    hidden, weight, labels, reduction="sum" if summed else "none", options=options
+                )
+            )
+
+        data = [values((rows, width), like), values((classes, width), like) / width**0.5]
+        rivals = {} if summed else _trl(TRL=by_trl)
+        if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+            if not summed:
+                rivals["PyTorch"] = by_pytorch()
+            rivals["PyTorch, chunks of 256"] = by_pytorch(
+                batch_chunk_size=256, chunking_method=None
+            )
+        return Problem(data, [], ours, {"whole logits": whole}, rivals)
+
+    return build
 
 
 def entropy(shape: Shape, like: Tensor) -> Problem:
@@ -99,11 +114,11 @@ def entropy(shape: Shape, like: Tensor) -> Problem:
         log_p = x.masked_fill(~mask, -1e4).log_softmax(1)
         return -(log_p.exp() * log_p).sum(1)
 
-    given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(*given, torchops.masked_entropy, {"log_softmax": idiom})
+    inputs = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(*inputs, torchops.masked_entropy, {"log_softmax": idiom})
 
 
-def returns(holes: bool) -> Callable[[Shape, Tensor], Problem]:
+def returns(holes: bool) -> Builder:
     def build(shape: Shape, like: Tensor) -> Problem:
         mask = (torch.rand(shape) < 0.7).to(like.device) if holes else None
 
@@ -128,7 +143,7 @@ def returns(holes: bool) -> Callable[[Shape, Tensor], Problem]:
 
 
 def gated(shape: Shape, like: Tensor) -> Problem:
-    """Returns with a discount for each step, of which one in fifty ends an episode."""
+    """Add up returns with a discount for each step. One step in fifty ends an episode."""
 
     def loop(rewards: Tensor, discount: Tensor) -> Tensor:
         running, steps = rewards.new_zeros(len(rewards)), []
@@ -153,8 +168,8 @@ def standardize(shape: Shape, like: Tensor) -> Problem:
         deviations = (x - (x * m).sum(1, True) / count) * m
         return deviations * (deviations.square().sum(1, True) / count + 1e-5).rsqrt()
 
-    given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(*given, torchops.masked_standardize, {"two passes": two_passes})
+    inputs = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(*inputs, torchops.masked_standardize, {"two passes": two_passes})
 
 
 def shift(shape: Shape, like: Tensor) -> Problem:
@@ -165,8 +180,8 @@ def shift(shape: Shape, like: Tensor) -> Problem:
         keep[:, -1] = False
         return torch.where(keep, x.roll(-1, 1), 0)
 
-    given = [values(shape, like)], [right_padding(shape, (1,), like)]
-    return Problem(*given, lambda x, m: torchops.masked_shift(x, m, by=-1), {"roll": roll})
+    inputs = [values(shape, like)], [right_padding(shape, (1,), like)]
+    return Problem(*inputs, lambda x, m: torchops.masked_shift(x, m, by=-1), {"roll": roll})
 
 
 def repad(shape: Shape, like: Tensor) -> Problem:
