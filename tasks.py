@@ -53,7 +53,9 @@ MODULES = {
     "test": "pytest",
     "bench": "benchmarks",
     "gpu": "benchmarks.accelerator",
+    "h100": "benchmarks.h100",
     "sweep": "benchmarks.sweep",
+    "race": "benchmarks.race",
     "report": "benchmarks.report",
 }
 
@@ -191,7 +193,7 @@ def examples(arguments: list[str]) -> None:
 
 
 def bench(arguments: list[str]) -> None:
-    """run the benchmark"""
+    """run the benchmark or, with --op and --shape, time one op"""
     run(environment("bench"), "-m", "benchmarks", *arguments)
 
 
@@ -218,6 +220,11 @@ def sweep(arguments: list[str]) -> None:
     run(environment("bench"), "-m", "benchmarks.sweep", *arguments)
 
 
+def race(arguments: list[str]) -> None:
+    """time this checkout against the one in the named folder"""
+    run(environment("bench"), "-m", "benchmarks.race", *arguments)
+
+
 def report(arguments: list[str]) -> None:
     """redraw the chart and the docs' tables from the results files"""
     run(environment("bench"), "-m", "benchmarks.report", *arguments)
@@ -242,6 +249,7 @@ TASKS = {
         h100,
         xla,
         sweep,
+        race,
         report,
         docs,
         versions,
