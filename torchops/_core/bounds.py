@@ -1,6 +1,7 @@
-"""Checks of values, and what ``out_of_range`` does to a position.
+"""Checks of tensors' values, and what each ``out_of_range`` policy does to a position.
 
-Check a tensor where the caller left it, and move it afterwards: on the host a check is free.
+Check a tensor where the caller left it, and move it afterwards. On the host, a check waits for no
+device, and can raise an error that names the bad element.
 
 Where values cannot be read, a check is an assertion. ONNX, ``torch.jit.trace`` and some builds of
 Inductor drop assertions, since no result depends on them. So a check of positions returns those
@@ -24,29 +25,33 @@ PERIODIC = ("wrap", "reflect", "symmetric")
 # A negative position may mark padding or count from the end, so its error names both fixes.
 COUNT_FROM_END = 'To count a negative position from the end, pass out_of_range="wrap".'
 
-# Makes the exception for the offender at a position. It is called only where values are readable.
+# A complaint takes the index of the first bad element, and returns the exception to raise. It is
+# only called where values can be read.
 Complaint: TypeAlias = Callable[[list[int]], Exception]
 
-# Outside every tensor, and small enough to survive a multiplication by a stride.
+# This position is outside every tensor, but does not overflow when it is multiplied by a stride.
 _FAR_OUTSIDE = 2**40
-# Python compares this many values sooner than an operator starts.
-_SHORT_LIST = 64
+# Python compares this many values in less time than an operator takes to start.
+_MAX_PYTHON_COMPARED = 64
 
 
 def subscript(name: str, at: list[int]) -> str:
-    """``name[0, 2]``, or the bare name for a scalar."""
+    """Format an element for a message, as ``name[0, 2]``, or as the bare name for a scalar."""
     return f"{name}{at}" if at else name
 
 
 def is_known_true(condition: Tensor) -> bool:
-    """Whether ``condition``, a tensor of our own, can be read for free and is all true."""
+    """Return whether ``condition`` can be read without waiting, and is all true.
+
+    Never pass a user's tensor, since a tensor that NumPy has seen can no longer be resized.
+    """
     return (
         runtime.is_readable(condition) and np.count_nonzero(condition.numpy()) == condition.numel()
     )
 
 
 def is_known_ordinary(values: Tensor) -> bool:
-    """Whether ``values`` can be read for free, and none is 0, infinite or NaN."""
+    """Return whether ``values`` can be read without waiting, and none is 0, infinite or NaN."""
     return runtime.is_readable(values) and is_known_true(values / values == 1)
 
 
@@ -56,17 +61,24 @@ def or_one(divisors: Tensor, valid: Tensor) -> Tensor:
 
 
 def is_checked_in_python(values: Tensor) -> bool:
-    """MPS lacks assertions, or reports them only after later writes, so there we wait."""
+    """Return whether a check of ``values`` reads them and raises, and does not assert.
+
+    MPS lacks assertions, or reports them only after later writes, so there a check waits for it.
+    """
     return (values.is_cpu or values.is_mps) and runtime.is_eager(values)
 
 
 def gather_checks(device: torch.device) -> bool:
-    """Whether an eager ``gather`` on ``device`` refuses every bad index, negative ones too."""
+    """Return whether an eager ``gather`` on ``device`` refuses bad indices, negative ones too."""
     return device.type in ("cpu", "cuda", "meta")
 
 
 def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
-    """Fail unless ``condition`` is all true: with details if they are free, else ``summary``."""
+    """Fail unless ``condition`` is all true.
+
+    Where it can be read, this raises the exception that ``complaint`` makes for the first false
+    element. Elsewhere it asserts, with the message ``summary``.
+    """
     if not is_checked_in_python(condition):
         runtime.assert_all(condition, summary)
     elif not condition.all():
@@ -74,7 +86,7 @@ def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
 
 
 def require_for(positions: Tensor, condition: Tensor, summary: str, complaint: Complaint) -> Tensor:
-    """``require`` the ``condition``, and return ``positions`` as ``after_check`` does."""
+    """Require ``condition``, and return ``positions``, which in a graph depend on that check."""
     require(condition, summary, complaint)
     return after_check(positions, condition, summary)
 
@@ -93,6 +105,7 @@ def after_check(positions: Tensor, condition: Tensor, summary: str) -> Tensor:
 
 
 def _eager_assertion(condition: Tensor, message: str) -> Tensor:
+    """Assert that ``condition`` is all true, and return a zero for later steps to depend on."""
     runtime.assert_all(condition, message)
     return condition.new_zeros((), dtype=torch.int64)
 
@@ -113,9 +126,10 @@ def require_range(values: Tensor, highest: int, summary: str, complaint: Complai
 
 
 def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
-    """``require_range`` for values that cannot be read."""
+    """Assert ``0 <= values <= highest`` without reading them. Index with the result."""
     if runtime.is_eager(values) and gather_checks(values.device) and type(highest) is int:
-        if values.numel():  # a read of one value, repeated, is the check in a single launch
+        # Gathering from one element, repeated highest + 1 times, checks them in a single launch.
+        if values.numel():
             values.as_strided((highest + 1,), (0,)).gather(0, values.reshape(-1))
         return values
     inside = (values >= 0) & (values <= highest)
@@ -128,50 +142,59 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
 
 
 def are_within(values: Tensor, highest: int) -> bool:
-    """Whether ``0 <= values <= highest``, for a readable tensor."""
+    """Return whether ``0 <= values <= highest``. The tensor must be readable in Python."""
     count = values.numel()
     if count == 0:
         return True
-    if count <= _SHORT_LIST and values.ndim == 1:
+    if count <= _MAX_PYTHON_COMPARED and values.ndim == 1:
         listed = values.tolist()
         return min(listed) >= 0 and max(listed) <= highest
-    least, most = torch.aminmax(values)
-    return least.item() >= 0 and most.item() <= highest
+    smallest, largest = torch.aminmax(values)
+    return smallest.item() >= 0 and largest.item() <= highest
 
 
 def _at_least(size: Any, least: int) -> Any:
+    """Return ``max(size, least)`` for a size that may be symbolic, or a tensor of sizes."""
     per_row = isinstance(size, Tensor)
     return size.clamp_min(least) if per_row else runtime.longest([size, least])
 
 
 def within_period(positions: Tensor, size: int | Tensor, policy: str) -> Tensor:
-    """``positions`` modulo the period of a policy in ``PERIODIC``."""
-    period = _at_least(size if policy == "wrap" else 2 * size - 2 * (policy == "reflect"), 1)
+    """Return ``positions`` modulo the period of ``policy``, which is one of ``PERIODIC``."""
+    # A mirrored period runs there and back. "reflect" does not repeat the two edges.
+    period = size if policy == "wrap" else 2 * size - (2 if policy == "reflect" else 0)
+    period = _at_least(period, 1)
     # ONNX's remainder takes no symbolic scalar.
     return positions % (period if isinstance(period, Tensor) else positions.new_full((), period))
 
 
 def resolve(positions: Tensor, size: int | Tensor, policy: str) -> tuple[Tensor, Tensor | None]:
-    """Apply any policy but "raise": usable positions and, where some are to be ignored, a mask.
+    """Map ``positions`` into ``0..size - 1`` by any ``out_of_range`` policy but ``"raise"``.
 
-    ``size`` may be a tensor that gives each row its own.
+    ``size`` may be a tensor that gives each row a size of its own.
+
+    Returns:
+        The mapped positions, and for ``"fill"`` and ``"drop"`` a mask of those that were in range.
+        For the other policies the mask is None.
     """
     if policy in PERIODIC:
-        near = within_period(positions, size, policy)
+        wrapped = within_period(positions, size, policy)
         if policy == "wrap":
-            return near, None
-        return torch.minimum(near, 2 * size - (2 if policy == "reflect" else 1) - near), None
+            return wrapped, None
+        mirrored = 2 * size - (2 if policy == "reflect" else 1) - wrapped
+        return torch.minimum(wrapped, mirrored), None
     last = _at_least(size - 1, 0)
-    usable = (
-        positions.clamp_min(0).minimum(last)
-        if isinstance(last, Tensor)
-        else positions.clamp(0, last)
-    )
-    return usable, None if policy == "clamp" else (positions >= 0) & (positions < size)
+    if isinstance(last, Tensor):
+        clamped = positions.clamp_min(0).minimum(last)
+    else:
+        clamped = positions.clamp(0, last)
+    if policy == "clamp":
+        return clamped, None
+    return clamped, (positions >= 0) & (positions < size)
 
 
 def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """The intersection of two masks, where None keeps everything."""
+    """Return the intersection of two masks, where None stands for a mask that keeps everything."""
     if first is None or second is None:
         return second if first is None else first
     return first & second

@@ -1,4 +1,4 @@
-"""Masks and lengths: their checks, and the mask that lengths stand for."""
+"""Checking masks and lengths, and making the mask that lengths stand for."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from torchops._core.shapes import Dims, Shape
 
 
 def given(op: str, value: TensorLike) -> Tensor:
-    """A mask as a tensor, of the dtype and on the device that it had."""
+    """Return the argument ``mask`` as a tensor, of the dtype and on the device that it had."""
     if isinstance(value, (int, float, complex, np.generic)):
         raise TypeError(
             f"{op}: mask is the number {value}. To name a dim, pass it as dim=, and for one length "
@@ -26,9 +26,10 @@ def given(op: str, value: TensorLike) -> Tensor:
 
 
 def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
-    """A mask of any accepted dtype as a bool tensor on ``device``.
+    """Check a mask's values, and return it as a bool tensor on ``device``.
 
-    Its true bytes may be any but 0, as in Pillow's 1-bit images: never take one for its value.
+    A true bool may be any byte but 0, as in Pillow's 1-bit images, so never use its byte as a
+    number. ``as_bytes`` is the safe way to do that.
     """
     keep = mask if mask.dtype == torch.bool else mask.bool()
     if keep is not mask and mask.dtype != torch.uint8:
@@ -44,11 +45,7 @@ def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
     """
     values = mask.float() if mask.dtype in dtypes.STORAGE_ONLY else mask
     floating = mask.is_floating_point()
-    if runtime.is_readable(values) and (
-        torch.equal(values, keep) and not (floating and values.signbit().any())
-        if values.numel() <= tensors.MAX_COMPARED_NUMEL
-        else not values.is_floating_point() and bounds.are_within(values, 1)
-    ):
+    if runtime.is_readable(values) and _is_surely_binary(values, keep, floating):
         return
     if floating:
         rule = "a floating mask may hold only 0 and 1, and no -0.0. Pass soft weights as a pool's "
@@ -66,8 +63,15 @@ def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
     )
 
 
+def _is_surely_binary(values: Tensor, keep: Tensor, floating: bool) -> bool:
+    """Try a quick check of a readable mask. False means that the full check must decide."""
+    if values.numel() <= tensors.MAX_COMPARED_NUMEL:
+        return torch.equal(values, keep) and not (floating and values.signbit().any())
+    return not values.is_floating_point() and bounds.are_within(values, 1)
+
+
 def as_bytes(mask: Tensor) -> Tensor:
-    """A CPU mask as bytes of 0 and 1, which convert several times faster than bools."""
+    """Return a CPU mask as bytes of 0 and 1, which convert several times faster than bools."""
     return mask.view(torch.uint8).clamp_max(1)
 
 
@@ -100,6 +104,7 @@ def check_lengths(
     values = lengths if column is None else lengths.select(1, column)
 
     def complaint(at: list[int]) -> Exception:
+        """Make the error for the bad length at the index ``at``."""
         length = int(values[tuple(at)])
         message = (
             f"{op}: {bounds.subscript('lengths', at if column is None else [*at, column])} is "
@@ -111,7 +116,9 @@ def check_lengths(
         return ValueError(message)
 
     summary = f"{op}: a length is negative or exceeds the padded size."
-    return bounds.require_range(values, size, summary + " Check dim." * bool(dims), complaint)
+    if dims:
+        summary += " Check dim."
+    return bounds.require_range(values, size, summary, complaint)
 
 
 def _other_dims_advice(lengths: Tensor, shape: Shape, dims: Dims) -> str:
@@ -120,20 +127,25 @@ def _other_dims_advice(lengths: Tensor, shape: Shape, dims: Dims) -> str:
     if not dims or 0 in dims:
         return ""
     longest = lengths.reshape(-1, count).amax(0).tolist()
-    for first, layout in ((rank - count, "first"), (1, "last")):
-        others = tuple(range(first, first + count))
+    for start, channels in ((rank - count, "first"), (1, "last")):
+        others = tuple(range(start, start + count))
         if all([length <= shape[dim] for length, dim in zip(longest, others, strict=True)]):
-            dim = others if count > 1 else -1 if layout == "first" else first
-            return f" If input {tuple(shape)} has its channels {layout}, pass dim={dim}."
+            single_dim = -1 if channels == "first" else start
+            dim = others if count > 1 else single_dim
+            return f" If input {tuple(shape)} has its channels {channels}, pass dim={dim}."
     return ""
 
 
 def from_lengths(lengths: Sequence[Tensor], sizes: Shape, left: bool = False) -> Tensor:
-    """The ``(B, *sizes)`` mask for one ``(B,)`` tensor of lengths in each padded dim."""
-    rank, mask = 1 + len(sizes), None
-    for dim, (ends, size) in enumerate(zip(lengths, sizes, strict=True), 1):
-        steps = tensors.steps(rank, dim, size, ends.device)
-        ends = ends.view(*shapes.along(rank, 0, ends.shape[0]))
-        mask = bounds.both(mask, steps >= size - ends if left else steps < ends)
+    """Return the ``(B, *sizes)`` mask for one ``(B,)`` tensor of lengths in each padded dim.
+
+    The padding comes after the data, or before it if ``left`` is true.
+    """
+    rank = 1 + len(sizes)
+    mask = None
+    for dim, (dim_lengths, size) in enumerate(zip(lengths, sizes, strict=True), start=1):
+        positions = tensors.steps(rank, dim, size, dim_lengths.device)
+        per_row = dim_lengths.view(*shapes.along(rank, 0, dim_lengths.shape[0]))
+        mask = bounds.both(mask, positions >= size - per_row if left else positions < per_row)
     assert mask is not None
     return mask
