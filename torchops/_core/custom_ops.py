@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 
 def _source_fingerprint() -> str:
+    """Return a short hash of all the package's source files."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
@@ -48,10 +49,12 @@ def define(
     name = f"{kernel.__name__.lstrip('_')}.{_OVERLOAD}"
 
     def run(*arguments: Any) -> Any:
-        results: Any = kernel(*[_without_grad(each) for each in arguments])  # type: ignore[call-arg]
+        """Run the kernel outside autograd, and give its results the layout that the fake has."""
+        detached = [_without_grad(argument) for argument in arguments]
+        results: Any = kernel(*detached)  # type: ignore[call-arg]
         if isinstance(results, Tensor):
             return _as_result(results)
-        return type(results)([_as_result(each) for each in results])
+        return type(results)([_as_result(result) for result in results])
 
     runtime.library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
     runtime.library.impl(name, run, "CompositeExplicitAutograd")
@@ -64,6 +67,7 @@ def define(
 
 
 def _without_grad(argument: Any) -> Any:
+    """Detach ``argument`` if it is a tensor that requires grad."""
     needs_grad = isinstance(argument, Tensor) and argument.requires_grad
     return argument.detach() if needs_grad else argument
 

@@ -1,4 +1,12 @@
-"""Tables of kernels, and what every plan knows of its call."""
+"""Choosing among several implementations of one computation.
+
+A ``Table`` lists kernels in order of preference, and ends with a portable one, made of plain
+operators, that always works. It chooses by a ``Plan``, which describes a call without holding its
+data. The plan remembers the choice, so a call whose plan is cached does not choose again.
+
+A plan's route says what a kernel may assume. On ``"cpu"`` it may read values. On ``"eager"``, which
+is for accelerators and dispatch modes, it may not. On ``"traced"``, sizes may be symbolic too.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,40 +20,53 @@ from torchops._core import runtime, steps
 from torchops._core.runtime import Route
 from torchops._core.shapes import Shape
 
+# Every table is listed here, so that tests and benchmarks can reach all kernels.
 TABLES: list["Table"] = []
-_forced: list[str] = []
+_forced_names: list[str] = []
 
 
 class Described(NamedTuple):
-    """The first fields of a plan. Under a trace there are no strides."""
+    """This describes a call's input, and gives a ``Plan`` its first fields, in order.
+
+    On the traced route ``strides`` is empty, since a graph may run on any layout.
+    """
 
     route: Route
     device: torch.device
     dtype: torch.dtype
-    grad: bool  # whether autograd may be recording
+    grad: bool  # Whether autograd may be recording.
     shape: Shape
     strides: Shape
 
 
 @dataclass
 class Plan:
+    """This is what a table chooses by. Each family of ops adds its own fields in a subclass."""
+
     route: Route
     device: torch.device
     dtype: torch.dtype
     grad: bool
     shape: Shape
     strides: Shape
-    chosen: dict[str, "Kernel"] = field(default_factory=dict, kw_only=True)  # by each table
-    kind = ""  # in a table with several kinds of job, the one that kernels must name
+    # Each table remembers its choice here, under its own name.
+    chosen: dict[str, "Kernel"] = field(default_factory=dict, kw_only=True)
+    # If a table serves several kinds of job, a kernel runs only if its `jobs` include this one.
+    kind = ""
 
 
 def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> Described:
-    """For a call on ``input``, a second differentiable tensor, and those that hold positions."""
+    """Describe a call on ``input``.
+
+    ``data`` is a second differentiable tensor, such as weights. ``positions`` are the tensors that
+    are not differentiable, such as indices and masks, and they only affect the route.
+    """
     route = runtime.route(input, data, *positions)
     grad = input.requires_grad or (data is not None and data.requires_grad)
     if route == "traced":
-        grad = grad or runtime.is_transformed()  # vmap hides requires_grad
-    strides, grad = () if route == "traced" else input.stride(), grad and torch.is_grad_enabled()
+        grad = grad or runtime.is_transformed()  # vmap hides requires_grad.
+    grad = grad and torch.is_grad_enabled()
+    strides = () if route == "traced" else input.stride()
     return Described(route, input.device, input.dtype, grad, input.shape, strides)
 
 
@@ -53,14 +74,24 @@ AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
 def _always(plan: object) -> bool:
+    """Accept every plan. This is the default for both of a kernel's conditions."""
     return True
 
 
 @dataclass
 class Kernel(Generic[AnyPlan]):
-    """A row of a table. It is correct on ``routes`` where it ``can``, and faster where it ``pays``.
+    """This is one row of a table: an implementation, and the calls that it should get.
 
-    On the "traced" route, neither condition may compare a size. Neither may assume the other.
+    On the traced route, neither condition may compare a size, since that would tie the graph to the
+    outcome. Neither condition may assume that the other holds.
+
+    Attributes:
+        name: The name by which tests and benchmarks force this kernel.
+        run: The implementation. It has the signature of the table's portable kernel.
+        routes: The routes on which it may run.
+        can: Tells whether it gives the right result for a plan.
+        pays: Tells whether it is faster, or saves memory, for a plan.
+        jobs: The values of ``Plan.kind`` that it serves.
     """
 
     name: str
@@ -72,57 +103,68 @@ class Kernel(Generic[AnyPlan]):
 
 
 class Table(Generic[AnyPlan]):
-    """The first kernel that can and pays runs, and ``portable`` if none does.
+    """A table runs the first kernel that can and pays, or ``portable`` if there is none.
 
     An eager kernel that meets values which it cannot handle returns ``NotImplemented``, and the
     search goes on below it.
     """
 
     def __init__(self, name: str, *kernels: Kernel[AnyPlan], portable: Callable[..., Any]) -> None:
-        self.name, self.kernels = name, kernels
-        self.portable: Kernel[AnyPlan] = Kernel("portable", portable)
+        """List ``kernels`` in order of preference, and add the table to ``TABLES``."""
+        self.name = name
+        self.kernels = kernels
+        self.portable: Kernel[AnyPlan] = Kernel(name="portable", run=portable)
         TABLES.append(self)
 
     def choose(self, plan: AnyPlan) -> Kernel[AnyPlan]:
+        """Return the kernel for ``plan``, which remembers it."""
         if self.name not in plan.chosen:
-            plan.chosen[self.name] = self._first(plan, self.kernels)
+            plan.chosen[self.name] = self._first_that_applies(plan, self.kernels)
         return plan.chosen[self.name]
 
     def run(self, plan: AnyPlan, *arguments: Any) -> Any:
+        """Call the kernel for ``plan`` with ``arguments``, and try later ones if it declines."""
         kernel = plan.chosen.get(self.name) or self.choose(plan)
         result = kernel.run(*arguments)
         while plan.route != "traced" and result is NotImplemented:
-            kernel = self._first(plan, self.kernels[self.kernels.index(kernel) + 1 :])
+            later_kernels = self.kernels[self.kernels.index(kernel) + 1 :]
+            kernel = self._first_that_applies(plan, later_kernels)
             result = kernel.run(*arguments)
         return result
 
-    def _first(self, plan: AnyPlan, kernels: Sequence[Kernel[AnyPlan]]) -> Kernel[AnyPlan]:
+    def _first_that_applies(
+        self, plan: AnyPlan, kernels: Sequence[Kernel[AnyPlan]]
+    ) -> Kernel[AnyPlan]:
+        """Return the first of ``kernels`` that suits ``plan``, or else the portable one."""
         for kernel in kernels:
             if plan.kind not in kernel.jobs or plan.route not in kernel.routes:
                 continue
             # `pays` comes first, since for a small call it is the quicker to say no.
-            if (kernel.name in _forced if _forced else kernel.pays(plan)) and kernel.can(plan):
+            preferred = kernel.name in _forced_names if _forced_names else kernel.pays(plan)
+            if preferred and kernel.can(plan):
                 return kernel
         return self.portable
 
 
 @contextmanager
 def forced(*names: str) -> Iterator[None]:
-    """For tests and the sweep: these kernels run wherever they can, and portable ones elsewhere.
+    """Run the named kernels wherever they can, and the portable ones everywhere else.
 
-    It acts on all threads. With no names, the tables choose as usual.
+    This is for tests and benchmarks, and acts on all threads. With no names, the tables choose as
+    usual.
     """
     known = {"portable", *[kernel.name for table in TABLES for kernel in table.kernels]}
     if not known.issuperset(names):
         raise ValueError(f"No table has a kernel named {sorted(set(names) - known)}.")
 
-    def switch(to: list[str]) -> None:
-        _forced[:] = to
+    def force(kernel_names: list[str]) -> None:
+        """Set the forced kernels, and drop the cached plans, which remember earlier choices."""
+        _forced_names[:] = kernel_names
         steps.CACHE.clear()
 
-    before = list(_forced)
-    switch(list(names))
+    previous = list(_forced_names)
+    force(list(names))
     try:
         yield
     finally:
-        switch(before)
+        force(previous)

@@ -1,4 +1,10 @@
-"""Plan once and run straight: a warm eager call is one lookup on its metadata, then its steps."""
+"""The cache of plans, which spares an eager call from repeating its checks of shapes and dtypes.
+
+An op is split in two. ``prepare`` checks everything that the arguments' metadata shows, and returns
+a plan. Running the plan checks values and does the tensor work. The plan is cached under that
+metadata, the op's options and PyTorch's modes, so a repeated call costs one lookup. Under a trace
+or a transform, where sizes may be symbolic, every call is planned afresh.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
@@ -14,14 +20,17 @@ Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
 # Padded lengths vary, so a model may show a few hundred shapes to each of its calls.
-_MOST_CACHED = 4096
-# Equal values of one of these types are the same option, as 0.0 and -0.0 are not.
-_EXACT = frozenset({type(None), bool, int, str, torch.dtype, FunctionType})
+_MAX_CACHED_PLANS = 4096
+# Equal values of one of these types mean the same. That is not so for floats, where 0.0 == -0.0.
+_EXACT_TYPES = frozenset({type(None), bool, int, str, torch.dtype, FunctionType})
 CACHE: dict[Hashable, Any] = {}
 
 
 class Call(Protocol[Result_co]):
-    def __call__(self, tensors: Sequence[object], *options: object) -> Result_co: ...
+    """This is the type of the function that ``cached`` returns."""
+
+    def __call__(self, tensors: Sequence[object], *options: object) -> Result_co:
+        """Run the op on its tensor arguments and its other options."""
 
 
 def lookup(
@@ -30,7 +39,7 @@ def lookup(
     tensors: Sequence[Any],
     options: Sequence[object],
 ) -> tuple[Result, Sequence[Any]]:
-    """Return ``prepare(tensors, *options)``, from the cache if possible, and the clean tensors.
+    """Return ``prepare(tensors, *options)``, cached if possible, and the converted tensors.
 
     Args:
         prepare: Checks all that the tensors' metadata shows, and returns a plan. It runs no
@@ -40,16 +49,17 @@ def lookup(
         tensors: The tensor arguments as the user gave them, with the input first.
         options: All other arguments that the plan depends on.
     """
-    key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
+    key = None if is_dynamo_compiling() else _cache_key(prepare, tensors, options)
     plan = None if key is None else CACHE.get(key)
+    # A hit shows that the tensors needed no conversion, since only converted ones are stored.
     if plan is None and convert is not None:
         tensors = convert(tensors, *options)
-        key = None if is_dynamo_compiling() else key_of(prepare, tensors, options)
+        key = None if is_dynamo_compiling() else _cache_key(prepare, tensors, options)
         plan = None if key is None else CACHE.get(key)
     if plan is None:
         plan = prepare(tensors, *options)
         if key is not None:
-            if len(CACHE) >= _MOST_CACHED:
+            if len(CACHE) >= _MAX_CACHED_PLANS:
                 CACHE.clear()
             CACHE[key] = plan
     return plan, tensors
@@ -59,39 +69,55 @@ def cached(
     prepare: Callable[..., Callable[..., Result]],
     convert: Callable[..., Sequence[object]] | None = None,
 ) -> Call[Result]:
-    """Wrap ``lookup`` for a plan that is a function of the clean tensors, and call that."""
+    """Make an op from a ``prepare`` whose plan is a function of the converted tensors.
+
+    The op looks up its plan and calls it. See ``lookup`` for the two arguments.
+    """
 
     def call(tensors: Sequence[object], *options: object) -> Result:
+        """Look up the plan for these arguments, and run it."""
         run, tensors = lookup(prepare, convert, tensors, options)
         return run(tensors)
 
     return call
 
 
-def key_of(owner: Hashable, tensors: Sequence[Any], options: Sequence[object]) -> Hashable | None:
-    """All that a plan may depend on, or None for a call that must not be looked up."""
-    kinds = tuple(map(type, options))
+def _cache_key(
+    prepare: Hashable, tensors: Sequence[Any], options: Sequence[object]
+) -> Hashable | None:
+    """Return all that a plan may depend on, or None for a call that must not be cached."""
+    option_types = tuple(map(type, options))
     try:
-        key: list[Hashable] = [owner, kinds, runtime.surroundings(tensors[0])]
+        key: list[Hashable] = [prepare, option_types, runtime.surroundings(tensors[0])]
         if key[-1] is None:
             return None
-        key += options if _EXACT.issuperset(kinds) else map(_exactly, options)
-        for t in tensors:
-            if type(t) in runtime.PLAIN_TYPES:
-                lazy = t.is_neg(), t.is_conj(), t.is_inference()
-                key += t.shape, t.stride(), t.dtype, t.device, t.layout, t.requires_grad, lazy
-            else:
-                key.append(None if t is None else t._metadata())  # which Segments have
-    except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or no plain option
+        key += options if _EXACT_TYPES.issuperset(option_types) else map(_option_key, options)
+        for tensor in tensors:
+            if type(tensor) in runtime.PLAIN_TYPES:
+                flags = tensor.is_neg(), tensor.is_conj(), tensor.is_inference()
+                key += (
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.device,
+                    tensor.layout,
+                    tensor.requires_grad,
+                    flags,
+                )
+            else:  # A Segments describes itself. Any other object raises AttributeError.
+                key.append(None if tensor is None else tensor._metadata())
+    except (AttributeError, RuntimeError, TypeError):
+        # An argument is not a dense tensor, or an option is not a plain value.
         return None
     return tuple(key)
 
 
-def _exactly(option: Any) -> Any:
-    if type(option) in _EXACT:
+def _option_key(option: Any) -> Any:
+    """Return a key that tells apart options such as 1, 1.0 and True, or raise ``TypeError``."""
+    if type(option) in _EXACT_TYPES:
         return option
     if type(option) in (tuple, list):
-        return tuple([(type(each), _exactly(each)) for each in option])
+        return tuple([(type(item), _option_key(item)) for item in option])
     if isinstance(option, (float, complex, np.generic)):
         return repr(option)
     raise TypeError
