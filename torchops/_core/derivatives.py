@@ -1,6 +1,11 @@
-"""Second derivatives for a hand-written backward pass, which is only ever a first one."""
+"""Higher derivatives for ops whose backward pass is written by hand.
+
+A hand-written backward pass gives only first derivatives. When more is asked for, it runs the op
+again in plain operators, and lets autograd differentiate those.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,15 +16,25 @@ def by_autograd(
     inputs: Sequence[Tensor | None],
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """The gradients of ``reference(*inputs)``, with a graph if this backward pass builds one."""
-    graph = torch.is_grad_enabled()
+    """Return the gradients of ``reference(*inputs)``, with a graph if grad mode is on.
+
+    ``grads`` has a gradient or None for each result. An input that needs no gradient gets None.
+    """
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, so that each gradient is a partial one even if one input comes from another.
-        given = [t.view_as(t) if t is not None and t.requires_grad else t for t in inputs]
-        results = reference(*given)
+        # With views, each gradient is a partial one even if one input was computed from another.
+        views = [tensor.view_as(tensor) if _requires_grad(tensor) else tensor for tensor in inputs]
+        results = reference(*views)
     pairs = zip([results] if isinstance(results, Tensor) else results, grads, strict=True)
     used = [(result, grad) for result, grad in pairs if result is not None and grad is not None]
-    wanted = [t for t in given if t is not None and t.requires_grad]
-    outputs, slopes = zip(*used, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, slopes, create_graph=graph))
-    return [next(found) if t is not None and t.requires_grad else None for t in given]
+    outputs, grad_outputs = zip(*used, strict=True)
+    differentiable = [view for view in views if _requires_grad(view)]
+    gradients = iter(
+        torch.autograd.grad(outputs, differentiable, grad_outputs, create_graph=create_graph)
+    )
+    return [next(gradients) if _requires_grad(view) else None for view in views]
+
+
+def _requires_grad(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    """Return whether an optional input is a tensor that requires grad."""
+    return tensor is not None and tensor.requires_grad
