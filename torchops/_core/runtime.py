@@ -1,6 +1,7 @@
 """What PyTorch is doing around a call: tracing, transforming, or just running it.
 
-Every private PyTorch name that the package uses is in this file.
+Every private PyTorch name that the package uses is in this file, but for the one collective in
+``_mesh/ranks.py``.
 """
 
 import functools
@@ -338,13 +339,6 @@ def softmax_backward(grad: Tensor, result: Tensor, dim: int, log: bool = False) 
     """The fused gradient of a softmax or its logarithm, which has derivatives of its own."""
     fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
     return fused(grad, result, dim, result.dtype)
-
-
-def all_sum(tensor: Tensor, group: Any) -> Tensor:
-    from torch.distributed import _functional_collectives as collectives  # slow to import
-
-    total = collectives.all_reduce(tensor, "sum", group)
-    return total if is_compiling() else total.wait()
 
 
 def is_loading_legacy_file() -> bool:

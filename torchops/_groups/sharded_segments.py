@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from torchops._core.dtensors import is_dtensor
-from torchops._core.sharded import run_on_shards
-from torchops._core.split import Split
+from torchops._mesh.shards import run_on_shards
+from torchops._mesh.split import Split
 
 
 def largest(op: str, values: Tensor) -> int:
@@ -23,7 +23,9 @@ def largest(op: str, values: Tensor) -> int:
         return values.max().clamp_min(0).item() if values.numel() else 0  # type: ignore[return-value]
 
     def run_on_this_rank(split: Split, values: Tensor) -> int:
-        return split.ranks(*split.labels).largest(largest(op, values), values.device)
+        return split.ranks_along(*split.axis_labels).all_reduce_max(
+            largest(op, values), values.device
+        )
 
     return run_on_shards(op, run_on_this_rank, {"values": (values, range(values.ndim))}, [()])
 
@@ -54,14 +56,16 @@ def construct(
     labels = [dim if dim < sharded_dims else None for dim in range(first.ndim)]
 
     def run_on_this_rank(split: Split, **local: Any) -> Any:
-        parts, with_other_positions = list(local.values()), split.ranks(labels[-1])
-        waiting = split.ranks(*labels) if total is None else with_other_positions
-        segments = waiting.together(op, parts[0], lambda: build(op, *parts, total))
+        parts, with_other_positions = list(local.values()), split.ranks_along(labels[-1])
+        waiting = split.ranks_along(*labels) if total is None else with_other_positions
+        segments = waiting.raise_on_all_ranks(op, parts[0], lambda: build(op, *parts, total))
         if total is None:
-            segments = build(op, *parts, waiting.largest(total_of(segments), parts[0].device))
-        if not split.splits(labels[-1]):
+            segments = build(
+                op, *parts, waiting.all_reduce_max(total_of(segments), parts[0].device)
+            )
+        if not split.is_split(labels[-1]):
             return segments
-        lengths = with_other_positions.sum(segments._lengths)
+        lengths = with_other_positions.all_reduce_sum(segments._lengths)
         return segments._with_tensors({"_slots": segments._slots, "_lengths": lengths})
 
     labelled = {name: (value, labels) for name, value in operands.items()}

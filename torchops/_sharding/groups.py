@@ -17,13 +17,13 @@ from torch import Tensor
 from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
 from torchops._core.dtensors import Labels, has_dtensor
 from torchops._core.dtype_rules import Dtypes
-from torchops._core.ranks import Ranks
-from torchops._core.sharded import run_on_shards
-from torchops._core.split import Split
 from torchops._groups import indexed, segments, selection
 from torchops._groups.alignment import mask_dims
 from torchops._groups.local import Grouped
 from torchops._groups.selection import Operands
+from torchops._mesh.ranks import Ranks
+from torchops._mesh.shards import run_on_shards
+from torchops._mesh.split import Split
 from torchops._reduce.groups import Plan
 from torchops._sharding.sharded_groups import GroupShard, ShardedGroups
 
@@ -70,9 +70,9 @@ def run_on_dtensors(
 
     def run_on_this_rank(split: Split, **local: Any) -> Any:
         part, shard = Operands._make([local.pop(name) for name in Operands._fields]), None
-        if split.splits(_TABLE_ROWS):
+        if split.is_split(_TABLE_ROWS):
             part, shard = _part_of_table(plan, part, split)
-        elif split.splits(*plan.dims):
+        elif split.is_split(*plan.dims):
             part, shard = _part_of_grouped_dims(plan, part, split)
         keeps_grouped_dims = plan.dims[0] in result_dims
         return _run_on_part(plan, part, shard, partial(arithmetic, **local), keeps_grouped_dims)
@@ -163,23 +163,23 @@ def _with_one_padding_position(plan: Plan, part: Operands, empty_dims: Sequence[
 
 def _part_of_grouped_dims(plan: Plan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
     """Describe this rank's positions by a bool mask, and say where they lie among all."""
-    ids, ranks = part.segments, split.ranks(*plan.dims)
+    ids, ranks = part.segments, split.ranks_along(*plan.dims)
     if ids is not None:  # The lengths that they hold count the positions on all ranks.
         ids = segments.with_count(ids, ids.count)
     mask = None
     if part.lengths is not None:
         batch = plan.lengths_batch_dim
-        with_other_lengths = split.ranks(batch if batch in plan.dims else None)
+        with_other_lengths = split.ranks_along(batch if batch in plan.dims else None)
         make_mask = partial(_mask_of_lengths, plan, part.input, part.lengths, split)
-        mask = with_other_lengths.together(plan.op, part.input, make_mask)
+        mask = with_other_lengths.raise_on_all_ranks(plan.op, part.input, make_mask)
     elif part.mask is not None:
         mask = _checked_mask(plan, part.input, part.mask, ranks)
-    extents = [split.extent(dim) for dim in plan.dims]
+    extents = [split.start_and_size(dim) for dim in plan.dims]
     shard = GroupShard(
         ranks,
         starts=[start for start, _ in extents],
         local_sizes=[size for _, size in extents],
-        whole_sizes=[split.sizes[dim] for dim in plan.dims],
+        whole_sizes=[split.whole_sizes[dim] for dim in plan.dims],
         has_ordered_segments=ids is not None and ids._ordered,
     )
     return part._replace(mask=mask, lengths=None, segments=ids), shard
@@ -188,7 +188,9 @@ def _part_of_grouped_dims(plan: Plan, part: Operands, split: Split) -> tuple[Ope
 def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
     """Return the mask as bools of the input's rank. A bad value on one rank fails on all."""
     checking = Ranks(()) if mask.dtype in (torch.bool, torch.uint8) else ranks
-    keep = checking.together(plan.op, input, lambda: masks.boolean(plan.op, mask, input.device))
+    keep = checking.raise_on_all_ranks(
+        plan.op, input, lambda: masks.boolean(plan.op, mask, input.device)
+    )
     dims = mask_dims(mask.ndim, input.ndim, plan.dims)
     return keep.view(shapes.resized([1] * input.ndim, dims, mask.shape))
 
@@ -197,7 +199,7 @@ def _mask_of_lengths(plan: Plan, input: Tensor, lengths: Tensor, split: Split) -
     mask = None
     for dim, ends in zip(plan.lengths_dims, selection.checked_lengths(plan, lengths), strict=True):
         positions = tensors.steps(input.ndim, dim, input.shape[dim], input.device)
-        mask = bounds.both(mask, positions < ends - split.extent(dim)[0])
+        mask = bounds.both(mask, positions < ends - split.start_and_size(dim)[0])
     return mask
 
 
@@ -206,16 +208,16 @@ def _part_of_table(plan: Plan, part: Operands, split: Split) -> tuple[Operands, 
     table, mask, lengths, ids, _, index = part
     assert index is not None
     index = arguments.on_device(plan.op, "indices", index, table.device)
-    whole_table = table.new_empty(()).expand(split.sizes[_TABLE_ROWS], *table.shape[1:])
+    whole_table = table.new_empty(()).expand(split.whole_sizes[_TABLE_ROWS], *table.shape[1:])
     plan = _plan_part(plan, part._replace(input=whole_table), across=False)
     groups = selection.groups_of_positions(plan, mask, lengths, ids)
     indexed.checked_index(groups, index, whole_table)
 
-    start, size = split.extent(_TABLE_ROWS)
+    start, size = split.start_and_size(_TABLE_ROWS)
     is_here = (index >= start) & (index < start + size)
     is_here = is_here.view(*index.shape, *[1] * (table.ndim - 1))
     keep = bounds.both(selection.groups_of_positions(plan, mask, lengths, None).mask(), is_here)
-    shard = GroupShard(split.ranks(_TABLE_ROWS), starts=(), local_sizes=(), whole_sizes=())
+    shard = GroupShard(split.ranks_along(_TABLE_ROWS), starts=(), local_sizes=(), whole_sizes=())
     return part._replace(mask=keep, lengths=None, indices=index - start), shard
 
 
@@ -259,25 +261,28 @@ def run_on_process_group(
         mask = selection.groups_of_positions(plan, operands.mask, operands.lengths, None).mask()
         return plan, operands._replace(mask=mask, lengths=None)
 
-    plan, part = ranks.together(op, input, check_arguments)
+    plan, part = ranks.raise_on_all_ranks(op, input, check_arguments)
     sizes = [size for dim, size in enumerate(plan.reduced) if dim not in plan.dims]
     if part.segments is not None:
         count = part.segments.count
         # Agreeing on a count stalls an accelerator, but finding one from ids has done so already.
         if has_bare_ids or runtime.is_readable(input):
-            count = ranks.largest(count, input.device)
+            count = ranks.all_reduce_max(count, input.device)
             part = part._replace(segments=segments.with_count(part.segments, count))
         sizes.append(count)
     _require_same_groups(op, shapes.product(sizes), ranks, input.device)
 
-    (rank, rank_count), length = ranks.own(), shapes.product([plan.shape[d] for d in plan.dims])
+    (rank, rank_count), length = (
+        ranks.rank_and_count(),
+        shapes.product([plan.shape[d] for d in plan.dims]),
+    )
     shard = GroupShard(ranks, [rank * _FAR_APART], [length], [rank_count * _FAR_APART])
     return _run_on_part(plan, part, shard, arithmetic, keeps_grouped_dims=True)
 
 
 def _require_same_groups(op: str, count: int, ranks: Ranks, device: torch.device) -> None:
     """Fail before the ranks start collectives of different sizes, which NCCL leaves undefined."""
-    counts = ranks.gather(torch.full((), count, device=device))
+    counts = ranks.all_gather(torch.full((), count, device=device))
     advice = (
         "but they must share theirs. Pass a dim that holds every dim whose size differs, such as "
         "dim=(0, 1), and make Segments with the same count on every rank."

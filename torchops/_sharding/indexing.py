@@ -17,12 +17,12 @@ from torchops._core import arguments, bounds, masks, tensors
 from torchops._core.dtensors import Labels
 from torchops._core.kernels import describe
 from torchops._core.plain_rows import refuse_plain_positions
-from torchops._core.sharded import run_on_shards
-from torchops._core.split import Split
 from torchops._gather import call as gathers
 from torchops._gather import plan as gather_plans
 from torchops._gather.indices import resolve as resolve_indices
 from torchops._gather.plan import GatherPlan
+from torchops._mesh.shards import run_on_shards
+from torchops._mesh.split import Split
 from torchops._slices import call as windows
 from torchops._slices import copies
 from torchops._slices import plan as window_plans
@@ -37,7 +37,7 @@ def gather(plan: GatherPlan, operands: Sequence[Tensor], user_indices: object) -
 
     def run_on_this_rank(split: Split, input: Tensor, indices: Tensor) -> Tensor:
         call = describe(input, None, indices)
-        if not split.splits(*indexed):
+        if not split.is_split(*indexed):
             part = gather_plans.plan_part(plan, call, indices.shape)
             part.unchecked = gathers.may_skip_check(part, indices.device)
             return gathers.gather(part, (input, indices))
@@ -63,7 +63,7 @@ def read_where(op: str, input: Tensor, mask: Tensor, dim: int) -> Tensor:
     labels, indexed = range(input.ndim), range(dim, dim + mask.ndim)
 
     def run_on_this_rank(split: Split, input: Tensor, mask: Tensor) -> Tensor:
-        if not split.splits(*indexed):
+        if not split.is_split(*indexed):
             return gathers.read_where(op, input, mask, dim)
         kept = masks.boolean(op, mask, mask.device).nonzero()
         kept = arguments.on_device(op, "mask", kept, input.device)
@@ -122,14 +122,14 @@ def _read_from_owners(
     indexed, local_coordinates = _indexed_dims(plan), []
     is_owner = torch.ones_like(coordinates[0], dtype=torch.bool)
     for dim, coordinate in zip(indexed, coordinates, strict=True):
-        start, size = split.extent(dim)
+        start, size = split.start_and_size(dim)
         local_coordinate, inside = bounds.resolve(coordinate - start, size, "fill")
         local_coordinates.append(local_coordinate)
         is_owner = is_owner if inside is None else is_owner & inside
     # A rank with an empty shard must join the collective, so it reads one entry of padding.
     source = tensors.with_spare(input, [dim for dim in indexed if input.shape[dim] == 0])
     part = gathers.read(source, local_coordinates, plan.dim, plan.batch_dims)
-    return split.ranks(*indexed).from_owner(gathers.lined_up(is_owner, plan), part)
+    return split.ranks_along(*indexed).select_from_owner(gathers.lined_up(is_owner, plan), part)
 
 
 def read_windows(plan: WindowPlan, operands: Sequence[Any], user_starts: object) -> Tensor:

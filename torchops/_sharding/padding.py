@@ -12,9 +12,9 @@ from torch import Tensor
 from torchops._core.arguments import Scalar
 from torchops._core.dtensors import Labels
 from torchops._core.shapes import Dims
-from torchops._core.sharded import run_on_shards
-from torchops._core.split import Split
 from torchops._groups.segments import Segments
+from torchops._mesh.shards import run_on_shards
+from torchops._mesh.split import Split
 from torchops._padding import kernels, packing
 from torchops._padding.plan import StackPlan, plan_part
 

@@ -1,4 +1,10 @@
-"""Groups whose positions lie on several ranks. Only tensors of the result's size are exchanged."""
+"""Groups whose positions lie on several ranks.
+
+Each rank reduces its own positions, and the ranks then combine those partial results: sums are
+added up, and extremes and products are gathered and reduced once more. An op that runs along each
+group, such as a running sum, gathers the last value of each rank's part and continues from those of
+the earlier ranks. Either way, only tensors with a few values for each group are exchanged.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,8 +14,8 @@ from torch import Tensor
 
 from torchops._core import bounds, dtypes, shapes, tensors
 from torchops._core.arguments import Scalar
-from torchops._core.ranks import Ranks
 from torchops._core.shapes import Shape
+from torchops._mesh.ranks import Ranks
 from torchops._reduce import scatter
 from torchops._reduce.groups import Groups, Plan
 from torchops._reduce.job import How, Terms
@@ -38,7 +44,7 @@ class ShardedGroups(Groups):
         return self._local
 
     def sum_over_ranks(self, *parts: Tensor) -> Sequence[Tensor]:
-        return self._ranks.sum(torch.stack(list(parts))).unbind()
+        return self._ranks.all_reduce_sum(torch.stack(list(parts))).unbind()
 
     def given_mask(self) -> Tensor | None:
         return self._local.given_mask()
@@ -53,7 +59,7 @@ class ShardedGroups(Groups):
         return ShardedGroups(self._local.only(valid), self._shard)
 
     def mass(self, weights: Tensor) -> Tensor:
-        return self._ranks.sum(self._local.mass(weights))
+        return self._ranks.all_reduce_sum(self._local.mass(weights))
 
     def spanning(self, values: Tensor) -> Tensor:
         return self._local.spanning(values)
@@ -65,35 +71,42 @@ class ShardedGroups(Groups):
         return position
 
     def broadcast(self, values: Tensor) -> Tensor:
-        return self._local.broadcast(self._ranks.share(values))
+        return self._local.broadcast(self._ranks.all_reduce_grad(values))
 
     def count(self) -> Tensor:
         if self._count is None:
-            self._count = self._ranks.sum(self._local.count())
+            self._count = self._ranks.all_reduce_sum(self._local.count())
         return self._count
 
     def reduce(
         self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
     ) -> Tensor:
         if how in ("sum", "mean"):
-            total = self._ranks.sum(self._local.reduce(input, "sum", weights))
+            total = self._ranks.all_reduce_sum(self._local.reduce(input, "sum", weights))
             return total / self.divisor() if how == "mean" else total
         if how == "prod":
             return self._product(input)
-        part, some = self._local.reduce(input, how), self._local.count() > 0
-        values = self._local.pick(input, part) if how in ("argmax", "argmin") else part
-        every = self._ranks.gather(tensors.where(some, values, dtypes.identity(how, values.dtype)))
-        best = every.amax(0) if how.endswith("max") else every.amin(0)
-        if values is part:
-            return best
-        return self._outermost(part, some & ((values == best) | (values != values)), last=False)
+        return self._extreme(input, how)
+
+    def _extreme(self, input: Tensor, how: How) -> Tensor:
+        """Return each group's maximum or minimum, or the first position that holds it."""
+        part, nonempty = self._local.reduce(input, how), self._local.count() > 0
+        returns_position = how in ("argmax", "argmin")
+        values = self._local.pick(input, part) if returns_position else part
+        neutral = dtypes.identity(how, values.dtype)
+        of_ranks = self._ranks.all_gather(tensors.where(nonempty, values, neutral))
+        extreme = of_ranks.amax(0) if how.endswith("max") else of_ranks.amin(0)
+        if not returns_position:
+            return extreme
+        holds_extreme = (values == extreme) | (values != values)  # A NaN beats every number.
+        return self._first_or_last_position(part, nonempty & holds_extreme, last=False)
 
     def _product(self, input: Tensor) -> Tensor:
         """Multiply the ranks' parts. They travel scaled, since a part alone may leave the dtype."""
         local, plan = self._local, self.plan
         part = local.reduce(input, "prod")
         if not dtypes.is_fractional(part.dtype) or 0 in plan.reduced:
-            return self._ranks.gather(part).prod(0)
+            return self._ranks.all_gather(part).prod(0)
         if bounds.is_known_ordinary(part) or len(plan.dims) > 1 or local.index is not None:
             mantissa, exponent = [tensor[0] for tensor in scaled.split(part[None], 0)]
         else:
@@ -101,7 +114,8 @@ class ShardedGroups(Groups):
             running = scan.scaled_running_product(local, tensors.to(input, part.dtype), False)
             mantissa = torch.where(nonempty, local.pick(running.mantissas, last), 1)
             exponent = nonempty * local.pick(running.exponents, last)
-        total = Scaled(self._ranks.gather(mantissa).prod(0), self._ranks.sum(exponent))
+        mantissa = self._ranks.all_gather(mantissa).prod(0)
+        total = Scaled(mantissa, self._ranks.all_reduce_sum(exponent))
         return tensors.to(scaled.to_plain(total), part.dtype)
 
     def sum_terms(
@@ -109,27 +123,34 @@ class ShardedGroups(Groups):
     ) -> Sequence[Tensor]:
         return self.sum_over_ranks(*self._local.sum_terms(input, center, terms, weights))
 
-    def _outermost(self, local: Tensor, candidate: Tensor, last: bool) -> Tensor:
-        """The first or last of the candidates' ``local`` positions, as one in the whole input."""
-        shard, position = self._shard, torch.zeros_like(local)
-        places = tensors.coordinates(local, [max(size, 1) for size in shard.local_sizes])
+    def _first_or_last_position(self, local_position: Tensor, counts: Tensor, last: bool) -> Tensor:
+        """Return the first or last of the ranks' positions, numbered as in the whole input.
+
+        Each rank offers its ``local_position`` for the groups where ``counts`` is true. A position
+        is a flat index into the grouped dims.
+        """
+        shard, position = self._shard, torch.zeros_like(local_position)
+        places = tensors.coordinates(local_position, [max(size, 1) for size in shard.local_sizes])
         for place, start, size in zip(places, shard.starts, shard.whole_sizes, strict=True):
             position = position * size + place + start
-        none = 0 if last else shapes.product(shard.whole_sizes) - 1
-        every = self._ranks.gather(torch.where(candidate, position, none))
-        return every.amax(0) if last else every.amin(0)
+        neutral = 0 if last else shapes.product(shard.whole_sizes) - 1
+        of_ranks = self._ranks.all_gather(torch.where(counts, position, neutral))
+        return of_ranks.amax(0) if last else of_ranks.amin(0)
 
     def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
-        position = self._local.end(last)[0]
-        return self._outermost(position, self._local.count() > 0, last), self.nonempty()
+        position, nonempty = self._local.end(last)[0], self._local.count() > 0
+        return self._first_or_last_position(position, nonempty, last), self.nonempty()
 
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
-        shard, local = self._shard, torch.zeros_like(position)
-        owned, places = local == 0, tensors.coordinates(position, shard.whole_sizes)
+        """Read each group's value at a position in the whole input, on the rank that holds it."""
+        shard, local_position = self._shard, torch.zeros_like(position)
+        is_owner = torch.ones_like(position, dtype=torch.bool)
+        places = tensors.coordinates(position, shard.whole_sizes)
         for place, start, size in zip(places, shard.starts, shard.local_sizes, strict=True):
-            owned = owned & (place >= start) & (place < start + size)
-            local = local * size + place - start
-        return self._ranks.from_owner(owned, self._local.pick(input, local * owned))
+            is_owner = is_owner & (place >= start) & (place < start + size)
+            local_position = local_position * size + place - start
+        part = self._local.pick(input, local_position * is_owner)
+        return self._ranks.select_from_owner(is_owner, part)
 
     def _earlier_ranks(self, reverse: bool, *running: Tensor) -> Iterator[Sequence[Tensor]]:
         """Yield what each rank hands on to this one, in the order of the positions.
@@ -138,25 +159,25 @@ class ShardedGroups(Groups):
         comes before this rank. The others hold each of ``running`` at the last such position.
         Every rank goes through all ranks, so that all backward passes have the same collectives.
         """
-        local, (dim,), (this_rank, rank_count) = self._local, self.plan.dims, self._ranks.own()
+        local, ranks, (dim,) = self._local, self._ranks, self.plan.dims
+        this_rank, rank_count = ranks.rank_and_count()
         position, at_edge = local.end(last=not reverse)[0], None
         parts = [local.count() > 0, *[local.pick(local.spanning(t), position) for t in running]]
-        if (
-            self._shard.has_ordered_segments
-        ):  # Only the segment at a rank's edge goes on to the next rank.
+        # Of ordered segments, only the one at a rank's edge goes on to the next rank.
+        if self._shard.has_ordered_segments:
             slots, segments = local.with_mask(None).slots(), self.plan.reduced[dim]
             edge = slots.narrow(dim, 0 if reverse else slots.shape[dim] - 1, 1)
             parts = [scatter.read(part, edge.clamp_max(segments - 1), dim) for part in parts]
-            at_edge = self._ranks.gather(edge) == tensors.steps(
-                edge.ndim, dim, segments, edge.device
-            )
-        nonempty, *tails = [self._ranks.share(self._ranks.gather(part)) for part in parts]
+            at_edge = ranks.all_gather(edge) == tensors.steps(edge.ndim, dim, segments, edge.device)
+        nonempty, *tails = [ranks.all_reduce_grad(ranks.all_gather(part)) for part in parts]
         nonempty = nonempty if at_edge is None else nonempty & at_edge
         for rank in range(rank_count)[:: -1 if reverse else 1]:
             is_earlier = rank > this_rank if reverse else rank < this_rank
             yield nonempty[rank] & is_earlier, *[tail[rank] for tail in tails]
 
-    def _carried(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+    def _value_from_earlier_ranks(
+        self, values: Tensor, reverse: bool, before: Tensor | Scalar
+    ) -> Tensor:
         """Return each group's last kept value on the ranks before this one, or else ``before``."""
         if not isinstance(before, Tensor):
             before = values.new_full([1] * values.ndim, before)
@@ -167,13 +188,18 @@ class ShardedGroups(Groups):
         return before
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
+        """Shift by one place at a time, so that one value of each group crosses between ranks."""
         step = (by > 0) - (by < 0)
         for _ in range(min(abs(by), self._shard.whole_sizes[0]) or 1):
-            values = self._local.shift(values, step, self._carried(values, by < 0, before))
+            values = self._local.shift(
+                values, step, self._value_from_earlier_ranks(values, by < 0, before)
+            )
         return values if isinstance(before, Tensor) else self.fill(values, before)
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
-        result = self._local.nearest(values, reverse, self._carried(values, reverse, before))
+        result = self._local.nearest(
+            values, reverse, self._value_from_earlier_ranks(values, reverse, before)
+        )
         return result if isinstance(before, Tensor) else self.with_mask(None).fill(result, before)
 
     def running_sum(

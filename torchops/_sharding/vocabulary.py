@@ -14,12 +14,12 @@ from torch import Tensor
 
 from torchops._core import runtime
 from torchops._core.dtensors import Labels
-from torchops._core.ranks import Ranks
-from torchops._core.sharded import run_on_shards
-from torchops._core.split import Split
 from torchops._logits import call, scoring
 from torchops._logits.call import Inputs, ScorePlan
 from torchops._logits.rows import Operands, Options, Scores
+from torchops._mesh.ranks import Ranks
+from torchops._mesh.shards import run_on_shards
+from torchops._mesh.split import Split
 
 _CLASSES = "classes"
 
@@ -47,9 +47,9 @@ def score(plan: ScorePlan, inputs: Inputs) -> Tensor | tuple[Tensor, ...]:
     }
 
     def run_on_this_rank(split: Split, **local: Any) -> Tensor | tuple[Tensor, ...]:
-        if not split.splits(_CLASSES):
+        if not split.is_split(_CLASSES):
             return call.score(plan, Inputs(**local))
-        shard = _VocabularyShard(split.ranks(_CLASSES), *split.extent(_CLASSES))
+        shard = _VocabularyShard(split.ranks_along(_CLASSES), *split.start_and_size(_CLASSES))
         lined_up = call.line_up(plan, Inputs(**local))
         scores = _score_across_ranks(lined_up.operands, plan.options, shard)
         return call.shape_results(plan, lined_up, scores, partial(_count_once, shard))
@@ -69,10 +69,10 @@ def _score_across_ranks(operands: Operands, options: Options, shard: _Vocabulary
     if operands.row_mask is not None:
         has_share, is_local = has_share & operands.row_mask, is_local & operands.row_mask
 
-    peaks = shard.ranks.gather(torch.where(has_share, local.peak, -torch.inf))
+    peaks = shard.ranks.all_gather(torch.where(has_share, local.peak, -torch.inf))
     peak, argmax = peaks.amax(0), None
     if local.argmax is not None:  # Of equal peaks, the first rank's has the first class.
-        candidates = shard.ranks.gather(local.argmax + shard.start)
+        candidates = shard.ranks.all_gather(local.argmax + shard.start)
         argmax = candidates.gather(0, peaks.argmax(0, True)).squeeze(0)
     below_peak = torch.where(has_share, local.peak - peak, 0)
     if operands.temperature is not None:
@@ -84,7 +84,7 @@ def _score_across_ranks(operands: Operands, options: Options, shard: _Vocabulary
     if local.entropy is not None:
         terms["entropy"] = share * (torch.where(has_share, local.entropy, 0) - log_share)
     widths = [term.shape[-1] for term in terms.values()]
-    summed = shard.ranks.sum(torch.cat(list(terms.values()), -1))
+    summed = shard.ranks.all_reduce_sum(torch.cat(list(terms.values()), -1))
     sums = dict(zip(terms, summed.split(widths, -1), strict=True))
 
     total = sums["share"] + (sums["share"] == 0)  # No rank has a share of a row that is all -inf.
@@ -103,4 +103,8 @@ def _count_once(shard: _VocabularyShard, value: Tensor) -> Tensor:
 
     The ranks' gradients of a shared operand, such as the temperature, are added up afterwards.
     """
-    return shard.ranks.sum(value * (shard.start == 0)) if runtime.records_grad(value) else value
+    return (
+        shard.ranks.all_reduce_sum(value * (shard.start == 0))
+        if runtime.records_grad(value)
+        else value
+    )
