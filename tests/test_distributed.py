@@ -363,6 +363,40 @@ def check_segments(mesh):
     assert_close(whole(out), ids[1].float())
 
 
+def check_unusual_arguments(mesh):
+    x, lengths = Inputs().data(4, 6, 2), torch.tensor([1, 0, 2, 5])
+    for dim in (None, 0, 1, 2, "partial"):
+        for function in (
+            lambda x, _: torchops.stack_padded(x, size=7),
+            lambda x, _: torchops.stack_padded([[], x, x.detach().new_ones(1, 6, 2)]),
+            lambda x, _: torchops.batch_gathering_nd(x, torch.zeros(4, 3, 0, dtype=torch.int64)),
+            # The largest length is on the second rank only.
+            lambda _, lengths: torchops.sequence_mask(lengths, lengths.max()),
+            lambda x, lengths: torchops.batch_slice(x, 0, lengths.max()),
+            lambda x, lengths: torchops.masked_shift(x, by=lengths.max()),
+            lambda x, lengths: torchops.copy_slice_to_element(x, lengths.max() - 2),
+        ):
+            result = function(spread(x, mesh, dim), spread(lengths, mesh, 0))
+            assert_close(whole(result), whole(function(x, lengths)))
+    sizes = spread(torch.tensor([3, 1]), mesh, 0)
+    crop = torchops.batch_slice(spread(x, mesh, 0), [[1, 1]], sizes, (1, 2))
+    assert_close(whole(crop), x[:, 1:4, 1:])
+
+    table, ids = torch.tensor([-0.0, 0.0, 0.0, -0.0]), spread(torch.arange(4), mesh, None)
+    signs = whole(torchops.gathering(spread(table, mesh, 0), ids)).signbit()
+    assert signs.tolist() == [True, False, False, True]
+
+
+def check_that_autograd_notices_a_write(mesh):
+    """The write goes to the shard itself with the first placement, and to a copy with the other."""
+    for dim in (0, 1):
+        weight, cache = [spread(torch.ones(4, 6), mesh, dim) for _ in range(2)]
+        product = whole(weight.requires_grad_() * cache)
+        torchops.batch_slice_update_(cache, 0, torch.zeros(4, 2))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
+
+
 def check_batch_norm(mesh):
     x, lengths = Inputs().data(3, 3, 5), torch.tensor([5, 0, 2])
     for dim, training, given in itertools.product(
@@ -380,6 +414,7 @@ def check_batch_norm(mesh):
 
 def check_errors(mesh, rank):
     x, cube = spread(torch.ones(4, 6), mesh, 1), spread(torch.ones(4, 6, 2), mesh, 0)
+    empty, ids = spread(torch.ones(4, 0), mesh, 1), spread(torch.arange(4), mesh, 0)
     for error, says, call in [
         (
             ValueError,
@@ -396,6 +431,14 @@ def check_errors(mesh, rank):
             lambda: torchops.global_sum_pool(x, indices=[[0]], sparse_grad=True),
         ),
         (ValueError, "batch_dims=2", lambda: torchops.batch_gathering(cube, [[[0]] * 6] * 4, 2)),
+        (ValueError, "lengths has", lambda: torchops.batch_slice(x, 0, 1, lengths=[1] * 3)),
+        (IndexError, "has size 0", lambda: torchops.batch_scattering(empty, [[0]] * 4, 1)),
+        (IndexError, "index is 4", lambda: torchops.copy_slice_to_element(cube, 4)),
+        (ValueError, "exceeds size", lambda: torchops.stack_padded(cube, size=5)),
+        (ValueError, "mask has shape", lambda: torchops.unstack_padded(cube, [[1] * 5] * 4)),
+        (ValueError, "mask has shape", lambda: torchops.repad(x, [[1] * 5] * 4)),
+        (ValueError, "values has shape", lambda: torchops.pad_packed(cube, [0] * 3)),
+        (ValueError, "count must be", lambda: Segments.from_position_ids(ids, -1)),
         (TypeError, "positional", lambda: torchops.masked_softmax(x, None, 1)),
         (TypeError, "group", lambda: torchops.masked_standardize(x, dim=1, group=dist.group.WORLD)),
     ]:
@@ -501,6 +544,8 @@ def corners(rank):
     check_rows_and_vocabulary(mesh)
     check_special_values(mesh)
     check_segments(mesh)
+    check_unusual_arguments(mesh)
+    check_that_autograd_notices_a_write(mesh)
     check_batch_norm(mesh)
     check_errors(mesh, rank)
     check_group(rank)

@@ -36,6 +36,7 @@ def check_refusals(rank):
     labels, row = torch.zeros(1 + rank, dtype=torch.int64), spread(torch.ones(1, 2, 2), mesh, 1)
     norm = fully_shard(torchops.nn.MaskedBatchNorm(2), mesh=mesh)
     segments = torchops.Segments.from_ids(spread(torch.tensor([0, 1]), mesh, 0), 2)
+    number = spread(torch.tensor(1), mesh, "partial")
     for call in (
         lambda: torchops.linear_gathering_log_softmax(hidden, table, labels),
         lambda: torchops.global_avg_pool(table, indices=ids),
@@ -52,6 +53,9 @@ def check_refusals(rank):
         lambda: torchops.copy_element_to_slice_(hidden, spread(hidden[0], mesh, 0), 0),
         lambda: torchops.masked_cumsum(torch.ones(2, 2), discount=table),
         lambda: torchops.stack_padded([table, hidden]),
+        lambda: torchops.batch_slice(hidden, 0, size=number),
+        lambda: torchops.masked_shift(input=hidden, by=number),
+        lambda: torchops.sequence_mask([1, rank], number),
         lambda: segments.broadcast(hidden[0]),
         lambda: norm.forward(hidden),
     ):
