@@ -173,7 +173,8 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
     holds_no_tensors = isinstance(elements, range) or getattr(elements, "ndim", 1) == 0
     if holds_no_tensors or not isinstance(elements, (list, tuple, Iterable)):
         raise TypeError(f"{op}: elements must be a list of tensors, but is {elements!r:.60}.")
-    if is_dtensor(elements):  # Taking it apart could move data, so stand-ins are checked.
+    if isinstance(elements, Tensor) and is_dtensor(elements):
+        # Taking a DTensor apart could move data, so stand-ins for its slices are checked.
         one_value = torch.empty((), dtype=elements.dtype, device=elements.device)
         listed = [one_value.expand(elements.shape[1:])] * len(elements)
     else:
