@@ -1,6 +1,10 @@
-"""Whole pools in the fewest operator calls: with no mask, or on the usual ``(B, T, C)`` batch.
+"""Shortcuts that do a whole pool in a few operator calls, before any groups are built.
 
-Those with a mask hope that no row is empty and that padding holds no NaN, and decline otherwise.
+On a small input, a pool's time goes into Python and into operator calls, and not into arithmetic.
+These kernels serve the most common calls: a pool with no mask, and a pool over dim 1 of a
+contiguous ``(B, T, C)`` batch with a ``(B, T)`` mask. The masked ones assume that no row is empty
+and that the padding holds no NaN. They check that afterwards, and return ``NotImplemented`` if it
+was not so. The pool then takes its statistic in the usual way.
 """
 
 import math
@@ -13,139 +17,174 @@ from torch import Tensor
 from torchops._core import dtypes, layout, masks, runtime, shapes
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.kernels import Kernel, Table
-from torchops._reduce import bitwise, blocks, table
+from torchops._groups.padded import Padded
+from torchops._reduce import blocks, gradients, table
 from torchops._reduce.groups import Plan
 
 _OPERATORS: Any = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
+def _is_plain_float(plan: Plan) -> bool:
+    """Return whether the input is not empty, and has the result's floating dtype, not float8."""
+    is_float = plan.dtype.is_floating_point and plan.dtype.itemsize > 1
+    return is_float and plan.dtype == plan.result_dtype and 0 not in plan.shape
+
+
+def _is_usual_batch(plan: Plan) -> bool:
+    """Return whether the call pools dim 1 of a contiguous ``(B, T, C)`` under a ``(B, T)`` mask."""
+    if plan.dims != (1,) or len(plan.shape) != 3 or plan.keepdim or not _is_plain_float(plan):
+        return False
+    batch, length, channels = plan.shape
+    return plan.mask == (batch, length, 1) and plan.strides == (length * channels, channels, 1)
+
+
+def _is_usual_batch_without_grad(plan: Plan) -> bool:
+    """Return whether the call is on the usual batch, and needs no gradient."""
+    return _is_usual_batch(plan) and not plan.grad
+
+
 def _unmasked(plan: Plan, input: Tensor, mask: None) -> Tensor:
+    """Pool every position by PyTorch's own reduction."""
     return _OPERATORS[plan.kind](input, plan.dims, plan.keepdim)
 
 
 def _unmasked_can(plan: Plan) -> bool:
-    if plan.mask is not None or not _keeps_float(plan):
+    """Return whether PyTorch's own reduction has the accuracy and the gradient of the pool."""
+    if plan.mask is not None or not _is_plain_float(plan):
         return False
     if plan.kind in ("max", "min"):
-        return not plan.grad  # or ties would share it
-    # A mean widens half precision, but a sum rounds its partial results.
-    widened = plan.kind == "mean" or plan.dtype == plan.acc_dtype
-    return widened and shapes.are_flat(plan.shape, plan.strides, plan.dims)
+        return not plan.grad  # amax shares a gradient among ties, but a pool gives it to the first.
+    # PyTorch's mean widens half precision, but its sum rounds the partial results.
+    adds_in_acc_dtype = plan.kind == "mean" or plan.dtype == plan.acc_dtype
+    return adds_in_acc_dtype and shapes.are_flat(plan.shape, plan.strides, plan.dims)
 
 
 def _unmasked_pays(plan: Plan) -> bool:
-    """The CPU's mean converts all of a half-precision input first."""
-    converts = plan.route == "cpu" and plan.kind == "mean" and plan.dtype in dtypes.HALVES
-    return not converts or math.prod(plan.shape) < 2 * blocks.BLOCK_NUMEL
+    """Return False for a large half-precision mean on the CPU, which would copy all its input."""
+    copies_input = plan.route == "cpu" and plan.kind == "mean" and plan.dtype in dtypes.HALVES
+    return not copies_input or math.prod(plan.shape) < 2 * blocks.BLOCK_NUMEL
 
 
-def _keeps_float(plan: Plan) -> bool:
-    same = plan.dtype == plan.result_dtype
-    return same and plan.dtype.is_floating_point and plan.dtype.itemsize > 1 and 0 not in plan.shape
-
-
-def _is_usual_batch(plan: Plan) -> bool:
-    if plan.dims != (1,) or len(plan.shape) != 3 or plan.keepdim or not _keeps_float(plan):
-        return False
-    rows, length, channels = plan.shape
-    return plan.mask == (rows, length, 1) and plan.strides == (length * channels, channels, 1)
-
-
-def _by_bmm(plan: Plan, input: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
-    """The means, and the counts."""
-    acc_dtype = plan.acc_dtype
-    vectors, matrices = keep.type(acc_dtype).unsqueeze_(1), input
-    if plan.dtype != acc_dtype:
-        matrices = input.type(acc_dtype)
+def _means_and_counts(plan: Plan, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ``(B, C)`` means by one ``bmm`` with the mask, and the ``(B, 1, 1)`` counts."""
+    is_widened = plan.dtype != plan.acc_dtype
+    vectors = mask.type(plan.acc_dtype).unsqueeze_(1)
+    matrices = input.type(plan.acc_dtype) if is_widened else input
     counts = vectors.sum(2, True)
     means = torch.bmm(vectors, matrices).div_(counts).squeeze_(1)
-    return means if matrices is input else means.type(plan.dtype), counts
+    return means.type(plan.dtype) if is_widened else means, counts
 
 
 class _Mean(torch.autograd.Function):
+    """This gives the mean by ``bmm`` a gradient that is 0 in the padding, even beside a NaN."""
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, keep: Tensor, plan: Plan) -> Tensor:
-        means, ctx.counts = _by_bmm(plan, input, keep)
-        ctx.save_for_backward(keep)
+    def forward(ctx: Any, input: Tensor, mask: Tensor, plan: Plan) -> Tensor:
+        """Return the means, and keep the counts for the backward pass."""
+        means, ctx.counts = _means_and_counts(plan, input, mask)
+        ctx.save_for_backward(mask)
+        ctx.plan = plan
         return means
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        slope, keep = (grad.unsqueeze(1) / ctx.counts).type(grad.dtype), ctx.saved_tensors[0]
-        keep = keep.unsqueeze(2)
-        plain = runtime.backward_route(grad) == "cpu"
-        return (
-            bitwise.fill_padding(slope, keep) if plain else torch.where(keep, slope, 0),
-            None,
-            None,
-        )
+        """Return the input's gradient, by the formula that all masked sums and means share."""
+        (mask,) = ctx.saved_tensors
+        groups = Padded(ctx.plan, None).for_backward(mask.unsqueeze(2), grad)
+        grad = grad.unsqueeze(1)
+        return gradients.input_gradient(groups, grad, grad.dtype, divisor=ctx.counts), None, None
 
 
-def _mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
-    keep = masks.boolean(plan.op, mask, plan.device)
+def _small_mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+    """Return each row's mean, or ``NotImplemented`` if an empty row or the padding made a NaN."""
+    mask = masks.boolean(plan.op, mask, plan.device)
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
-    means = _Mean.apply(input, keep, plan) if plan.grad else _by_bmm(plan, input, keep)[0]
+    if plan.grad:
+        means = _Mean.apply(input, mask, plan)
+    else:
+        means, _counts = _means_and_counts(plan, input, mask)
     return means if torch.equal(means, means) else NotImplemented
 
 
-def _mean_pays(plan: Plan) -> bool:
-    numel, channels = math.prod(plan.shape), plan.shape[-1]
+def _small_mean_can(plan: Plan) -> bool:
+    """Return whether the rows are short enough for ``bmm``, which adds in sequence."""
+    return _is_usual_batch(plan) and plan.shape[1] <= MAX_SEQUENTIAL_TERMS
+
+
+def _small_mean_pays(plan: Plan) -> bool:
+    """Return whether the input is below the size at which a tuned reduction becomes faster."""
+    numel = math.prod(plan.shape)
     if plan.dtype in dtypes.HALVES:
         return numel < table.MIN_HALF_BAG_NUMEL
-    wide = (
-        channels >= table.MIN_BMM_CHANNELS and numel >= table.MIN_BMM_MATRIX_NUMEL * plan.shape[0]
-    )
-    return numel < (table.MIN_BAG_NUMEL if wide else table.SMALL_INPUT_NUMEL)
+    batch, channels = plan.shape[0], plan.shape[-1]
+    suits_bmm = channels >= table.MIN_BMM_CHANNELS and numel >= table.MIN_BMM_MATRIX_NUMEL * batch
+    return numel < (table.MIN_BAG_NUMEL if suits_bmm else table.SMALL_INPUT_NUMEL)
 
 
-def _extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
-    """Clamping to infinite bounds is vectorised, where selecting is not."""
-    keep = masks.boolean(plan.op, mask, plan.device)
-    bound = math.inf
-    limits = keep.type(plan.dtype).sub_(0.5).mul_(bound if plan.kind == "max" else -bound)
+def _small_extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+    """Return each row's maximum or minimum, or ``NotImplemented`` if one is NaN or may be empty.
+
+    For a maximum, the input is clamped to at most +inf where it is kept, and to at most -inf in the
+    padding. The CPU vectorises clamping, but not ``torch.where``.
+    """
+    mask = masks.boolean(plan.op, mask, plan.device)
+    signs = mask.type(plan.dtype).sub_(0.5)
     if plan.kind == "max":
-        result = torch.minimum(input, limits.unsqueeze_(2)).amax(1)
-        return result if result.min().item() > -bound else NotImplemented
-    result = torch.maximum(input, limits.unsqueeze_(2)).amin(1)
-    return result if result.max().item() < bound else NotImplemented
+        result = torch.minimum(input, signs.mul_(math.inf).unsqueeze_(2)).amax(1)
+        return result if result.min().item() > -math.inf else NotImplemented
+    result = torch.maximum(input, signs.mul_(-math.inf).unsqueeze_(2)).amin(1)
+    return result if result.max().item() < math.inf else NotImplemented
 
 
-def _end(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
-    """Its work goes with the mask and the result, so it serves a large input too."""
-    keep = masks.boolean(plan.op, mask, plan.device)
-    rows, length, channels = plan.shape
-    kept = layout.array(keep)
+def _first_or_last(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+    """Return each row's first or last kept value, or ``NotImplemented`` if a row is empty.
+
+    Its work grows only with the mask and the result, so it serves a large input too.
+    """
+    is_kept = layout.array(masks.boolean(plan.op, mask, plan.device))
+    batch, length, channels = plan.shape
     if plan.kind == "last":
-        places = np.arange(length - 1, rows * length, length) - kept[:, ::-1].argmax(1)
+        row_ends = np.arange(length - 1, batch * length, length)
+        flat_positions = row_ends - is_kept[:, ::-1].argmax(1)
     else:
-        places = np.arange(0, rows * length, length) + kept.argmax(1)
-    if np.count_nonzero(kept.take(places)) < rows:
+        row_starts = np.arange(0, batch * length, length)
+        flat_positions = row_starts + is_kept.argmax(1)
+    if np.count_nonzero(is_kept.take(flat_positions)) < batch:
         return NotImplemented
-    return input.view(-1, channels).index_select(0, torch.from_numpy(places))
+    return input.view(-1, channels).index_select(0, torch.from_numpy(flat_positions))
 
 
-def _forward_can(plan: Plan) -> bool:
-    return _is_usual_batch(plan) and not plan.grad
-
-
+# A kernel of this table is called as `kernel(plan, input, mask)`.
 SHORTCUTS: Table[Plan] = Table(
     "pool",
-    Kernel("unmasked", _unmasked, ("cpu", "eager"), _unmasked_can, _unmasked_pays, (*_OPERATORS,)),
     Kernel(
-        "small_mean",
-        _mean,
-        jobs=("mean",),
-        can=lambda plan: _is_usual_batch(plan) and plan.shape[1] <= MAX_SEQUENTIAL_TERMS,
-        pays=_mean_pays,
+        name="unmasked",
+        run=_unmasked,
+        routes=("cpu", "eager"),
+        jobs=tuple(_OPERATORS),
+        can=_unmasked_can,
+        pays=_unmasked_pays,
     ),
     Kernel(
-        "small_extreme",
-        _extreme,
+        name="small_mean",
+        run=_small_mean,
+        jobs=("mean",),
+        can=_small_mean_can,
+        pays=_small_mean_pays,
+    ),
+    Kernel(
+        name="small_extreme",
+        run=_small_extreme,
         jobs=("max", "min"),
-        can=_forward_can,
+        can=_is_usual_batch_without_grad,
         pays=lambda plan: math.prod(plan.shape) < table.MIN_SPARSE_NUMEL,
     ),
-    Kernel("small_end", _end, jobs=("first", "last"), can=_forward_can),
+    Kernel(
+        name="small_end",
+        run=_first_or_last,
+        jobs=("first", "last"),
+        can=_is_usual_batch_without_grad,
+    ),
     portable=lambda plan, input, mask: None,  # The pool then takes its statistic.
 )
