@@ -5,25 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
-from torchops._core.arguments import Integer, Integers, Number, Scalar, TensorLike
-from torchops._core.dtypes import EXP_UNDERFLOW
-from torchops._core.kernels import Kernel, Table
+from torchops._core import arguments, dtype_rules, runtime
+from torchops._core.arguments import Integer, Integers, Number, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
-from torchops._logits import scoring
-from torchops._logits.rows import Operands, Options
-from torchops._pools import softmax
+from torchops._pools import entropy, softmax
 from torchops._pools.pooling import Empty, Pooled, pool
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups
 from torchops._reduce.job import Terms
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Selection
-
-# On an accelerator, a smaller entropy gains less from blocks than their launches cost.
-_MIN_BLOCKS_NUMEL = 2**21
-
-EXPONENTIALS = Terms((torch.exp,), lambda d, grad, out: torch.mul(d.exp_(), grad, out=out))
 
 
 @public
@@ -70,9 +61,8 @@ def masked_softmax(
         >>> torchops.masked_softmax(torch.zeros(3), segments=[0, 1, 0])
         tensor([0.5000, 1.0000, 0.5000])
     """
-    return _softmax(
-        "masked_softmax", input, Selection(mask, dim, lengths, segments), dtype, False, 0
-    )
+    selection = Selection(mask, dim, lengths, segments)
+    return _softmax("masked_softmax", input, selection, dtype, log=False, fill=0)
 
 
 @public
@@ -116,53 +106,20 @@ def masked_log_softmax(
         tensor([[-0.6931, -0.6931,    -inf]])
     """
     selection = Selection(mask, dim, lengths, segments)
-    return _softmax("masked_log_softmax", input, selection, dtype, True, fill_value)
+    return _softmax("masked_log_softmax", input, selection, dtype, log=True, fill=fill_value)
 
 
 def _softmax(
     op: str, input: Tensor, selection: Selection, dtype: torch.dtype | None, log: bool, fill: Number
 ) -> Tensor:
+    """Check the arguments of a softmax or a log-softmax, and run it on each group."""
     arguments.check_dense(op, "input", input)
     types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
     fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:
         selection = selection._replace(dim=-1)
     call = groupwise.plan(op, input, selection, types)
-    return groupwise.run(call, partial(_softmax_of_groups, log=log, fill=fill))
-
-
-def _softmax_of_groups(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Tensor:
-    if 0 in input.shape:
-        return input.to(groups.plan.result_dtype, copy=True)
-    return _SOFTMAX.run(groups.plan, groups, input, log, fill)
-
-
-def _by_sums(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Tensor:
-    # A group of nothing but -inf counts as padding. One with +inf is NaN throughout, as in PyTorch.
-    peak = tensors.to(groups.reduce(input.detach(), "amax"), groups.plan.acc_dtype)
-    live = peak != -torch.inf
-    scores = groups.fill(input - groups.broadcast(torch.where(live, peak, 0)), -torch.inf)
-    terms = scores.exp()
-    total = torch.threshold(groups.reduce(terms, "sum"), 0, 1)  # 1 in place of 0
-    if log:
-        result = scores - groups.broadcast(total.log())
-    else:
-        result = terms * groups.broadcast(total.reciprocal())
-    if log or runtime.may_need_grad(result):  # otherwise such a group has its zeros already
-        groups = groups.only(live)
-    return groups.fill(tensors.to(result, groups.plan.result_dtype), fill)
-
-
-_SOFTMAX: Table[Plan] = Table(
-    "softmax",
-    Kernel(
-        "fused_softmax",
-        softmax.softmax,
-        ("cpu", "eager"),
-        can=lambda plan: len(plan.dims) == 1 and not (plan.segmented or plan.across),
-    ),
-    portable=_by_sums,
-)
+    return groupwise.run(call, partial(softmax.softmax, log=log, fill=fill))
 
 
 @public
@@ -246,20 +203,23 @@ def global_logsumexp_pool(
     )
 
 
-def _peak(groups: Groups, input: Tensor) -> Tensor:
-    """A finite shift that stops ``exp`` from overflowing."""
-    peak = groups.reduce(input.detach(), "amax")
-    return tensors.to(peak, groups.plan.acc_dtype).nan_to_num(0, 0, 0)
+def _exponentials_gradient(deviations: Tensor, grad_sum: Tensor, out: Tensor) -> Tensor:
+    """Write the gradient of ``sum(exp(deviations))`` into ``out``."""
+    return torch.mul(deviations.exp_(), grad_sum, out=out)
+
+
+_EXPONENTIALS = Terms(functions=(torch.exp,), gradient=_exponentials_gradient)
 
 
 def _log_sum_exp(groups: Groups, input: Tensor) -> Pooled:
-    peak = _peak(groups, input)
-    (total,) = groups.sum_terms(input, peak, EXPONENTIALS)
+    """Return ``log(sum(exp(input - maximum))) + maximum`` for each group."""
+    maximum = softmax.finite_maximum(groups, input)
+    (total,) = groups.sum_terms(input, maximum, _EXPONENTIALS)
     if not runtime.may_need_grad(total):
-        return Pooled(total.log() + peak, groups.nonempty())
+        return Pooled(total.log() + maximum, groups.nonempty())
     # A group that keeps nothing above -inf adds up to 0, where the logarithm's slope is infinite.
     is_zero = total == 0
-    values = ((total + is_zero).log() + peak).masked_fill(is_zero, -torch.inf)
+    values = ((total + is_zero).log() + maximum).masked_fill(is_zero, -torch.inf)
     return Pooled(values, groups.nonempty())
 
 
@@ -323,47 +283,6 @@ def masked_entropy(
     )
 
 
-def _times_exp(deviations: Tensor, out: Tensor | None = None) -> Tensor:
-    finite = torch.clamp(deviations, min=EXP_UNDERFLOW, out=out)  # or -inf * 0 would be NaN
-    return torch.mul(finite, finite.exp(), out=out)
-
-
-def _entropy_gradient(deviations: Tensor, plain: Tensor, weighted: Tensor, out: Tensor) -> Tensor:
-    factor = torch.addcmul(plain + weighted, deviations.clamp_min_(EXP_UNDERFLOW), weighted)
-    return torch.mul(deviations.exp_(), factor, out=out)
-
-
-ENTROPY_TERMS = Terms((torch.exp, _times_exp), _entropy_gradient)
-
-
 def _entropy(groups: Groups, input: Tensor) -> Pooled:
-    return Pooled(_ENTROPY.run(groups.plan, groups, input))
-
-
-def _entropy_by_sums(groups: Groups, input: Tensor) -> Tensor:
-    total, weighted = groups.sum_terms(input, _peak(groups, input), ENTROPY_TERMS)
-    total = total + (total == 0)
-    return total.log() - weighted / total
-
-
-def _entropy_in_blocks(groups: Groups, input: Tensor) -> Tensor:
-    no_labels = input.new_empty((*input.shape[:-1], 0), dtype=torch.int64)
-    operands = Operands(input, no_labels, class_mask=groups.mask())
-    entropy = scoring.score(operands, Options(groups.plan.acc_dtype, with_entropy=True)).entropy
-    assert entropy is not None
-    return entropy.clone()
-
-
-_ENTROPY: Table[Plan] = Table(
-    "entropy",
-    Kernel(
-        "entropy_blocks",
-        _entropy_in_blocks,
-        ("eager",),  # the CPU's sums work in blocks anyway
-        can=lambda plan: (
-            plan.dims == (len(plan.shape) - 1,) and not (plan.segmented or plan.across)
-        ),
-        pays=lambda plan: shapes.product(plan.shape) >= _MIN_BLOCKS_NUMEL,
-    ),
-    portable=_entropy_by_sums,
-)
+    """Return each group's entropy. An empty group has its 0 already."""
+    return Pooled(entropy.entropy(groups, input))
