@@ -1,4 +1,11 @@
-"""Each group's product, with two derivatives that are right at zeros and infinities."""
+"""Each group's product, with first and second derivatives that are right at zeros and infinities.
+
+The gradient at a position is the product of the group's other values. That is usually the whole
+product divided by the position's value. The division fails for a *special* value: a zero, an
+infinity or a NaN. So the special values are counted, and are replaced by 1 before any division.
+The eager backward pass does that by hand. For graphs, transforms and second derivatives, the
+product is rewritten as an expression that autograd differentiates correctly.
+"""
 
 import torch
 from torch import Tensor
@@ -8,59 +15,88 @@ from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups
 
 
-def _factors(groups: Groups, input: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Where the zeros are, where infinities and NaN are, the input with 1 for both, its product."""
-    zero, wild = input == 0, ~input.isfinite()
-    base = torch.where(zero | wild, 1, input.detach())
-    return zero, wild, base, groups.reduce(base, "prod")
+def _product_forward(groups: Groups, input: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Return each group's product, and save it apart from the result, which may be edited."""
+    product = groups.reduce(input.detach(), "prod")
+    return product.clone() if input.requires_grad else product, [product]
 
 
-def _product_gradient(groups: Groups, grad: Tensor, input: Tensor, total: Tensor) -> list[Tensor]:
-    """The product of the other values. PyTorch's own synchronises a GPU to look for zeros."""
-    slope = grad * total.conj()
-    if bounds.is_known_ordinary(total) and bounds.is_known_ordinary(slope + (grad == 0)):
-        return [groups.fill(tensors.to(groups.broadcast(slope) / input.conj(), input.dtype))]
+def _product_backward(groups: Groups, grad: Tensor, input: Tensor, product: Tensor) -> list[Tensor]:
+    """Return ``grad`` times the product of each position's other values.
+
+    PyTorch's own backward of ``prod`` would synchronise a GPU to look for zeros.
+    """
+    scaled = grad * product.conj()
+    # A plain division is right if no value is special, and `scaled` has not left the dtype's range.
+    if bounds.is_known_ordinary(product) and bounds.is_known_ordinary(scaled + (grad == 0)):
+        return [groups.fill(tensors.to(groups.broadcast(scaled) / input.conj(), input.dtype))]
+
+    # Zeros and NaN become 1, and infinities become their signs.
     divisor = input.nan_to_num(1, 1, -1) + (input == 0)
-    special = divisor != input
-    # A lone zero, infinity or NaN cannot be divided out again.
-    is_lone, lone = groups.reduce(special, "sum") == 1, groups.reduce(divisor, "prod").conj()
+    is_special = divisor != input
+    # A group's only special value cannot be divided out again, so it gets the product without it.
+    has_one_special = groups.reduce(is_special, "sum") == 1
+    without_special = groups.reduce(divisor, "prod").conj()
 
-    def per_position(usual: Tensor, if_lone: Tensor) -> Tensor:
-        at_special = groups.broadcast(torch.where(is_lone, if_lone, usual))
-        return torch.where(special, at_special, groups.broadcast(usual))
+    def per_position(usual: Tensor, for_only_special: Tensor) -> Tensor:
+        """Broadcast ``usual``, but give a group's only special position ``for_only_special``."""
+        at_special = groups.broadcast(torch.where(has_one_special, for_only_special, usual))
+        return torch.where(is_special, at_special, groups.broadcast(usual))
 
-    if groups.plan.route == "cpu":  # Dividing first costs a pass, but avoids slope's overflow.
-        others = per_position(total.conj(), lone) / divisor.conj()
+    if groups.plan.route == "cpu":  # Dividing first costs a pass, but `scaled` may have overflowed.
+        others = per_position(product.conj(), without_special) / divisor.conj()
         return [groups.fill(tensors.to(others * groups.broadcast(grad), input.dtype))]
-    slopes = per_position(slope, grad * lone)
-    return [groups.fill(torch.div(slopes, divisor.conj(), out=torch.empty_like(divisor)))]
+    dividend = per_position(scaled, grad * without_special)
+    return [groups.fill(torch.div(dividend, divisor.conj(), out=torch.empty_like(divisor)))]
 
 
-def _smooth_product(groups: Groups, input: Tensor) -> Tensor:
-    """A constant, times factors with the product's derivatives, at zeros and infinities too."""
-    x = groups.fill(tensors.to(input, groups.plan.acc_dtype), 1)
-    zero, wild, base, others = _factors(groups, x)
-    count, zeros = groups.reduce(zero, "sum"), torch.where(zero, x, 0)
+def _product_of_zeros(groups: Groups, values: Tensor, is_zero: Tensor, count: Tensor) -> Tensor:
+    """Return the product of each group's ``count`` zeros, or 1 if it has none, by sums alone.
+
+    One zero is its own sum, and two are ``((a + b)**2 - a**2 - b**2) / 2``. With three or more, the
+    first and the second derivatives are all 0.
+    """
+    zeros = torch.where(is_zero, values, 0)
     single = groups.reduce(zeros, "sum")
     pair = (single * single - groups.reduce(zeros * zeros, "sum")) / 2
-    vanishing = torch.where(count == 1, single, torch.where(count == 2, pair, count == 0))
-    # Without its zeros a product may overflow, where with them it did not. Then it is split into
-    # two finite factors, so that the one slope is still infinite.
-    overflows, huge = others.isinf() & (count > 0), torch.finfo(torch.float32).max
-    others = torch.where(overflows, others.nan_to_num(), others)
-    ratios = torch.where(zero | wild, 0, x - base) / base
-    values = vanishing * (others * groups.reduce(ratios.log1p(), "sum").exp())
-    values = values * torch.where(overflows & (count == 1), huge, 1)
-    # Each infinity times the product of the other ones. They add up to the product of all.
-    wilds, every = groups.reduce(wild, "sum"), torch.where(wild, x.detach(), 1)
-    rest = groups.broadcast(groups.reduce(every, "prod")) * every.sgn()
-    rest = torch.where(wild & groups.broadcast(wilds > 1), rest, 1)
-    return values * (groups.reduce(torch.where(wild, x, 0) * rest, "sum") + (wilds == 0))
+    return torch.where(count == 1, single, torch.where(count == 2, pair, count == 0))
 
 
-def _plain_product(groups: Groups, input: Tensor) -> tuple[Tensor, list[Tensor]]:
-    total = groups.reduce(input.detach(), "prod")
-    return total.clone() if input.requires_grad else total, [total]
+def _product_of_non_finite(groups: Groups, values: Tensor, is_non_finite: Tensor) -> Tensor:
+    """Return the product of each group's infinities and NaNs, or 1 if it has none.
+
+    Each such value is multiplied by the constant product of the others. Those terms are all the
+    same infinity or NaN, so their sum is the product too, and has the right derivatives.
+    """
+    count = groups.reduce(is_non_finite, "sum")
+    constants = torch.where(is_non_finite, values.detach(), 1)
+    others = groups.broadcast(groups.reduce(constants, "prod")) * constants.sgn()
+    others = torch.where(is_non_finite & groups.broadcast(count > 1), others, 1)
+    return groups.reduce(torch.where(is_non_finite, values, 0) * others, "sum") + (count == 0)
 
 
-DIFFERENTIABLE_PRODUCT = CustomVJP(_smooth_product, _plain_product, _product_gradient)
+def _product_reference(groups: Groups, input: Tensor) -> Tensor:
+    """Return each group's product, as the products of its ordinary values and its special ones."""
+    values = groups.fill(tensors.to(input, groups.plan.acc_dtype), 1)
+    is_zero = values == 0
+    is_non_finite = ~values.isfinite()
+    ordinary = torch.where(is_zero | is_non_finite, 1, values.detach())
+    ordinary_product = groups.reduce(ordinary, "prod")
+    zero_count = groups.reduce(is_zero, "sum")
+    zeros_product = _product_of_zeros(groups, values, is_zero, zero_count)
+
+    # Without its zeros a product may overflow, where with them it did not. It is then split into
+    # two finite factors, so that the result stays 0 and a lone zero's gradient is still infinite.
+    overflows = ordinary_product.isinf() & (zero_count > 0)
+    ordinary_product = torch.where(overflows, ordinary_product.nan_to_num(), ordinary_product)
+    # `ordinary_product` is a constant. These changes are all 0, so the product of `1 + changes` is
+    # exactly 1, but it carries the derivatives of the ordinary values.
+    changes = torch.where(is_zero | is_non_finite, 0, values - ordinary) / ordinary
+    result = zeros_product * (ordinary_product * groups.reduce(changes.log1p(), "sum").exp())
+    result = result * torch.where(overflows & (zero_count == 1), torch.finfo(torch.float32).max, 1)
+    return result * _product_of_non_finite(groups, values, is_non_finite)
+
+
+DIFFERENTIABLE_PRODUCT = CustomVJP(
+    reference=_product_reference, forward=_product_forward, backward=_product_backward
+)

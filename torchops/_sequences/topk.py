@@ -1,7 +1,12 @@
-"""The positions of each group's best values. NaN is best, and ties go to the earlier position.
+"""Three ways to find the positions of each group's ``k`` best values.
+
+NaN is the best value, and ties go to the earlier position. A stable sort gives that order for any
+kind of groups. ``torch.topk`` is faster on a padded batch, but it breaks ties arbitrarily, and
+cannot tell padding from a kept value that is as bad. So it is first used to find the *cutoff*, the
+``k``-th best score, and the ties at the cutoff are then settled by position.
 
 Each way takes the groups, the input, ``k`` and ``largest``. It returns each group's ``k`` positions
-along the dim, and which of them are kept. The others are merely in range.
+along the dim, and a mask of those that are kept. The other positions are merely in range.
 """
 
 import torch
@@ -10,89 +15,110 @@ from torch import Tensor
 from torchops._core import dtypes, runtime, shapes, tensors
 from torchops._reduce.groups import Groups
 
-# Candidates beyond k on the CPU. In a coarse dtype, several values usually tie at the cut.
+# In a coarse dtype several values usually tie at the cutoff, so the CPU selects this many more.
 _SPARE_CANDIDATES = 16
 
 
-def _merits(input: Tensor, largest: bool) -> Tensor:
-    """Values that are the larger the better."""
+def _sort_keys(input: Tensor, largest: bool) -> Tensor:
+    """Return keys that are larger for better values."""
     keys = input.int() if input.dtype == torch.bool else input
-    return keys if largest else -keys if keys.is_floating_point() else ~keys
-
-
-def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    (dim,), counts = groups.plan.dims, groups.count()
-    ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
-    places = ((counts.cumsum(dim) - counts).unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
-    keys = _merits(tensors.exportable(input), largest)
-    best = groups.ranked(keys, descending=True)
-    positions = tensors.take(best, (places.clamp_max(input.shape[dim] - 1),), dim)
-    return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
+    if largest:
+        return keys
+    return -keys if keys.is_floating_point() else ~keys  # Negating an integer could overflow.
 
 
 def _scores(groups: Groups, input: Tensor, largest: bool) -> Tensor:
-    merits = _merits(input, largest)
-    return groups.fill(merits, dtypes.identity("max", merits.dtype))
+    """Return keys that are larger for better values, with the worst key in the padding."""
+    keys = _sort_keys(input, largest)
+    return groups.fill(keys, dtypes.identity("max", keys.dtype))
 
 
-def _around_cut(
-    scores: Tensor, mask: Tensor | None, best: Tensor, k: int, dim: int
+def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """Sort every group, and take the first ``k`` positions of each."""
+    (dim,) = groups.plan.dims
+    counts = groups.count()
+    ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
+    group_starts = counts.cumsum(dim) - counts
+    places = (group_starts.unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
+    keys = _sort_keys(tensors.exportable(input), largest)
+    sorted_positions = groups.ranked(keys, descending=True)
+    positions = tensors.take(sorted_positions, (places.clamp_max(input.shape[dim] - 1),), dim)
+    return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
+
+
+def _select_without_ties(
+    scores: Tensor, mask: Tensor | None, best_scores: Tensor, k: int, dim: int
 ) -> tuple[Tensor, Tensor]:
-    """Select again by a key without ties, since ``topk`` breaks ties as it likes.
+    """Select the ``k`` best positions by a key that has no ties, and say which of them are kept.
 
-    The cut is the least of the ``best`` scores. The key ranks what beats the cut, then what ties
-    with it, and each of the two by position.
+    The cutoff is the least of ``best_scores``. The key ranks the scores above the cutoff first, and
+    then the kept scores that equal it. Within each of these two, an earlier position ranks higher.
+    All other positions have the key 0.
     """
     size = scores.shape[dim]
-    # A NaN counts as inf here, so that it beats the cut. It may be anywhere among the best, since
-    # CUDA's topk selects a NaN as the largest value, but then sorts it by its sign bit.
-    if best.is_floating_point():
-        best = best.nan_to_num(torch.inf, torch.inf, -torch.inf)
-    cut = best.amin(dim, keepdim=True)
-    ranks = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
-    high, low = ranks.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
-    ties = scores == cut if mask is None else (scores == cut) & mask
-    keys, positions = torch.where(scores <= cut, ties * low, high).topk(k, dim)
+    # A NaN counts as inf here, so that it beats the cutoff. It may be anywhere among the best,
+    # since CUDA's topk selects a NaN as the largest value, but then sorts it by its sign bit.
+    if best_scores.is_floating_point():
+        best_scores = best_scores.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    cutoff = best_scores.amin(dim, keepdim=True)
+    countdown = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
+    keys_above, keys_tied = countdown.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
+    is_tied = scores == cutoff if mask is None else (scores == cutoff) & mask
+    keys, positions = torch.where(scores <= cutoff, is_tied * keys_tied, keys_above).topk(k, dim)
     order = tensors.stable_argsort(scores.gather(dim, positions), dim, descending=True)
     return positions.gather(dim, order), keys > 0
 
 
 def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    (dim,), scores, mask = groups.plan.dims, _scores(groups, input, largest), groups.mask()
-    short = not runtime.is_surely(k <= input.shape[dim])
-    if short:  # padding makes up the number
+    """Find the cutoff by one ``topk``, and the positions by a second. No value is read."""
+    (dim,) = groups.plan.dims
+    scores = _scores(groups, input, largest)
+    mask = groups.mask()
+    may_be_short = not runtime.is_surely(k <= input.shape[dim])
+    if may_be_short:  # topk needs at least k positions, so k more of padding are appended.
         pad = (*[0, 0] * (input.ndim - dim - 1), 0, k)
         mask = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
         mask = torch.nn.functional.pad(groups.spanning(mask), pad)
         worst = scores.new_full((), dtypes.identity("max", scores.dtype))
         scores = torch.where(mask, torch.nn.functional.pad(scores, pad), worst)
-    best = scores.topk(k, dim, sorted=False).values
-    positions, kept = _around_cut(scores, mask, best, k, dim)
-    return positions.clamp_max(input.shape[dim] - 1) if short else positions, kept
+    best_scores = scores.topk(k, dim, sorted=False).values
+    positions, is_kept = _select_without_ties(scores, mask, best_scores, k, dim)
+    return positions.clamp_max(input.shape[dim] - 1) if may_be_short else positions, is_kept
 
 
 def by_one_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Tensor, Tensor]:
-    """A few more candidates than ``k`` hold all that tie at the cut. Other rows are done again."""
-    (dim,), scores, mask = groups.plan.dims, _scores(groups, input, largest), groups.mask()
+    """Select a few more than ``k`` candidates on the CPU, and order their ties by position.
+
+    If a row's last candidate is below the cutoff, the candidates hold every tie at the cutoff. Only
+    the other rows need a second ``topk``.
+    """
+    (dim,) = groups.plan.dims
+    scores = _scores(groups, input, largest)
+    mask = groups.mask()
     spare = 1 if input.dtype in (torch.float32, torch.float64) else _SPARE_CANDIDATES
     if k + spare > input.shape[dim]:
         return NotImplemented
-    values, positions = scores.topk(k + spare, dim)
-    cut = values.narrow(dim, k - 1, 1)
-    unsure = ~(cut > values.narrow(dim, -1, 1)).squeeze(dim)
-    if spare > 1 or not (values.diff(dim=dim) < 0).all():
-        positions, order = positions.sort(dim)
-        positions = positions.gather(
-            dim, tensors.stable_argsort(values.gather(dim, order), dim, True)
-        )
+    candidates, positions = scores.topk(k + spare, dim)
+    cutoff = candidates.narrow(dim, k - 1, 1)
+    may_miss_ties = ~(cutoff > candidates.narrow(dim, -1, 1)).squeeze(dim)
+    # A coarse dtype nearly always has ties among its candidates, so it is not worth checking.
+    if spare > 1 or not (candidates.diff(dim=dim) < 0).all():
+        positions, by_position = positions.sort(dim)
+        by_score = tensors.stable_argsort(candidates.gather(dim, by_position), dim, descending=True)
+        positions = positions.gather(dim, by_score)
     positions = positions.narrow(dim, 0, k).contiguous()
-    kept = torch.ones_like(positions, dtype=torch.bool)
-    if unsure.any():
+    is_kept = torch.ones_like(positions, dtype=torch.bool)
+    if not may_miss_ties.any():
+        return positions, is_kept
 
-        def rows(tensor: Tensor) -> Tensor:
-            return tensor.movedim(dim, -1)[unsure]
+    def unsettled_rows(tensor: Tensor) -> Tensor:
+        """Return the rows that may miss ties, as a matrix."""
+        return tensor.movedim(dim, -1)[may_miss_ties]
 
-        own = None if mask is None else rows(mask.expand_as(scores))
-        found = _around_cut(rows(scores), own, rows(cut), k, 1)
-        positions.movedim(dim, -1)[unsure], kept.movedim(dim, -1)[unsure] = found
-    return positions, kept
+    rows_mask = None if mask is None else unsettled_rows(mask.expand_as(scores))
+    rows_positions, rows_kept = _select_without_ties(
+        unsettled_rows(scores), rows_mask, unsettled_rows(cutoff), k, dim=1
+    )
+    positions.movedim(dim, -1)[may_miss_ties] = rows_positions
+    is_kept.movedim(dim, -1)[may_miss_ties] = rows_kept
+    return positions, is_kept

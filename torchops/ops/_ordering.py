@@ -69,15 +69,21 @@ def masked_flip(
 
 
 def _flip(fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
+    """Reverse each group's kept values, and put ``fill`` in the padding.
+
+    A *place* is an index into the dim once each group's kept positions lie side by side.
+    """
     if 0 in input.shape:
         return input.clone()
-    moves = order.Order.of(groups)
-    (places, ranks), last = moves.ranks(), input.shape[moves.dim] - 1
-    mirrored = torch.add(places + groups.broadcast(groups.count() - 1), ranks, alpha=-2)
-    sources = mirrored.clamp(0, last)
-    if moves.sequence is not None:
-        sources = tensors.take(moves.sequence, (sources,), moves.dim)
-    return groups.fill(tensors.take(input, (sources,), moves.dim), fill)
+    group_order = order.Order.of(groups)
+    dim = group_order.dim
+    places, ranks = group_order.ranks()
+    # The group begins at `place - rank`, and the mirror image lies `count - 1 - rank` after that.
+    mirrored_places = torch.add(places + groups.broadcast(groups.count() - 1), ranks, alpha=-2)
+    sources = mirrored_places.clamp(0, input.shape[dim] - 1)
+    if group_order.sequence is not None:
+        sources = tensors.take(group_order.sequence, (sources,), dim)
+    return groups.fill(tensors.take(input, (sources,), dim), fill)
 
 
 @public
@@ -133,13 +139,18 @@ def masked_sort(
 
 
 def _sort(descending: bool, fill: Scalar, groups: Groups, input: Tensor) -> ValuesIndices:
+    """Sort each group's kept values onto its kept positions, and say where each came from."""
     if 0 in input.shape:
         return ValuesIndices(input.clone(), torch.zeros_like(input, dtype=torch.int64))
-    (along,), sources = groups.plan.dims, groups.ranked(input.detach(), descending)
+    (dim,) = groups.plan.dims
+    sources = groups.ranked(input.detach(), descending)
     if groups.plan.segmented or groups.mask() is not None:
-        places = groups.broadcast(order.starts(groups)) + order.Order.of(groups).ranks()[1]
-        sources = tensors.take(sources, (places.clamp(0, input.shape[along] - 1),), along)
-    values = groups.fill(tensors.take(input, (sources,), along), fill)
+        # The sorted groups lie side by side. A group's n-th kept position takes its n-th entry.
+        _places, ranks = order.Order.of(groups).ranks()
+        sorted_places = groups.broadcast(order.starts(groups)) + ranks
+        sources = tensors.take(sources, (sorted_places.clamp(0, input.shape[dim] - 1),), dim)
+    values = groups.fill(tensors.take(input, (sources,), dim), fill)
+    # The gather saved `sources` for its backward pass, so the caller gets a copy to edit.
     indices = sources.clone() if groups.mask() is None else groups.fill(sources, -1)
     return ValuesIndices(values, indices)
 
@@ -191,4 +202,5 @@ def forward_fill(
 
 
 def _fill_gaps(reverse: bool, fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
+    """Give each position the nearest kept value of its group, or ``fill`` if there is none."""
     return input.clone() if 0 in input.shape else groups.nearest(input, reverse, fill)

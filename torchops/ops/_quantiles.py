@@ -24,7 +24,7 @@ from torchops._sequences import order
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
 _OP = "global_quantile_pool"
 _INTERPOLATIONS = get_args(Interpolation)
-_RULE = "must be within 0..1. Divide a percentile by 100."
+_RANGE_ADVICE = "must be within 0..1. Divide a percentile by 100."
 # Up to this rank, q times the rank is rounded to float32. That leaves 12 bits for its fraction, and
 # takes a float32 q of 0.1 for the tenth that it stands for.
 _MAX_ROUNDED_RANK = 2**12
@@ -108,14 +108,14 @@ def global_quantile_pool(
         q = arguments.tensor(_OP, "q", q)
     arguments.check_choice(_OP, "interpolation", interpolation, _INTERPOLATIONS)
     q = dtensors.full_tensor(q)  # Every rank checks all of q, even one that holds no rows.
-    shares, leading_shape = _checked_q(q)
-    if isinstance(shares, Tensor) and interpolation != "linear":  # The others are step functions.
-        shares = shares.detach()
-    rule = _for_interpolating if interpolation in ("linear", "midpoint") else _for_ranking
+    levels, leading_shape = _checked_q(q)
+    if isinstance(levels, Tensor) and interpolation != "linear":  # The others are step functions.
+        levels = levels.detach()
+    dtype_rule = _for_interpolating if interpolation in ("linear", "midpoint") else _for_ranking
     return pool(
         _OP,
         partial(_quantiles, interpolation, leading_shape),
-        rule,
+        dtype_rule,
         input,
         mask,
         dim=dim,
@@ -127,7 +127,7 @@ def global_quantile_pool(
         empty=empty,
         needs_whole_groups=True,
         leading_shape=leading_shape,
-        tensor_options={"shares": shares},
+        tensor_options={"q": levels},
     )
 
 
@@ -138,6 +138,7 @@ def _for_ranking(op: str, input: Tensor, dtype: torch.dtype | None) -> Dtypes:
 
 
 def _for_interpolating(op: str, input: Tensor, dtype: torch.dtype | None) -> Dtypes:
+    """Take only floating dtypes, since a result may lie between two of the input's values."""
     types = _for_ranking(op, input, dtype)
     if not input.is_floating_point():
         raise TypeError(
@@ -150,107 +151,129 @@ def _for_interpolating(op: str, input: Tensor, dtype: torch.dtype | None) -> Dty
 def _checked_q(q: object) -> tuple[Tensor | list[float], tuple[int, ...]]:
     """Return ``q`` as a tensor or a list, and the dims that it puts in front of the result."""
     if isinstance(q, (Tensor, np.ndarray)):
-        shares = arguments.tensor(_OP, "q", q)
-        if shares.ndim > 1 or shares.is_complex():
+        tensor = arguments.tensor(_OP, "q", q)
+        if tensor.ndim > 1 or tensor.is_complex():
             raise ValueError(f"{_OP}: q must be one real number or a vector, not {tuple(q.shape)}.")
-        return _checked_shares(shares), tuple(shares.shape)
+        return _checked_q_tensor(tensor), tuple(tensor.shape)
     if isinstance(q, (list, tuple, range)):
-        return [_checked_share(share) for share in q], (len(q),)
-    return [_checked_share(q)], ()
+        return [_checked_q_number(number) for number in q], (len(q),)
+    return [_checked_q_number(q)], ()
 
 
-def _checked_share(q: object) -> float:
-    share = arguments.real(_OP, "q", q)
-    if not 0 <= share <= 1:
-        raise ValueError(f"{_OP}: q is {share}, but {_RULE}")
-    return share
+def _checked_q_number(q: object) -> float:
+    """Return ``q`` as a number from 0 to 1."""
+    number = arguments.real(_OP, "q", q)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{_OP}: q is {number}, but {_RANGE_ADVICE}")
+    return number
 
 
-def _checked_shares(q: Tensor) -> Tensor:
+def _checked_q_tensor(q: Tensor) -> Tensor:
     """Return ``q`` as a vector of float32 or float64, on the device where it was."""
     vector = tensors.to(q.flatten(), torch.float64 if q.dtype == torch.float64 else torch.float32)
     bounds.require(
         (vector >= 0) & (vector <= 1),
-        f"{_OP}: q {_RULE}",
-        lambda at: ValueError(f"{_OP}: q holds {vector[at[0]].item()}, but {_RULE}"),
+        f"{_OP}: q {_RANGE_ADVICE}",
+        lambda index: ValueError(f"{_OP}: q holds {vector[index[0]].item()}, but {_RANGE_ADVICE}"),
     )
     return vector
 
 
-def _on_device(
-    shares: Tensor | list[float], dtype: torch.dtype, device: torch.device, scale: int = 1
+def _q_on_device(
+    q: Tensor | list[float], dtype: torch.dtype, device: torch.device, scale: int = 1
 ) -> Tensor:
-    """Return ``shares * scale`` as a vector. The product is made before it is given ``dtype``."""
-    if isinstance(shares, Tensor):
-        scaled = shares if scale == 1 else shares * float(scale)
+    """Return ``q * scale`` as a vector. The product is made before it is given ``dtype``."""
+    if isinstance(q, Tensor):
+        scaled = q if scale == 1 else q * float(scale)
         return arguments.on_device(_OP, "q", tensors.to(scaled, dtype), device)
     # A CUDA graph can capture fills, but no copy from the host.
-    numbers = shares if scale == 1 else [int(share * scale) for share in shares]
+    numbers = q if scale == 1 else [int(number * scale) for number in q]
     fills = [torch.full((1,), number, dtype=dtype, device=device) for number in numbers]
     return torch.cat(fills) if fills else torch.empty(0, dtype=dtype, device=device)
 
 
-def _fixed_point_ranks(fixed_q: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the whole part and the float32 fraction of ``last * fixed_q / _BASE**2``."""
-    scaled = fixed_q // _BASE * last + fixed_q % _BASE * last // _BASE
+def _fixed_point_ranks(fixed_q: Tensor, last_rank: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the whole part and the float32 fraction of ``last_rank * fixed_q / _BASE**2``."""
+    # Each digit of q is multiplied apart, since the whole product would overflow int64.
+    rank_times_base = fixed_q // _BASE * last_rank + fixed_q % _BASE * last_rank // _BASE
     step = _BASE // _FRACTION_STEPS
-    steps = (scaled + step // 2) // step
+    steps = (rank_times_base + step // 2) // step
     return steps // _FRACTION_STEPS, (steps % _FRACTION_STEPS).float() / _FRACTION_STEPS
 
 
-def _ranks(plan: Plan, shares: Tensor | list[float], last: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the whole part of each ``q * last``, and its differentiable fraction."""
-    q = _on_device(shares, plan.acc_dtype, plan.device)
-    lined_up = shapes.along(last.ndim, plan.dims[0] + 1, q.shape[0])
-    rounded = q.view(lined_up) * last
-    whole = rounded.detach().floor().long().minimum(last)
+def _ranks(plan: Plan, q: Tensor | list[float], last_rank: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the whole part of each ``q * last_rank``, and its differentiable fraction."""
+    float_q = _q_on_device(q, plan.acc_dtype, plan.device)
+    q_shape = shapes.along(last_rank.ndim, plan.dims[0] + 1, float_q.shape[0])
+    rounded = float_q.view(q_shape) * last_rank
+    whole = rounded.detach().floor().long().minimum(last_rank)
     fraction = rounded - whole
-    positions = shapes.product([plan.shape[dim] for dim in plan.dims])
-    if plan.acc_dtype == torch.float64 or runtime.is_surely(positions <= _MAX_ROUNDED_RANK):
+    length = shapes.product([plan.shape[dim] for dim in plan.dims])
+    if plan.acc_dtype == torch.float64 or runtime.is_surely(length <= _MAX_ROUNDED_RANK):
         return whole, fraction
-    fixed_q = _on_device(shares, torch.int64, plan.device, _BASE**2).view(lined_up)
-    exact_whole, exact_fraction = _fixed_point_ranks(fixed_q, last)
-    exact_fraction = exact_fraction + (rounded - rounded.detach())  # which adds only a gradient
-    is_long = last > _MAX_ROUNDED_RANK
+    fixed_q = _q_on_device(q, torch.int64, plan.device, _BASE**2).view(q_shape)
+    exact_whole, exact_fraction = _fixed_point_ranks(fixed_q, last_rank)
+    exact_fraction = exact_fraction + (rounded - rounded.detach())  # This adds only a gradient.
+    is_long = last_rank > _MAX_ROUNDED_RANK
     return torch.where(is_long, exact_whole, whole), torch.where(is_long, exact_fraction, fraction)
 
 
-def _quantiles(
-    how: str, leading: tuple[int, ...], groups: Groups, input: Tensor, shares: Tensor | list[float]
-) -> Pooled:
-    """The quantiles run along a new dim after the first pooled one, until the end."""
-    plan = groups.plan
-    if leading and not runtime.is_traced():
-        shapes.check_affordable(_OP, (*leading, *plan.reduced), 8, "the number of values in q")
-    dims, acc_dtype = plan.dims, plan.acc_dtype
-    dim, best = dims[0], groups.ranked(input.detach(), descending=False)
-    flat = tensors.unmerged(tensors.merged(input, dims), dims)
-    counts, starts = groups.count().unsqueeze(dim + 1), order.starts(groups).unsqueeze(dim + 1)
+def _interpolate(below: Tensor, above: Tensor, weight: Tensor) -> Tensor:
+    """Return ``torch.lerp(below, above, weight)``, also where ``above - below`` is not finite."""
+    has_finite_gap = (above - below).isfinite()
+    usual = torch.lerp(below.where(has_finite_gap, 0), above.where(has_finite_gap, 0), weight)
+    # A weighted sum needs no difference. Beside an infinity any weight but 0 or 1 gives the limit.
+    safe_weight = torch.where(below.isfinite() & above.isfinite(), weight.detach(), 0.5)
+    return torch.where(has_finite_gap, usual, below * (1 - safe_weight) + above * safe_weight)
 
-    def at(ranks: Tensor) -> Tensor:
-        places = (starts + ranks).clamp(0, best.shape[dim] - 1)
-        sources = tensors.take(best, (places.flatten(dim, dim + 1),), dim)
-        values = order.read_often(flat, sources, dim).unflatten(dim, places.shape[dim : dim + 2])
+
+def _quantiles(
+    interpolation: str,
+    leading_shape: tuple[int, ...],
+    groups: Groups,
+    input: Tensor,
+    q: Tensor | list[float],
+) -> Pooled:
+    """Return each group's quantiles, with the dims ``leading_shape`` in front.
+
+    Until the last step, the quantiles run along a new dim right after the first pooled dim.
+    """
+    plan = groups.plan
+    if leading_shape and not runtime.is_traced():
+        result_shape = (*leading_shape, *plan.reduced)
+        shapes.check_affordable(_OP, result_shape, 8, "the number of values in q")
+    dim = plan.dims[0]
+    q_dim = dim + 1
+    sorted_positions = groups.ranked(input.detach(), descending=False)
+    flat_input = tensors.unmerged(tensors.merged(input, plan.dims), plan.dims)
+    counts = groups.count().unsqueeze(q_dim)
+    starts = order.starts(groups).unsqueeze(q_dim)
+
+    def values_at(ranks: Tensor) -> Tensor:
+        """Return each group's values of these ranks, or 0 for an empty group."""
+        places = (starts + ranks).clamp(0, sorted_positions.shape[dim] - 1)
+        positions = tensors.take(sorted_positions, (places.flatten(dim, q_dim),), dim)
+        values = order.read_often(flat_input, positions, dim)
+        values = values.unflatten(dim, (places.shape[dim], places.shape[q_dim]))
         return tensors.where(counts > 0, values, 0)
 
-    last = (counts - 1).clamp_min(0)
-    low, fraction = _ranks(plan, shares, last)
-    if input.is_floating_point():  # a NaN is sorted last, and is then every quantile
-        has_nan = at(last).detach().isnan()
-        low, fraction = torch.where(has_nan, last, low), torch.where(has_nan, 0, fraction)
-    high = (low + (fraction > 0).long()).minimum(last)
-    if how in ("linear", "midpoint"):
-        below, above = tensors.to(at(low), acc_dtype), tensors.to(at(high), acc_dtype)
-        # Beside an infinity, a difference would be NaN.
-        plain = (above - below).isfinite()
-        weight = fraction if how == "linear" else torch.full_like(fraction, 0.5)
-        between = torch.lerp(below.where(plain, 0), above.where(plain, 0), weight)
-        share = torch.where(below.isfinite() & above.isfinite(), weight.detach(), 0.5)
-        values = torch.where(plain, between, below * (1 - share) + above * share)
-    elif how == "nearest":  # a tie goes to the even rank
-        rounds_up = (fraction > 0.5) | ((fraction == 0.5) & (low % 2 == 1))
-        values = at(torch.where(rounds_up, high, low))
+    last_rank = (counts - 1).clamp_min(0)
+    low_rank, fraction = _ranks(plan, q, last_rank)
+    if input.is_floating_point():  # A kept NaN is sorted last, and is then every quantile.
+        has_nan = values_at(last_rank).detach().isnan()
+        low_rank = torch.where(has_nan, last_rank, low_rank)
+        fraction = torch.where(has_nan, 0, fraction)
+    high_rank = (low_rank + (fraction > 0).long()).minimum(last_rank)
+
+    if interpolation in ("linear", "midpoint"):
+        below = tensors.to(values_at(low_rank), plan.acc_dtype)
+        above = tensors.to(values_at(high_rank), plan.acc_dtype)
+        weight = fraction if interpolation == "linear" else torch.full_like(fraction, 0.5)
+        values = _interpolate(below, above, weight)
+    elif interpolation == "nearest":  # A tie goes to the even rank, as in torch.quantile.
+        rounds_up = (fraction > 0.5) | ((fraction == 0.5) & (low_rank % 2 == 1))
+        values = values_at(torch.where(rounds_up, high_rank, low_rank))
     else:
-        values = at(low if how == "lower" else high)
-    values = values.movedim(dim + 1, 0).contiguous() if leading else values.squeeze(dim + 1)
+        values = values_at(low_rank if interpolation == "lower" else high_rank)
+    values = values.movedim(q_dim, 0).contiguous() if leading_shape else values.squeeze(q_dim)
     return Pooled(values, groups.nonempty())

@@ -18,30 +18,41 @@ from torchops._sequences import topk
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Selection
 
-# Fewer elements, or shorter rows, are sorted sooner than topk's ties are mended.
+# With fewer elements, or with shorter rows, the CPU sorts in less time than it settles topk's ties.
 _MIN_TOPK_NUMEL = 2**12
 _MIN_TOPK_LENGTH = 32
+# The keys that settle ties are int32, and run up to twice the length of a row with its padding.
+_MAX_TOPK_LENGTH = 2**29
 
 
 def _topk_can(plan: Plan) -> bool:
-    """ONNX leaves a NaN's place in a TopK open, and torch.jit.trace would fix the padding."""
-    size, traced = plan.shape[plan.dims[0]], plan.route == "traced"
-    if runtime.is_exporting() or runtime.is_jit_tracing() or not (traced or size < 2**29):
+    """Return whether the call is on a padded batch, and ``torch.topk`` can be relied on there."""
+    # ONNX leaves a NaN's place in a TopK open, and torch.jit.trace would fix the padding's size.
+    if runtime.is_exporting() or runtime.is_jit_tracing():
+        return False
+    if plan.route != "traced" and plan.shape[plan.dims[0]] >= _MAX_TOPK_LENGTH:
         return False
     return not plan.segmented and 0 not in plan.shape
 
 
 def _topk_pays(plan: Plan) -> bool:
+    """Return whether ``torch.topk`` beats a sort, as it does except on a small CPU input."""
     if plan.route != "cpu":
         return True
-    long = plan.shape[plan.dims[0]] >= _MIN_TOPK_LENGTH
-    return long and shapes.product(plan.shape) >= _MIN_TOPK_NUMEL
+    has_long_rows = plan.shape[plan.dims[0]] >= _MIN_TOPK_LENGTH
+    return has_long_rows and shapes.product(plan.shape) >= _MIN_TOPK_NUMEL
 
 
 _TOPK: Table[Plan] = Table(
     "topk",
-    Kernel("one_topk", topk.by_one_topk, ("cpu",), _topk_can, _topk_pays),
-    Kernel("two_topk", topk.by_two_topk, ("cpu", "eager", "traced"), _topk_can, _topk_pays),
+    Kernel(name="one_topk", run=topk.by_one_topk, can=_topk_can, pays=_topk_pays),
+    Kernel(
+        name="two_topk",
+        run=topk.by_two_topk,
+        routes=("cpu", "eager", "traced"),
+        can=_topk_can,
+        pays=_topk_pays,
+    ),
     portable=topk.by_sorting,
 )
 
@@ -99,45 +110,56 @@ def masked_topk(
     op = "masked_topk"
     arguments.check_dense(op, "input", input)
     arguments.check_comparable(op, input.dtype)
-    count, largest = arguments.size(op, "k", k), arguments.flag(op, "largest", largest)
+    count = arguments.size(op, "k", k)
+    largest = arguments.flag(op, "largest", largest)
     worst = identity("max" if largest else "min", input.dtype)
     fill = worst if empty is None else checked_empty(op, empty, input.dtype)
     selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
     call = groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input), takes_spans=True)
     if not runtime.is_traced():
         shapes.check_affordable(op, _result_shape(call.plan, count), 8, "k")
-    (along,), rank = call.plan.dims, len(call.plan.shape)
+    (topk_dim,) = call.plan.dims
+    rank = len(call.plan.shape)
     new_dims = [None, None] if call.plan.segmented else [None]
     return groupwise.run(
         call,
         partial(_topk, count, largest, fill),
         needs_whole_groups=True,
-        result_dims=[*range(along), *new_dims, *range(along + 1, rank)],
+        result_dims=[*range(topk_dim), *new_dims, *range(topk_dim + 1, rank)],
     )
 
 
-def _result_shape(plan: Plan, count: int) -> list[int]:
-    (along,), reduced = plan.dims, plan.reduced
-    return [*reduced[: along + plan.segmented], count, *reduced[along + 1 :]]
+def _result_shape(plan: Plan, k: int) -> list[int]:
+    """Return the input's shape with its grouped dim replaced by ``k``, or by ``(segments, k)``."""
+    (dim,) = plan.dims
+    k_dim = dim + 1 if plan.segmented else dim
+    return [*plan.reduced[:k_dim], k, *plan.reduced[dim + 1 :]]
 
 
 def _topk(
-    count: int, largest: bool, fill: Scalar | str, groups: Groups, input: Tensor
+    k: int, largest: bool, fill: Scalar | str, groups: Groups, input: Tensor
 ) -> ValuesIndices:
-    plan, along = groups.plan, groups.plan.dims[0]
-    if input.shape[along] == 0:
-        positions = input.new_zeros(_result_shape(plan, count), dtype=torch.int64)
-        input, kept = tensors.with_spare(input, (along,)), positions > 0
-    elif count == 0:
-        positions, kept = topk.by_sorting(groups, input.detach(), 0, largest)
+    """Return each group's ``k`` best values and their indices, with ``fill`` and -1 if missing."""
+    plan = groups.plan
+    (dim,) = plan.dims
+    if input.shape[dim] == 0:
+        # Every entry is missing, but the gather below still needs a position to read.
+        positions = input.new_zeros(_result_shape(plan, k), dtype=torch.int64)
+        input = tensors.with_spare(input, (dim,))
+        is_kept = positions > 0
+    elif k == 0:  # The other kernels need a k-th best value.
+        positions, is_kept = topk.by_sorting(groups, input.detach(), 0, largest)
     else:
-        positions, kept = _TOPK.run(plan, groups, input.detach(), count, largest)
-    values, indices = tensors.take(input, (positions,), along), groups.locate(positions)
+        positions, is_kept = _TOPK.run(plan, groups, input.detach(), k, largest)
+    values = tensors.take(input, (positions,), dim)
+    indices = groups.locate(positions)
     if plan.segmented:
-        sizes = plan.reduced[along], count
-        values, indices, kept = [t.unflatten(along, sizes) for t in (values, indices, kept)]
-    if isinstance(fill, str):
-        refuse_empty_rows(plan.op, kept, (along + plan.segmented,))
+        sizes = plan.reduced[dim], k
+        values, indices, is_kept = [
+            tensor.unflatten(dim, sizes) for tensor in (values, indices, is_kept)
+        ]
+    if isinstance(fill, str):  # The user passed empty="raise".
+        refuse_empty_rows(plan.op, is_kept, (dim + 1 if plan.segmented else dim,))
     else:
-        values = tensors.where(kept, values, fill)
-    return ValuesIndices(values, torch.where(kept, indices, -1))
+        values = tensors.where(is_kept, values, fill)
+    return ValuesIndices(values, torch.where(is_kept, indices, -1))
