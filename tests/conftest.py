@@ -86,7 +86,7 @@ def _parameters(item):
 def _uses_accelerator(item):
     given = _parameters(item)
     devices = [given[name].split("-")[0] for name in ("device", "target") if name in given]
-    return item.path.name == "test_accelerator.py" or ACCELERATOR in devices
+    return ACCELERATOR in devices if devices else item.path.name == "test_accelerator.py"
 
 
 def _is_spare_simulation(item):

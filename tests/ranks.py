@@ -1,4 +1,4 @@
-"""Gloo processes on loopback, and DTensors made without a collective."""
+"""Ranks that talk over loopback, and DTensors made without a collective."""
 
 import os
 import sys
@@ -12,11 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.helpers import listed
 
 
-def _rank_main(rank, count, store, work, arguments):
+def _rank_main(rank, count, store, backend, work, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     dist.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=count, timeout=timedelta(seconds=120)
+        backend, init_method=store, rank=rank, world_size=count, timeout=timedelta(seconds=120)
     )
     try:
         work(rank, *arguments)
@@ -28,8 +31,8 @@ def _rank_main(rank, count, store, work, arguments):
     os._exit(0)
 
 
-def on_ranks(count, folder, work, *arguments, seconds=900):
-    given = count, (folder / "store").as_uri(), work, arguments
+def on_ranks(count, folder, work, *arguments, seconds=900, backend="gloo"):
+    given = count, (folder / "store").as_uri(), backend, work, arguments
     ranks, end = torch.multiprocessing.spawn(_rank_main, given, count, False), time.time() + seconds
     try:
         while not ranks.join(1):

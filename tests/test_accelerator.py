@@ -9,11 +9,12 @@ import torch
 from torch.testing import assert_close
 
 import torchops
-from tests import oracle
+from tests import oracle, ranks
 from tests.helpers import (
     ACCELERATOR,
     DEVICE_ROUTES,
     assert_matches,
+    edited_in_place,
     expected,
     for_each,
     listed,
@@ -25,7 +26,7 @@ from tests.helpers import (
     to_numpy,
     with_gradients,
 )
-from tests.table import CHECKING, DIFFERENTIABLE, STATIC, Inputs
+from tests.table import BY_NAME, CHECKING, DIFFERENTIABLE, STATIC, Inputs
 from torchops import Segments
 from torchops._core import runtime
 from torchops._core import tensors as tensor_helpers
@@ -225,6 +226,67 @@ def test_cuda_graph_capture(case):
     assert_close(result, eager)
 
 
+def captured(step, device):
+    """Capture ``step`` in a CUDA graph, and return a function that replays it for its results.
+
+    Other devices have no graphs. There the step runs as if it were being captured, on each replay.
+    """
+    if device != "cuda":
+        step()
+        with as_if_capturing():
+            step()
+        return as_if_capturing()(step)
+    # PyTorch asks for a warm-up on a side stream, so that no library starts up inside the capture.
+    graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        step()
+    torch.cuda.current_stream().wait_stream(side_stream)
+    with torch.cuda.graph(graph):
+        results = step()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
+
+
+# With no real graph to replay, one case for each op is enough.
+CAPTURED = [c for c in STATIC if c in DIFFERENTIABLE and (ACCELERATOR == "cuda" or c.name == c.op)]
+
+
+@for_each(CAPTURED)
+def test_a_backward_pass_can_be_captured(case, accelerator):
+    dtype = torch.float32 if accelerator == "mps" else torch.float64
+    tensors, others = (case.make(Inputs(dtype=dtype, device=accelerator, seed=s)) for s in range(2))
+    replay = captured(lambda: with_gradients(case, tensors), accelerator)
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.copy_(other)
+    assert_close(replay(), with_gradients(case, others))
+
+
+@pytest.mark.parametrize("name", WITH_AN_ORDER)
+def test_segments_are_reused_before_during_and_after_a_capture(name, accelerator):
+    x, on_host = torch.arange(5.0), Segments.from_ids([1, 0, 0, 1, 0])
+    moved, segments = x.to(accelerator), on_host.to(accelerator)
+
+    def with_gradient(x, segments):
+        result, (gradient,) = with_gradients(lambda x: WITH_AN_ORDER[name](x, segments), [x])
+        return result, gradient
+
+    def assert_right(results):
+        assert_close([result.cpu() for result in results], list(with_gradient(x, on_host)))
+
+    replay = captured(lambda: with_gradient(moved, segments), accelerator)
+    # Whatever the capture cached in the segments has no values yet, so this call must not use it.
+    assert_right(with_gradient(moved, segments))
+    for _ in range(2):
+        x = x.roll(1)
+        moved.copy_(x.to(accelerator))
+        assert_right(replay())
+
+
 @needs_cuda
 def test_plain_ints_can_be_captured():
     x, graph = torch.ones(2, 4, 3, device="cuda"), torch.cuda.CUDAGraph()
@@ -259,6 +321,85 @@ def test_masks_with_any_true_byte():
         pool = getattr(torchops, f"global_{name}_pool")
         odd = with_gradients(pool, [x, bytes.view(torch.bool).cuda()])
         assert_close(odd, with_gradients(pool, [x, (bytes != 0).cuda()]))
+
+
+COMPILED = [
+    "batch_gathering",
+    "global_avg_pool",
+    "global_max_pool",
+    "global_std_pool",
+    "batch_slice",
+    "global_avg_pool-segments",
+    "global_sum_pool-gathered segments",
+    "gathering_log_softmax",
+    "linear_gathering_log_softmax",
+]
+# The CPU only keeps the test's own code working, so it takes one case and a cheap backend.
+COMPILERS = [pytest.param(COMPILED[0], "cpu", {"backend": "aot_eager"}, id="cpu")] + [
+    pytest.param(name, "cuda", {"mode": mode}, id=f"{name}-{mode}", marks=needs_cuda)
+    for name in COMPILED
+    for mode in ("default", "reduce-overhead")
+]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch._inductor")  # It gives advice on speed.
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # Inductor captures one to start.
+@pytest.mark.parametrize(("name", "device", "options"), COMPILERS)
+def test_a_compiled_training_step_follows_its_inputs(name, device, options):
+    """With "reduce-overhead", the steps warm up, record a CUDA graph, and replay it twice."""
+    torch.compiler.reset()
+    case = BY_NAME[name]
+    compiled = torch.compile(lambda *tensors: case(*tensors), fullgraph=True, **options)
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = case.make(Inputs(device=device, seed=seed))
+        # The next step overwrites these results, so they are compared at once.
+        assert_close(
+            with_gradients(lambda *tensors: edited_in_place(compiled(*tensors)), tensors),
+            with_gradients(case, tensors),
+        )
+
+
+def collectives_on_one_rank(rank, device):
+    """Check that calls which span ranks give the plain results, if there is only one rank."""
+    from torch.distributed.tensor import init_device_mesh
+
+    mesh = init_device_mesh(device, (1,))
+    x = Inputs(device=device).data(2, 5, 4)
+    mask = torch.tensor([[1, 1, 1, 0, 0], [1, 0, 1, 1, 1]], dtype=torch.bool, device=device)
+    labels = torch.arange(10, device=device).view(2, 5) % 4
+
+    def check(op, positions, input_dim, positions_dim):
+        def sharded(x):
+            distributed = ranks.spread(x, mesh, input_dim).requires_grad_()
+            result = op(distributed, ranks.spread(positions, mesh, positions_dim)).full_tensor()
+            return result, (torch.autograd.grad(loss(result), distributed)[0].full_tensor(),)
+
+        assert_close(sharded(x), with_gradients(lambda x: op(x, positions), [x]))
+
+    for pool in (torchops.global_avg_pool, torchops.global_max_pool, torchops.global_std_pool):
+        check(pool, mask, 1, 1)
+    check(torchops.gathering_log_softmax, labels, 2, None)
+
+    def standardized(**options):
+        return with_gradients(
+            lambda x: torchops.masked_standardize(x, mask, dim=(0, 1), **options), [x]
+        )
+
+    assert_close(standardized(group=torch.distributed.group.WORLD), standardized())
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        pytest.param("cpu", "gloo", marks=pytest.mark.thorough),
+        pytest.param("cuda", "nccl", marks=needs_cuda),
+    ],
+)
+def test_collectives_on_one_rank(device, backend, tmp_path):
+    if not torch.distributed.is_backend_available(backend):
+        pytest.skip(f"this PyTorch was built without {backend}")
+    ranks.on_ranks(1, tmp_path, collectives_on_one_rank, device, seconds=120, backend=backend)
 
 
 BAD_VALUE = """
