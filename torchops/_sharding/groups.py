@@ -7,6 +7,9 @@ arithmetic gets ``ShardedGroups``, whose reductions combine the ranks' results.
 A dim's label is its number in the input or, with indices, in the gathered tensor.
 """
 
+# In torch 2.9, Dynamo cannot evaluate some annotations of nested functions, such as unions.
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

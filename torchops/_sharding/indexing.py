@@ -7,6 +7,9 @@ A dim that is written along, or that a window lies in, is made whole first. A ga
 indexed dims split: each read is made by the rank that holds the entry, and the results are added.
 """
 
+# In torch 2.9, Dynamo cannot evaluate some annotations of nested functions, such as unions.
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

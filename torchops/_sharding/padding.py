@@ -5,6 +5,9 @@ the function of the same name in ``_padding/`` on this rank's part. No ranks com
 along which values move are made whole first. Channels stay sharded, and so do rows that stay rows.
 """
 
+# In torch 2.9, Dynamo cannot evaluate some annotations of nested functions, such as unions.
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor

@@ -6,6 +6,9 @@ every rank knows its share of the row's sum of exponentials. One sum over the ra
 total, and with it the scores of the whole row. So only a few numbers a row are exchanged.
 """
 
+# In torch 2.9, Dynamo cannot evaluate some annotations of nested functions, such as unions.
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, NamedTuple
 
