@@ -68,6 +68,18 @@ def test_export(case, device):
             module(spoiled(tensors, -1))
 
 
+@pytest.mark.parametrize("sign", [1, -1], ids=["max", "min"])
+def test_an_exported_extreme_finds_no_position_and_ties_share_its_gradient(sign):
+    pool = (torchops.nn.GlobalMaxPool if sign > 0 else torchops.nn.GlobalMinPool)(dim=1)
+    x = (sign * torch.tensor([[2.0, 1, 2, torch.nan], [5, 5, 5, 5]])).requires_grad_()
+    mask = torch.tensor([[1, 1, 1, 0], [0, 0, 0, 0]])
+    program = torch.export.export(pool, (x, mask))
+    assert "gather" not in str(program.graph)
+    result = program.module()(x, mask)
+    assert result.tolist() == [2 * sign, 0]
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [[0.5, 0, 0.5, 0], [0] * 4]
+
+
 @pytest.mark.thorough
 @for_each([BY_NAME[n] for n in ("masked_cumsum", "masked_cumprod")])
 def test_a_scan_exported_with_no_bound_serves_a_long_row(case):

@@ -61,7 +61,7 @@ def global_max_pool(
 
     ``result[b, c] = max(input[b, t, c])`` over the kept ``t``. What the padding holds, even NaN,
     reaches neither the result nor a gradient. A kept NaN wins. Of equal values, the earliest in
-    row-major order takes the gradient.
+    row-major order takes the gradient. In a graph from ``torch.export`` they may share it.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
@@ -168,7 +168,7 @@ def global_min_pool(
 
     ``result[b, c] = min(input[b, t, c])`` over the kept ``t``. What the padding holds, even NaN,
     reaches neither the result nor a gradient. A kept NaN wins. Of equal values, the earliest in
-    row-major order takes the gradient.
+    row-major order takes the gradient. In a graph from ``torch.export`` they may share it.
 
     Args:
         input: The padded batch, such as ``(B, T, C)`` or ``(B, H, W, C)``. It is floating, integer
@@ -447,9 +447,12 @@ def global_last_pool(
 
 def _extreme(which: str, return_indices: bool, groups: Groups, input: Tensor) -> Pooled:
     """Take the "max" or the "min". Reading it at its position gives that position the gradient."""
-    if not (return_indices or (input.is_floating_point() and runtime.may_need_grad(input))):
-        values = groups.reduce(input.detach(), "amax" if which == "max" else "amin")
-        return Pooled(values, groups.nonempty())
+    # An exported graph mostly serves with no backward pass, where a position costs it dearly.
+    ties_may_share = runtime.is_exporting() and not groups.plan.segmented
+    needs_grad = input.is_floating_point() and runtime.may_need_grad(input)
+    if not return_indices and (ties_may_share or not needs_grad):
+        input = input if needs_grad else input.detach()
+        return Pooled(groups.reduce(input, "amax" if which == "max" else "amin"), groups.nonempty())
     position = groups.reduce(input.detach(), "argmax" if which == "max" else "argmin")
     # Backward needs the position as it is now, so the caller gets a copy.
     indices = groups.locate(position).clone() if return_indices else None
