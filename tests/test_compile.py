@@ -193,6 +193,17 @@ def test_one_graph_adds_up_repeated_reads_of_few_or_many_places(dtype, backend, 
 
 
 @pytest.mark.thorough
+def test_inductor_keeps_deviations_accurate_and_stores_none_of_them():
+    x = Inputs(dtype=torch.float32).data(6, 5000, 32)
+    x[0], x[1], x[2], x[3], x[4, 0] = 0.1, x[1] * 1e30, x[2] * 1e-30, x[3] + 1e6, 1e6
+    exact = x[:, :4500].double().std(1, correction=0).float()
+    x[:, 4500:], mask = torch.nan, (torch.arange(5000) < 4500).expand(6, -1)
+    compiled = compiled_twice(torchops.global_std_pool, fullgraph=True, dynamic=False)
+    assert_close(compiled(x, mask), exact * (torch.arange(6) > 0)[:, None], rtol=1e-5, atol=0)
+    assert peak(lambda: compiled(x, mask)) < x.nbytes / 10
+
+
+@pytest.mark.thorough
 def test_a_compiled_lookup_makes_no_wide_copy_of_its_table():
     table, ids = torch.ones(20_000, 64, requires_grad=True), torch.arange(300) % 7
     compiled = compiled_twice(torchops.gathering, fullgraph=True, dynamic=False)

@@ -3,10 +3,10 @@
 The result is exactly 0 for a constant group, stays accurate when the mean is far from 0, and does
 not overflow wherever the standard deviation itself would not. Two passes achieve that:
 
-1. The first finds a *center* close to the mean, as one of the group's own values plus the mean
-   distance from it, so that a constant group's center is its value. It also finds the group's
-   range. A range that is too large or too small to square gets a *unit*: a power of two by which
-   the values are scaled, which is exact.
+1. The first measures each value from an *anchor*, which is one of the group's own values. The
+   anchor plus the mean difference is a *center* close to the mean, and a constant group's center is
+   its value. The distances give an estimate of the group's range. A range that is too large or too
+   small to square gets a *unit*: a power of two by which the values are scaled, which is exact.
 2. The second adds up the deviations from the center, and their squares. The first of these sums
    gives the *shift* from the center to the true mean, and corrects the second for it.
 
@@ -22,7 +22,7 @@ from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
 from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups, Plan
-from torchops._reduce.job import DEVIATIONS, MOMENTS, SQUARES
+from torchops._reduce.job import DEVIATIONS, DISTANCES, MOMENTS, SQUARES
 
 # These constants are integers, since torch.compile(dynamic=True) takes a global float for an
 # input of the graph, and then fails if a checkpoint uses it too.
@@ -112,30 +112,36 @@ def _in_two_passes(
     groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor, units: UnitExponents
 ) -> Moments:
     """Run the algorithm that the top of this file describes, in operators that read no value."""
+    parts = [input.real, input.imag] if input.is_complex() else [input]
+    anchors = [_anchor(groups, part, weights, mass.dtype) for part in parts]
     unit = None
     if input.dtype in dtypes.ARITHMETIC and input.dtype != torch.float16:
-        unit = _unit(_range(groups, input.detach()), units, mass.dtype)
+        value_range = _estimated_range(groups, parts[0], anchors[0])
+        if input.is_complex():
+            value_range = value_range + _estimated_range(groups, parts[1], anchors[1])
+        unit = stored(_unit(value_range, units, mass.dtype))
 
-    def of_real(values: Tensor) -> Moments:
-        center = _center(groups, values, weights, mass)
+    def of_real(values: Tensor, anchor: Tensor) -> Moments:
+        center = _center(groups, values, weights, mass, anchor)
         if unit is not None:
-            values, center = (
-                values * groups.broadcast(tensors.to(unit, values.dtype)),
-                center * unit,
-            )
-        return _around(groups, values, weights, mass, center)._replace(unit=unit)
+            values = values * groups.broadcast(tensors.to(unit, values.dtype))
+            center = center * unit
+        return _around(groups, values, weights, mass, stored(center))._replace(unit=unit)
 
+    real = of_real(parts[0], anchors[0])
     if not input.is_complex():
-        return of_real(input)
-    real, imaginary = of_real(input.real), of_real(input.imag)
-    return real._replace(squares=real.squares + imaginary.squares)
+        return real
+    return real._replace(squares=real.squares + of_real(parts[1], anchors[1]).squares)
 
 
-def _range(groups: Groups, input: Tensor) -> Tensor:
-    """Return each group's largest value less its smallest."""
-    if input.is_complex():
-        return _range(groups, input.real) + _range(groups, input.imag)
-    return groups.reduce(input, "amax") - groups.reduce(input, "amin")
+def _estimated_range(groups: Groups, input: Tensor, anchor: Tensor) -> Tensor:
+    """Return each group's largest value less its smallest, to a factor of about ``sqrt(count)``.
+
+    A sum is faster than a maximum and a minimum in compiled code. After a minimum, the compiler
+    would also store the deviations for backward, and not work them out again.
+    """
+    (distance,) = groups.sum_terms(input.detach(), anchor, DISTANCES)
+    return distance * groups.divisor().rsqrt()
 
 
 def _unit(value_range: Tensor, units: UnitExponents, dtype: torch.dtype) -> Tensor:
@@ -148,18 +154,39 @@ def _unit(value_range: Tensor, units: UnitExponents, dtype: torch.dtype) -> Tens
     return torch.where(is_tiny, 2.0**units.tiny, unit)
 
 
-def _center(groups: Groups, input: Tensor, weights: Tensor | None, mass: Tensor) -> Tensor:
-    """Return a finite value near each group's mean, which for a constant group is its value."""
-    input = input.detach()
+def stored(values: Tensor) -> Tensor:
+    """Return one value for each group, which a compiled graph then works out only once.
+
+    Inductor may otherwise repeat the value's whole expression at every position. That is slow, and
+    the longer expression makes it store tensors of the input's size.
+    """
+    if not runtime.is_compiled() or runtime.may_need_grad(values):
+        return values
+    return values.as_strided(values.shape, values.stride())  # This view needs them in memory.
+
+
+def _anchor(groups: Groups, input: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return each group's first value, or the one with the largest weight."""
     if weights is None:
         position = groups.end(last=False)[0]
     else:
-        weights = weights.detach()
-        position = groups.reduce(groups.spanning(weights.abs()), "argmax")
-    anchor = tensors.to(groups.pick(input, position), mass.dtype)
-    (distance,) = groups.sum_terms(input, anchor, DEVIATIONS, weights)
-    # Where the distances overflow, the anchor is center enough.
-    return (anchor + (distance / mass.detach()).nan_to_num(0, 0, 0)).nan_to_num(0, 0, 0)
+        position = groups.reduce(groups.spanning(weights.detach().abs()), "argmax")
+    return stored(tensors.to(groups.pick(input.detach(), position), dtype))
+
+
+def _center(
+    groups: Groups,
+    input: Tensor,
+    weights: Tensor | None,
+    mass: Tensor,
+    anchor: Tensor | None = None,
+) -> Tensor:
+    """Return a finite value near each group's mean, which for a constant group is its value."""
+    anchor = _anchor(groups, input, weights, mass.dtype) if anchor is None else anchor
+    fixed_weights = None if weights is None else weights.detach()
+    (difference,) = groups.sum_terms(input.detach(), anchor, DEVIATIONS, fixed_weights)
+    # Where the differences overflow, the anchor is center enough.
+    return (anchor + (difference / mass.detach()).nan_to_num(0, 0, 0)).nan_to_num(0, 0, 0)
 
 
 def _around(
@@ -214,7 +241,9 @@ def _needs_unit(
     doubtful &= moments.center.abs() * torch.finfo(input.dtype).eps < tiny
     if weights is not None and doubtful.any():
         doubtful &= groups.mass(weights.abs()) > 0
-    return bool(doubtful.any() and (doubtful & (_range(groups, input) > 0)).any())
+    if not doubtful.any():
+        return False
+    return bool((doubtful & (groups.reduce(input, "amax") > groups.reduce(input, "amin"))).any())
 
 
 def _by_var_mean(

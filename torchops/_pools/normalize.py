@@ -94,8 +94,8 @@ def _scale_and_shift(
     bias: Tensor | None,
 ) -> Tensor:
     """Turn deviations from the center into the result, in their own memory where that is safe."""
-    slope = groups.broadcast(scales.factor)
-    intercept = groups.broadcast(-measured.shift * scales.factor)
+    slope = groups.broadcast(moments.stored(scales.factor))
+    intercept = groups.broadcast(moments.stored(-measured.shift * scales.factor))
     if weight is not None:
         slope, intercept = slope * weight, intercept * weight
     if bias is not None:

@@ -29,10 +29,14 @@ class Terms(NamedTuple):
         gradient: It is called as ``gradient(deviations, *grads, out)``, with the gradient of each
             function's sum. It writes the gradient of the deviations into ``out``, and returns
             ``out``. It may overwrite the deviations.
+        keeps_zero: Whether every function gives 0 for 0, so that cleared padding stays clear.
+        is_estimate: Whether the sums are only estimates, which are not worth a wider dtype.
     """
 
     functions: tuple[Callable[..., Tensor], ...]
     gradient: Callable[..., Tensor]
+    keeps_zero: bool = False
+    is_estimate: bool = False
 
 
 def unchanged(deviations: Tensor, out: Tensor | None = None) -> Tensor:
@@ -50,6 +54,11 @@ def _deviations_gradient(deviations: Tensor, grad_sum: Tensor, out: Tensor) -> T
     return out.copy_(grad_sum)
 
 
+def _distances_gradient(deviations: Tensor, grad_sum: Tensor, out: Tensor) -> Tensor:
+    """Write the gradient of ``sum(abs(deviations))`` into ``out``."""
+    return torch.mul(deviations.sign(), grad_sum, out=out)
+
+
 def _squares_gradient(deviations: Tensor, grad_squares: Tensor, out: Tensor) -> Tensor:
     """Write the gradient of ``sum(deviations**2)`` into ``out``."""
     return torch.mul(deviations, 2 * grad_squares, out=out)
@@ -62,9 +71,10 @@ def _moments_gradient(
     return torch.addcmul(grad_sum, deviations, grad_squares, value=2, out=out)
 
 
-DEVIATIONS = Terms(functions=(unchanged,), gradient=_deviations_gradient)
-SQUARES = Terms(functions=(squared,), gradient=_squares_gradient)
-MOMENTS = Terms(functions=(unchanged, squared), gradient=_moments_gradient)
+DEVIATIONS = Terms((unchanged,), _deviations_gradient, keeps_zero=True, is_estimate=True)
+DISTANCES = Terms((torch.abs,), _distances_gradient, keeps_zero=True, is_estimate=True)
+SQUARES = Terms((squared,), _squares_gradient, keeps_zero=True)
+MOMENTS = Terms((unchanged, squared), _moments_gradient, keeps_zero=True)
 
 
 class RowLayout(NamedTuple):

@@ -45,12 +45,17 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
 
 
 def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | None) -> Tensor:
+    is_cleared = job.terms is not None and job.terms.keeps_zero
     # Padding goes before any product, whose backward would turn its NaN into a gradient.
+    if not is_cleared and (weights is not None or job.segments is None):
+        terms = groups.fill(terms)
     if weights is not None:
-        terms = groups.fill(terms) * tensors.to(groups.fill(weights), job.acc_dtype)
+        terms = terms * tensors.to(groups.fill(weights), job.acc_dtype)
     if job.segments is not None:
         return scatter.add(job, terms, groups.slots(), groups.plan.result_dtype)
-    return accurate_sum(groups.fill(terms) if weights is None else terms, job.dims, job.acc_dtype)
+    if job.terms is not None and job.terms.is_estimate and _adds_in_sequence(terms):
+        return terms.sum(job.dims, True)
+    return accurate_sum(terms, job.dims, job.acc_dtype)
 
 
 def _sum(
