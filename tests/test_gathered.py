@@ -213,3 +213,12 @@ def test_a_module_passes_batch_dims_on():
 def test_errors_of_batch_dims(error, says, options):
     with pytest.raises(error, match=f"^global_sum_pool: .*{says}"):
         torchops.global_sum_pool(torch.ones(2, 5, 3), **options)
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_segments_of_an_empty_batch_of_tables(name):
+    table, indices = torch.ones(0, 5, 3, requires_grad=True), torch.ones(0, 4, dtype=torch.int64)
+    pool, segments = getattr(torchops, f"global_{name}_pool"), Segments.from_ids([], 2)
+    result = pool(table, indices=indices, batch_dims=1, segments=segments)
+    assert_close(result, pool(torch.ones(0, 4, 3), segments=segments))
+    assert torch.autograd.grad(result.sum(), table)[0].shape == table.shape

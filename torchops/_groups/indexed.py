@@ -56,8 +56,9 @@ def of_indices(groups: Local, table: Tensor, index: Tensor, weights: Tensor | No
     """Return the groups of a pool over the rows of ``table`` at ``index``."""
     plan, batch_dims, index_dims = groups.plan, groups.plan.table_batch_dims, index.ndim
     index = checked_index(groups, index, table)
-    if table.shape[batch_dims] == 0:  # No index is kept, and the others need a row to point to.
-        table = tensors.with_spare(table, (batch_dims,))
+    # If the table is empty, no index is kept, but the others still need a row to point to.
+    empty_dims = [dim for dim in range(batch_dims + 1) if table.shape[dim] == 0]
+    table = tensors.with_spare(table, empty_dims) if empty_dims else table
     if batch_dims == 0:
         return gathered.of_table(groups, table, index, weights)
 
