@@ -91,6 +91,7 @@ def test_fewer_than_two_positions_leave_the_state_alone(lengths):
             {"mask": torch.ones(2, 3, 4)},
         ),
         (ValueError, "does not fit", torch.ones(2, 3, 4), {"mask": torch.ones(2, 5)}),
+        (ValueError, "last, .* channel_dim=-1", torch.ones(2, 3, 4), {"mask": torch.ones(2, 3)}),
         (ValueError, r"lengths\[1\] is 5", torch.ones(2, 3, 4), {"lengths": [1, 5]}),
         (ValueError, "only 0 and 1", torch.ones(2, 3, 4), {"mask": torch.full((2, 4), 2)}),
     ],
@@ -244,3 +245,51 @@ def test_compiled_and_exported(training):
         for module, function in ((inner, compiled), (exported, exported)):
             found = step(module, lambda x, mask=mask, f=function: f(x, mask).mul_(1), x)
             assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (2, 3, 1, 5), (2, 3, 4, 5)], ids=str)
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (2, 3, 0, 1), (3, 2, 1, 0)], ids=str)
+def test_the_gradient_may_have_any_layout(training, shape, order):
+    inputs, norm = Inputs(), MaskedBatchNorm(3).double().train(training)
+    (x,), slope = leaves([inputs.data(*shape)]), inputs.data(*shape)
+    strided = torch.empty_permuted(shape, order, dtype=x.dtype).copy_(slope)
+    mean, variance = (
+        (x.mean((0, 2, 3), True), x.var((0, 2, 3), False, True)) if training else (0, 1)
+    )
+    expected = (x - mean) / (variance + 1e-5) ** 0.5 * norm.weight.view(3, 1, 1)
+    assert_close(
+        torch.autograd.grad(norm(x), [x, norm.weight], strided),
+        torch.autograd.grad(expected, [x, norm.weight], slope),
+    )
+
+
+@pytest.mark.parametrize(("training", "grad"), [(True, True), (False, True), (False, False)])
+@pytest.mark.parametrize("lengths", [None, [3, 1]], ids=str)
+@pytest.mark.parametrize("channel_dim", [1, -1])
+def test_a_contiguous_input_gives_a_contiguous_result(training, grad, lengths, channel_dim):
+    norm = MaskedBatchNorm(3, channel_dim=channel_dim).train(training)
+    with torch.set_grad_enabled(grad):
+        assert norm(torch.randn(2, 3, 3), lengths=lengths).is_contiguous()
+
+
+def test_a_call_in_eval_keeps_its_statistics_when_training_changes_them():
+    x, gradients = Inputs(dtype=torch.float32).data(4, 3, 5), []
+    for trains_between in (False, True):
+        norm = MaskedBatchNorm(3)
+        result = norm.eval()(x)
+        if trains_between:
+            norm.train()(x)
+        gradients.append(torch.autograd.grad(loss(result), norm.weight))
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("change", [("num_batches_tracked", None), ("track_running_stats", False)])
+def test_attributes_that_are_changed_later_act_as_in_pytorch(change):
+    x, norms = (
+        Inputs(dtype=torch.float32).data(4, 3, 5),
+        [MaskedBatchNorm(3), torch.nn.BatchNorm1d(3)],
+    )
+    for norm in norms:
+        setattr(norm, *change)
+    assert_close(*[(norm(x), norm.running_var, norm.eval()(x)) for norm in norms])

@@ -1072,8 +1072,15 @@ class MaskedBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         """
         if self.process_group is not None:  # It may have been assigned after the constructor ran.
             check_process_group("MaskedBatchNorm", "process_group", self.process_group)
-        batches = self.num_batches_tracked if self.track_running_stats else None
-        state = self.weight, self.bias, self.running_mean, self.running_var, batches
+        state = (
+            self.weight,
+            self.bias,
+            self.running_mean,
+            self.running_var,
+            self.num_batches_tracked,
+        )
+        if self.training and not self.track_running_stats:
+            state = self.weight, self.bias, None, None, None
         return batch_norm(
             *(input, mask, *state),
             lengths=lengths,

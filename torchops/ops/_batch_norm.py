@@ -11,6 +11,7 @@ from torchops._core import arguments, bounds, dtype_rules, masks, runtime, shape
 from torchops._core.arguments import TensorLike
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
+from torchops._core.shapes import Shape
 from torchops._pools import moments
 from torchops._pools.normalize import Epsilons, normalize
 from torchops._reduce.groups import Groups, Plan
@@ -52,15 +53,16 @@ def batch_norm(
     """Normalise each channel, and in training update the running statistics.
 
     They change last, so a call that fails leaves them alone. ``batches`` is the module's
-    ``num_batches_tracked``, or None if the running statistics are not to be updated.
+    ``num_batches_tracked``.
     """
     arguments.check_dense(OP, "input", input)
     state = {"weight": weight, "bias": bias}
     state |= {"running_mean": running_mean, "running_var": running_var}
     has_statistics = running_mean is not None and running_var is not None
-    is_updated = training and has_statistics and batches is not None
-    written = {"running_mean": running_mean, "running_var": running_var, "batches": batches}
-    written = written if is_updated else {}
+    written = {}
+    if training and has_statistics:
+        written = {"running_mean": running_mean, "running_var": running_var}
+        written |= {} if batches is None else {"batches": batches}
 
     def plan_call() -> Call:
         for name, tensor in {**state, **written}.items():
@@ -89,11 +91,13 @@ def _plan(
 ) -> Call:
     """Check the shapes. Each channel is one group, which spans all other dims."""
     types = dtype_rules.for_scores(OP, input, None)
-    channel = arguments.dim(OP, channel_dim, input.shape)
-    if input.ndim < 2 or channel == 0 or input.shape[channel] != channels:
+    channel = arguments.static(arguments.integer(OP, "channel_dim", channel_dim))
+    channel = channel + input.ndim if channel < 0 else channel
+    if not 0 < channel < input.ndim or input.shape[channel] != channels:
         raise ValueError(
-            f"{OP}: input {tuple(input.shape)} needs a batch dim first, and {channels} channels in "
-            f"dim {channel_dim}. If they are last, make the module with channel_dim=-1."
+            f"{OP}: with channel_dim={channel_dim}, input {tuple(input.shape)} needs a batch dim "
+            f"first, and {channels} channels in dim {channel_dim}. Make the module with "
+            "channel_dim=1 if they follow the batch dim, or channel_dim=-1 if they are last."
         )
     dims = tuple([dim for dim in range(input.ndim) if dim != channel])
     if lengths is not None:
@@ -106,15 +110,26 @@ def _plan(
             lengths = lengths.reshape(0, columns)
     elif mask is not None:
         mask = masks.given(OP, mask)
-        has_channel_dim = mask.ndim == input.ndim and mask.shape[channel] == 1
-        if mask.ndim != len(dims) and not has_channel_dim:
-            raise ValueError(
-                f"{OP}: mask has shape {tuple(mask.shape)}. Give it the shape of input "
-                f"{tuple(input.shape)} without the channels, "
-                f"{tuple([input.shape[dim] for dim in dims])}, or with a size of 1 for them, or "
-                "pass lengths=."
-            )
+        _check_mask_shape(mask.shape, input.shape, channel)
     return groupwise.plan(OP, input, Selection(mask, dims, lengths, None), types)
+
+
+def _check_mask_shape(mask: Shape, input: Shape, channel: int) -> None:
+    """Check that the mask has the input's shape, without the channels or with 1 for them."""
+    expected = list(input)
+    expected[channel : channel + 1] = [1] if len(mask) == len(input) else []
+    sizes = list(zip(mask, expected, strict=False))
+    if len(mask) == len(expected) and all([size == 1 or size == full for size, full in sizes]):
+        return
+    if input[0] == 0 and tuple(mask) == (0,):  # An empty list shows no other dims.
+        return
+    without_channels = (*input[:channel], *input[channel + 1 :])
+    advice = (
+        f"Give it the input's shape without the channels, {without_channels}, or pass lengths=."
+    )
+    if tuple(mask) == tuple(input[:-1]):
+        advice += " If the channels are last, make the module with channel_dim=-1."
+    raise ValueError(f"{OP}: mask {tuple(mask)} does not fit input {tuple(input)}. {advice}")
 
 
 def _channel_dim(plan: Plan) -> int:
@@ -153,12 +168,14 @@ def _by_batch_statistics(
     if 0 in input.shape:  # The parameters stay in the autograd graph.
         return _affine(groups, input, None, _lined_up(plan, weight), _lined_up(plan, bias))
     result, mean, variance = _TRAINING.run(plan, groups, input, weight, bias, eps)
-    if running_mean is None or running_var is None or batches is None:
+    if running_mean is None or running_var is None:
         return result
 
     is_counted = groups.count().reshape(()) > 1  # One position has no variance.
-    batches.add_(is_counted)
-    share = 1 / batches.clamp_min(1).to(mean.dtype) if momentum is None else momentum
+    share: Tensor | float = momentum or 0
+    if batches is not None:
+        batches.add_(is_counted)
+        share = 1 / batches.clamp_min(1).to(mean.dtype) if momentum is None else momentum
     for running, latest in ((running_mean, mean), (running_var, variance)):
         updated = tensors.to(running, latest.dtype) * (1 - share) + latest * share
         running.copy_(torch.where(is_counted, updated, running))
@@ -192,13 +209,16 @@ def _train_natively(
 
 
 def _native_training_can(plan: Plan) -> bool:
-    """The kernel adds up in float64 only for contiguous channels-first input of full precision."""
+    """Return whether PyTorch's CPU kernel is right for an input of this dtype and layout.
+
+    It adds up in float64 only for contiguous channels-first input of full precision. Where a dim
+    has size 1, its backward pass can mistake the gradient's layout.
+    """
+    rank = len(plan.shape)
     is_plain = plan.mask is None and not plan.across and plan.dtype == plan.acc_dtype
-    is_contiguous = plan.strides[-1] == 1 and shapes.are_flat(
-        plan.shape, plan.strides, range(len(plan.shape))
-    )
-    has_runs = _channel_dim(plan) == 1 and shapes.product(plan.shape[2:]) > 1 < plan.shape[1]
-    return is_plain and is_contiguous and has_runs
+    is_contiguous = plan.strides[-1] == 1 and shapes.are_flat(plan.shape, plan.strides, range(rank))
+    is_channels_first = _channel_dim(plan) == 1 and rank > 2
+    return is_plain and is_contiguous and is_channels_first and 1 not in plan.shape
 
 
 def _by_running_statistics(
@@ -225,7 +245,9 @@ def _evaluate_on_groups(
 ) -> Tensor:
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * weight
-    return _affine(groups, input, *[_lined_up(groups.plan, each) for each in (mean, scale, bias)])
+    return _affine(
+        groups, input, *[_lined_up(groups.plan, vector) for vector in (mean, scale, bias)]
+    )
 
 
 def _affine(
@@ -247,12 +269,15 @@ def _evaluate_natively(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    if eps <= 0 or mean.requires_grad or not _is_centered(mean, variance.detach(), eps):
+    """Run PyTorch's kernel, if no gradient is needed.
+
+    Its backward pass can mistake a layout, and would save the running statistics, which a later
+    call in training overwrites.
+    """
+    needs_grad = any(map(runtime.records_grad, (input, mean, variance, weight, bias)))
+    if needs_grad or eps <= 0 or not _is_centered(mean.detach(), variance.detach(), eps):
         return NotImplemented
-    channel = _channel_dim(groups.plan)
-    channels_first = input.movedim(channel, 1)
-    result = functional.batch_norm(channels_first, mean, variance, weight, bias, False, 0.0, eps)
-    return groups.fill(result.movedim(1, channel))
+    return groups.fill(functional.batch_norm(input, mean, variance, weight, bias, False, 0.0, eps))
 
 
 _TRAINING: Table[Plan] = Table(
@@ -262,6 +287,10 @@ _TRAINING: Table[Plan] = Table(
 )
 _EVALUATION: Table[Plan] = Table(
     "batch norm in eval",
-    Kernel("native_batch_norm", _evaluate_natively, can=lambda plan: 0 not in plan.shape),
+    Kernel(
+        "native_batch_norm",
+        _evaluate_natively,
+        can=lambda plan: _channel_dim(plan) == 1 and 0 not in plan.shape,
+    ),
     portable=_evaluate_on_groups,
 )
