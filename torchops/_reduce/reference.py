@@ -38,6 +38,9 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
     if native_sum_is_accurate(terms, dims):
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
+        dim, length = dims[0], terms.shape[dims[0]]
+        if runtime.is_surely(length % 2 == 0):  # Adding pairs first halves the slow conversions.
+            terms = terms.unflatten(dim, (2, length // 2)).sum(dim)
         return terms.sum(dims, True, dtype=torch.float64).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):
         terms = terms.sum(dim, True, dtype=dtype)
