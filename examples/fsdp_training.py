@@ -24,12 +24,13 @@ VOCABULARY, WIDTH = 1000, 32
 class LanguageModel(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.tp_mesh = None  # the ranks that share out the vocabulary, if any do
         self.table = torch.nn.Parameter(torch.randn(VOCABULARY, WIDTH) / 4)
         self.block = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh())
 
     def forward(self, tokens, labels):
         """FSDP2 has gathered the table only while this runs, so both of its uses are in here."""
-        if not isinstance(self.table, DTensor):
+        if self.tp_mesh is None:
             hidden = self.block(torchops.gathering(self.table, tokens))
             return torchops.linear_gathering_log_softmax(
                 hidden, self.table, labels, ignore_index=-100
@@ -37,7 +38,7 @@ class LanguageModel(torch.nn.Module):
 
         # The ranks that share out the vocabulary hold the same batch, and say so.
         def replicated(tensor):
-            return DTensor.from_local(tensor, self.table.device_mesh, [Replicate()])
+            return DTensor.from_local(tensor, self.tp_mesh, [Replicate()])
 
         hidden = self.block(torchops.gathering(self.table, replicated(tokens)).to_local())
         log_probs = torchops.linear_gathering_log_softmax(
@@ -72,6 +73,7 @@ def check(mesh, dtype):
     losses, gradients = one_process(model, batches, dtype)
 
     if mesh["tp"].size() > 1:
+        model.tp_mesh = mesh["tp"]
         model.table = torch.nn.Parameter(distribute_tensor(model.table, mesh["tp"], [Shard(0)]))
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     fully_shard(model.block, mesh=mesh["dp"], mp_policy=policy)

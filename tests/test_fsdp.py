@@ -37,6 +37,9 @@ def check_refusals(rank):
     norm = fully_shard(torchops.nn.MaskedBatchNorm(2), mesh=mesh)
     segments = torchops.Segments.from_ids(spread(torch.tensor([0, 1]), mesh, 0), 2)
     number = spread(torch.tensor(1), mesh, "partial")
+    manual_head = fully_shard(
+        run_page(ROOT / "docs" / "sharding.md")["Head"](2, 2), mesh=mesh
+    ).forward
     for call in (
         lambda: torchops.linear_gathering_log_softmax(hidden, table, labels),
         lambda: torchops.global_avg_pool(table, indices=ids),
@@ -46,6 +49,10 @@ def check_refusals(rank):
         lambda: torchops.gathering(table, range(2)),
         lambda: torchops.gathering(table, torch.tensor(rank)),
         lambda: torchops.batch_gathering(row, ids),
+        lambda: torchops.batch_gathering(torch.nn.Parameter(row), ids[:1]),
+        lambda: torchops.batch_slice(torch.nn.Parameter(row), [rank], 1),
+        lambda: torchops.global_sum_pool(torch.nn.Parameter(row), indices=ids[:1], batch_dims=1),
+        lambda: manual_head(hidden, labels),
         lambda: torchops.batch_gathering_nd(table, ids, batch_dims=0),
         lambda: torchops.batch_scattering(table, ids, 0, batch_dims=0),
         lambda: torchops.batch_slice(table, np.array(rank), 1),
@@ -98,6 +105,7 @@ def check_the_manual_s_head(mesh):
     (sum(losses) / 2).backward()
 
     if parallel:
+        model.head.tp_mesh = mesh["tp"]
         for name, value in list(model.head.named_parameters()):
             shards = distribute_tensor(value, mesh["tp"], [Shard(0)])
             model.head.register_parameter(name, torch.nn.Parameter(shards))

@@ -7,6 +7,7 @@ read only types and shapes, so they fail on every rank before any data moves.
 
 import numpy as np
 from torch import Tensor
+from torch.nn import Parameter
 
 from torchops._core.dtensors import is_dtensor
 from torchops._core.shapes import Shape
@@ -28,7 +29,7 @@ def refuse_plain_input(op: str, name: str, value: object) -> None:
 
 
 def refuse_plain_positions(
-    op: str, name: str, value: object, batch: Shape = (), input_batch: Shape = ()
+    op: str, name: str, value: object, batch: Shape = (), input: Tensor | None = None
 ) -> None:
     """Check indices or starts into a DTensor.
 
@@ -37,11 +38,14 @@ def refuse_plain_positions(
         name: The argument's name.
         value: The argument as the user gave it. A number is the same on every rank.
         batch: The sizes of its batch dims.
-        input_batch: The sizes of the DTensor's batch dims.
+        input: The DTensor, if they have batch dims.
     """
     if is_dtensor(value) or not isinstance(value, (Tensor, np.ndarray, list, tuple, range)):
         return
-    if len(batch) == 0:
+    input_batch = () if input is None else input.shape[: len(batch)]
+    # A parameter with one row, such as position embeddings, serves every rank's own batch.
+    is_shared_table = isinstance(input, Parameter) and all([size == 1 for size in input_batch])
+    if len(batch) == 0 or is_shared_table:
         reason = "has no batch dim in common with it"
     elif any([rows != 1 and limit == 1 for rows, limit in zip(batch, input_batch, strict=True)]):
         reason = f"has the rows {tuple(batch)}, where the DTensor has {tuple(input_batch)}"

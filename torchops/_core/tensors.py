@@ -69,6 +69,16 @@ def where(keep: Tensor, input: Tensor, other: Any) -> Tensor:
     return torch.where(keep, input, other)
 
 
+def nonlinear_empty(empty: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a nonlinear op's result for a tensor that has no elements.
+
+    Its gradient depends on ``empty``, as it would with values. A rank that has no rows can then
+    join the others in a second backward pass.
+    """
+    result = empty.to(dtype, copy=True)
+    return result * result if result.requires_grad else result
+
+
 def may_hold_nan(tensor: Tensor) -> bool:
     """Return False if a readable tensor has no NaN. One with ``inf`` and ``-inf`` may give True."""
     if tensor.numel() <= MAX_COMPARED_NUMEL:

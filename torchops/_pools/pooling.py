@@ -107,8 +107,7 @@ def pool(
 
     operands, count = Operands._make(operands), plan.table_batch_dims
     if operands.indices is not None:
-        batch_sizes = operands.indices.shape[:count], input.shape[:count]
-        refuse_plain_positions(op, "indices", indices, *batch_sizes)
+        refuse_plain_positions(op, "indices", indices, operands.indices.shape[:count], input)
     kept = [None if dim in plan.dims else dim for dim in range(len(plan.shape))]
     kept = kept if plan.keepdim or plan.segmented else [dim for dim in kept if dim is not None]
     return run_on_dtensors(
@@ -234,6 +233,8 @@ def _of_empty_batch(
     for option in extras.values():
         if isinstance(option, Tensor) and option.is_floating_point() and values.is_floating_point():
             values = values + option.sum().to(values)
+    if weights is not None or not plan.lazy:  # The pools that only add or pick are linear.
+        values = tensors.nonlinear_empty(values, values.dtype)
     positions = torch.zeros_like(values, dtype=torch.int64) if return_indices else None
     return Pooled(values, positions=positions)
 

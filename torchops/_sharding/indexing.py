@@ -34,7 +34,7 @@ from torchops._slices.plan import WindowPlan
 
 def gather(plan: GatherPlan, operands: Sequence[Tensor], user_indices: object) -> Tensor:
     """Run a planned gather on ``(input, index)``. ``user_indices`` is the unconverted index."""
-    _refuse_plain_indices(plan, user_indices)
+    _refuse_plain_indices(plan, operands[0], user_indices)
     labels, indexed = range(len(plan.shape)), _indexed_dims(plan)
     reads = [f"reads {number}" for number in range(len(plan.index) - plan.batch_dims)]
 
@@ -87,7 +87,7 @@ def scatter(
     user_indices: object,
 ) -> Tensor:
     """Run a planned scatter on ``(input, index, updates)``."""
-    _refuse_plain_indices(plan, user_indices)
+    _refuse_plain_indices(plan, operands[0], user_indices)
     # A row that several rows of the index write to must see all their writes.
     labels = [None if d == plan.dim or d in plan.shared else d for d in range(len(plan.shape))]
     writes = [None] * (len(plan.index) - plan.batch_dims)
@@ -104,9 +104,8 @@ def scatter(
     return _run_write(plan.op, run_on_this_rank, labelled, in_place)
 
 
-def _refuse_plain_indices(plan: GatherPlan, user_indices: object) -> None:
-    batch_shapes = plan.index[: plan.batch_dims], plan.shape[: plan.batch_dims]
-    refuse_plain_positions(plan.op, "indices", user_indices, *batch_shapes)
+def _refuse_plain_indices(plan: GatherPlan, input: Tensor, user_indices: object) -> None:
+    refuse_plain_positions(plan.op, "indices", user_indices, plan.index[: plan.batch_dims], input)
 
 
 def _indexed_dims(plan: GatherPlan) -> range:
@@ -170,7 +169,7 @@ def _labelled_windows(
 ) -> dict[str, tuple[Any, Labels]]:
     """Refuse plain starts that bring rows of their own, and label the operands' dims."""
     input, starts, lengths, updates = operands
-    refuse_plain_positions(plan.op, "starts", user_starts, starts.shape[:1], plan.shape[:1])
+    refuse_plain_positions(plan.op, "starts", user_starts, starts.shape[:1], input)
     labels = [None if dim in plan.dims else dim for dim in range(len(plan.shape))]
     return {
         "input": (input, labels),
