@@ -76,3 +76,15 @@ def test_gradients_in_narrower_dtypes_match_those_in_float64(case, target):
         with on_route("portable"):
             exact = gradients([t.double() if t.is_floating_point() else t for t in tensors])
         torch.testing.assert_close(found, exact, check_dtype=False, rtol=tolerance, atol=tolerance)
+
+
+@for_each([case for case in DIFFERENTIABLE if case.op != "unstack_padded"])
+def test_an_empty_batch_has_a_second_derivative_wherever_a_full_one_has(case):
+    """Otherwise a rank with no rows would leave the others waiting in a gradient penalty."""
+
+    def gradient_has_a_graph(rows):
+        x, *others = leaves(case.make(Inputs(B=rows)))
+        total = sum(result.sum() for result in listed(case(x, *others)) if result.requires_grad)
+        return torch.autograd.grad(total, x, create_graph=True)[0].requires_grad
+
+    assert gradient_has_a_graph(0) >= gradient_has_a_graph(3)

@@ -26,7 +26,7 @@ def softmax(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Tensor:
     A group that keeps nothing above -inf counts as padding.
     """
     if 0 in input.shape:
-        return input.to(groups.plan.result_dtype, copy=True)
+        return tensors.nonlinear_empty(input, groups.plan.result_dtype)
     return _SOFTMAX.run(groups.plan, groups, input, log, fill)
 
 

@@ -166,7 +166,8 @@ def _by_batch_statistics(
     plan = groups.plan
     weight, bias = _widened(plan, weight), _widened(plan, bias)
     if 0 in input.shape:  # The parameters stay in the autograd graph.
-        return _affine(groups, input, None, _lined_up(plan, weight), _lined_up(plan, bias))
+        result = _affine(groups, input, None, _lined_up(plan, weight), _lined_up(plan, bias))
+        return tensors.nonlinear_empty(result, result.dtype)
     result, mean, variance = _TRAINING.run(plan, groups, input, weight, bias, eps)
     if running_mean is None or running_var is None:
         return result

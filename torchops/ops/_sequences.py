@@ -108,7 +108,8 @@ def _cumsum(
     """``weights`` are the discounts, if each step has its own."""
     acc_dtype, start = groups.plan.acc_dtype, _lined_up_initial(groups.plan, initial)
     if 0 in input.shape:
-        return _empty_result(input, groups.plan.result_dtype, weights, start)
+        result = _empty_result(input, groups.plan.result_dtype, weights, start)
+        return result if weights is None else tensors.nonlinear_empty(result, result.dtype)
 
     if start is not None and not isinstance(start, Tensor):
         start = input.new_full([1] * input.ndim, start, dtype=acc_dtype)
@@ -271,7 +272,7 @@ def masked_cumprod(
 
 def _cumprod(reverse: bool, exclusive: bool, groups: Groups, input: Tensor) -> Tensor:
     if 0 in input.shape:
-        return _empty_result(input, groups.plan.result_dtype)
+        return tensors.nonlinear_empty(input, groups.plan.result_dtype)
     values = tensors.to(input, groups.plan.acc_dtype)
     if exclusive:  # Shifting before the scan keeps each group's last factor out of the gradient.
         values = groups.shift(values, -1 if reverse else 1, 1)

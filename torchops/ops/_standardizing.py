@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules
+from torchops._core import arguments, dtype_rules, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
@@ -94,7 +94,7 @@ def masked_standardize(
 
 def _standardize(correction: float, epsilons: Epsilons, groups: Groups, input: Tensor) -> Tensor:
     if 0 in input.shape:
-        return input.to(groups.plan.result_dtype, copy=True)
+        return tensors.nonlinear_empty(input, groups.plan.result_dtype)
     divisors = moments.divisors(groups, None, correction)
     groups = groups if divisors.valid is None else groups.only(divisors.valid)
     return normalize(groups, input, divisors, epsilons)[0]
