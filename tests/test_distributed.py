@@ -488,6 +488,24 @@ def check_group(rank):
             )
     with pytest.raises(ValueError, match=r"ranks have \[2, 3\] groups"):
         torchops.masked_standardize(torch.ones(2 + rank, 4), dim=1, group=group)
+    with pytest.raises(ValueError, match="only in the grouped dims"):
+        torchops.masked_standardize(torch.ones(2 + rank, 5, 3 - rank), dim=1, group=group)
+
+
+def check_partial_placements(mesh, rank):
+    """Every rank reads all of a Partial table, at its own ids."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    ids = spread(torch.tensor([0, 1, 1, 3]), mesh, 0)
+    for reduction, resolved_first in itertools.product(("sum", "avg"), (False, True)):
+        if (reduction, resolved_first) == ("avg", True):  # PyTorch's own backward refuses it
+            continue
+        leaf = DTensor.from_local(torch.ones(4), mesh, [Partial(reduction)]).requires_grad_()
+        table = leaf.redistribute(mesh, [Replicate()]) if resolved_first else leaf
+        torchops.gathering(table, ids).full_tensor().sum().backward()
+        assert leaf.grad.full_tensor().tolist() == [1, 2, 0, 1]
+    product = DTensor.from_local(torch.full((1, 3), 1.0 + rank), mesh, [Partial("product")])
+    assert whole(torchops.batch_scattering_(product, [0], -7)).tolist() == [[-7, 2, 2]]
 
 
 def check_segment_counts_on_a_device(rank):
@@ -549,6 +567,7 @@ def corners(rank):
     check_batch_norm(mesh)
     check_errors(mesh, rank)
     check_group(rank)
+    check_partial_placements(mesh, rank)
     check_segment_counts_on_a_device(rank)
     check_batch_norm_over_a_process_group(rank)
     check_the_manual_s_recipes(mesh, rank)

@@ -31,6 +31,8 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 # Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
 _REORDERS_WRITES = torch.__version__ < "2.12"
 LOSES_COPIES_INTO_PARTIAL = torch.__version__ < "2.10"  # of DTensors
+# A redistribution from Partial takes a Partial gradient for a whole one. It is right by torch 2.13.
+MISREADS_PARTIAL_GRADIENTS = torch.__version__ < "2.13"
 _HAS_MPS_BAGS = torch.__version__ >= "2.10"
 _MODES = torch._C._TorchDispatchModeKey
 _are_transforms_active = torch._C._are_functorch_transforms_active

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import layout
+from torchops._core import layout, runtime
 from torchops._core.dtensors import Labels, is_dtensor
 from torchops._mesh.ranks import Ranks
 
@@ -93,7 +93,7 @@ class Split:
         """Return this rank's part of a DTensor, or of a plain tensor that all ranks hold.
 
         If ranks with different work read the same values, each gets a part of their gradient. For
-        a DTensor that gradient comes back ``Partial``, and for a plain tensor it is added up.
+        a DTensor that gradient usually comes back ``Partial``. Otherwise it is added up.
         """
         from torch.distributed.tensor import Partial, Replicate
 
@@ -104,8 +104,15 @@ class Split:
                 if self.is_split(label):
                     tensor = tensor.narrow(dim, *self.start_and_size(label))
             return tensor
+        # PyTorch cannot pass a Partial gradient back to every Partial tensor, so that is added up.
+        may_come_from_partial = any(
+            [placement.is_partial() for placement in tensor.placements]
+        ) or (runtime.MISREADS_PARTIAL_GRADIENTS and not tensor.is_leaf)
         if not self.is_already_placed(tensor, labels):
             tensor = tensor.redistribute(self.mesh, self._placements(labels, Replicate()))
+        if may_come_from_partial:
+            other_labels = [label for label in self.axis_labels if label not in labels]
+            return self.ranks_along(*other_labels).all_reduce_grad(tensor.to_local())
         return tensor.to_local(grad_placements=self._placements(labels, Partial()))
 
     def from_local(self, local: Tensor, labels: Labels) -> Any:

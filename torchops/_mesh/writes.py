@@ -26,11 +26,12 @@ def copy_into(destination: Any, source: Any) -> None:
             return
     # DTensor's own copy divides a partial sum among the ranks, which rounds, and torch 2.9 loses
     # the write. So the first rank of a partial sum takes the whole value, and the others take 0.
-    is_summed = [getattr(placement, "reduce_op", "") == "sum" for placement in placements]
-    takes_zero = any([summed and mesh.get_local_rank(a) for a, summed in enumerate(is_summed)])
+    # In a partial product, they take 1.
+    reductions = [getattr(placement, "reduce_op", "") for placement in placements]
+    later_in = [reduction for axis, reduction in enumerate(reductions) if mesh.get_local_rank(axis)]
     with torch.no_grad():
-        if takes_zero:
-            destination.to_local().zero_()
+        if "sum" in later_in or "product" in later_in:
+            destination.to_local().fill_(0 if "sum" in later_in else 1)
         else:
             destination.to_local().copy_(source.to_local())
     mark_as_written(destination)

@@ -20,6 +20,7 @@ from torch import Tensor
 from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
 from torchops._core.dtensors import Labels, has_dtensor
 from torchops._core.dtype_rules import Dtypes
+from torchops._core.shapes import Shape
 from torchops._groups import indexed, segments, selection
 from torchops._groups.alignment import mask_dims
 from torchops._groups.local import Grouped
@@ -273,25 +274,32 @@ def run_on_process_group(
             count = ranks.all_reduce_max(count, input.device)
             part = part._replace(segments=segments.with_count(part.segments, count))
         sizes.append(count)
-    _require_same_groups(op, shapes.product(sizes), ranks, input.device)
+    _require_same_groups(op, sizes, ranks, input.device)
 
-    (rank, rank_count), length = (
-        ranks.rank_and_count(),
-        shapes.product([plan.shape[d] for d in plan.dims]),
-    )
+    rank, rank_count = ranks.rank_and_count()
+    length = shapes.product([plan.shape[dim] for dim in plan.dims])
     shard = GroupShard(ranks, [rank * _FAR_APART], [length], [rank_count * _FAR_APART])
     return _run_on_part(plan, part, shard, arithmetic, keeps_grouped_dims=True)
 
 
-def _require_same_groups(op: str, count: int, ranks: Ranks, device: torch.device) -> None:
-    """Fail before the ranks start collectives of different sizes, which NCCL leaves undefined."""
-    counts = ranks.all_gather(torch.full((), count, device=device))
+def _require_same_groups(op: str, sizes: Shape, ranks: Ranks, device: torch.device) -> None:
+    """Fail before the ranks start collectives of different sizes, which NCCL leaves undefined.
+
+    ``sizes`` are those of the dims that tell groups apart. The ranks may even differ in how many
+    there are, so they exchange just the product and a checksum.
+    """
+    checksum = sum([size * 1009**number for number, size in enumerate(sizes[:4])])
+    numbers = [torch.full((), value, device=device) for value in (shapes.product(sizes), checksum)]
+    on_each_rank = ranks.all_gather(torch.stack(numbers))
     advice = (
-        "but they must share theirs. Pass a dim that holds every dim whose size differs, such as "
-        "dim=(0, 1), and make Segments with the same count on every rank."
+        "Their inputs may differ only in the grouped dims. Pass a dim that holds every dim whose "
+        "size differs, such as dim=(0, 1), and make Segments with the same count on every rank."
     )
     bounds.require(
-        counts == count,
-        f"{op}: the ranks have different numbers of groups, {advice}",
-        lambda _: ValueError(f"{op}: the ranks have {counts.tolist()} groups, {advice}"),
+        on_each_rank == on_each_rank.select(0, 0),
+        f"{op}: the ranks have different numbers of groups. {advice}",
+        lambda _: ValueError(
+            f"{op}: the ranks have {on_each_rank[:, 0].tolist()} groups, and this rank's have the "
+            f"shape {tuple(sizes)}. {advice}"
+        ),
     )
