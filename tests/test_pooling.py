@@ -404,3 +404,14 @@ def test_an_outlier_in_front_costs_the_other_values_no_digits(masked, target):
     torch.testing.assert_close(
         gradient.cpu()[:, :kept].double() * kept / 2, deviations, rtol=1e-5, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("outlier", [1e15, 1e20, -1e30])
+@pytest.mark.parametrize("scale", [1, 1e-25])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_huge_value_of_weight_0_does_not_change_a_deviation(outlier, scale, packed, target):
+    x = torch.tensor([outlier, scale, 2 * scale], requires_grad=True)
+    options = {"segments": [0, 0, 0]} if packed else {"dim": 0, "keepdim": True}
+    deviation = torchops.global_std_pool(x, weights=[0.0, 1, 1], **options)
+    torch.testing.assert_close(deviation, torch.tensor([scale / 2]), rtol=1e-6, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(deviation, x)[0], torch.tensor([0, -0.5, 0.5]))

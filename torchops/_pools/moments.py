@@ -116,17 +116,21 @@ def _in_two_passes(
     anchors = [_anchor(groups, part, weights, mass.dtype) for part in parts]
     unit = None
     if input.dtype in dtypes.ARITHMETIC and input.dtype != torch.float16:
-        value_range = _estimated_range(groups, parts[0], anchors[0])
+        value_range = _estimated_range(groups, parts[0], anchors[0], weights)
         if input.is_complex():
-            value_range = value_range + _estimated_range(groups, parts[1], anchors[1])
+            value_range = value_range + _estimated_range(groups, parts[1], anchors[1], weights)
         unit = stored(_unit(value_range, units, mass.dtype))
 
     def of_real(values: Tensor, anchor: Tensor) -> Moments:
         center = _center(groups, values, weights, mass, anchor)
-        if unit is not None:
-            values = values * groups.broadcast(tensors.to(unit, values.dtype))
-            center = center * unit
-        return _around(groups, values, weights, mass, stored(center))._replace(unit=unit)
+        if unit is None:
+            return _around(groups, values, weights, mass, stored(center))
+        scaled, center = values * groups.broadcast(tensors.to(unit, values.dtype)), center * unit
+        if weights is not None:
+            # The unit does not allow for a value whose weight is 0, and 0 times inf would be NaN.
+            nearer = _within_reach(scaled, groups.broadcast(center))
+            scaled = torch.where((weights == 0) & values.isfinite(), nearer, scaled)
+        return _around(groups, scaled, weights, mass, stored(center))._replace(unit=unit)
 
     real = of_real(parts[0], anchors[0])
     if not input.is_complex():
@@ -134,13 +138,23 @@ def _in_two_passes(
     return real._replace(squares=real.squares + of_real(parts[1], anchors[1]).squares)
 
 
-def _estimated_range(groups: Groups, input: Tensor, anchor: Tensor) -> Tensor:
+def _within_reach(values: Tensor, centers: Tensor) -> Tensor:
+    """Move values so far towards their centers that their squared deviations are finite."""
+    reach = torch.finfo(centers.dtype).max ** 0.5 / 2
+    lowest, highest = (centers - reach).to(values.dtype), (centers + reach).to(values.dtype)
+    return torch.clamp(values, lowest, highest)
+
+
+def _estimated_range(
+    groups: Groups, input: Tensor, anchor: Tensor, weights: Tensor | None
+) -> Tensor:
     """Return each group's largest value less its smallest, to a factor of about ``sqrt(count)``.
 
     A sum is faster than a maximum and a minimum in compiled code. After a minimum, the compiler
     would also store the deviations for backward, and not work them out again.
     """
-    (distance,) = groups.sum_terms(input.detach(), anchor, DISTANCES)
+    counts = None if weights is None else (weights != 0).to(anchor.dtype)
+    (distance,) = groups.sum_terms(input.detach(), anchor, DISTANCES, counts)
     return distance * groups.divisor().rsqrt()
 
 
