@@ -262,11 +262,6 @@ def size(op: str, name: str, value: Any, least: int = 0) -> int:
     return result
 
 
-def is_array(value: object) -> bool:
-    """Return whether ``value`` is a NumPy array, a list or a tuple."""
-    return isinstance(value, (np.ndarray, list, tuple))
-
-
 def has_dims(value: object) -> bool:
     """Return whether ``value`` is a list, a tuple, or a tensor or array that is not 0-d."""
     return isinstance(value, (list, tuple)) or (

@@ -90,11 +90,6 @@ def is_watched() -> bool:
     return _count_dispatch_modes() > 0
 
 
-def unwatched() -> AbstractContextManager[Any]:
-    """For operators that are no part of the user's program."""
-    return torch.utils._python_dispatch._disable_current_modes()
-
-
 def in_selective_checkpoint() -> bool:
     """Return whether eager selective checkpointing is saving or replaying operators' results."""
     if _count_dispatch_modes() == 0 or is_traced():
