@@ -219,7 +219,9 @@ def on_route(name):
     with pytest.MonkeyPatch.context() as patch, kernels.forced(*KERNELS.get(name, ())):
         if name == "accelerator":
             patch.setattr(runtime, "_count_dispatch_modes", lambda: 1)
-            patch.setattr(runtime, "is_watched", lambda: torch._C._len_torch_dispatch_stack() > 0)
+            patch.setattr(
+                runtime, "in_dispatch_mode", lambda: torch._C._len_torch_dispatch_stack() > 0
+            )
             patch.setattr(runtime, "is_readable", lambda tensor: False)
         yield
 

@@ -102,11 +102,11 @@ def tensor(op: str, name: str, value: TensorLike, empty: torch.dtype = torch.int
     is_array = isinstance(value, np.ndarray)
     if isinstance(value, (list, tuple)) and runtime.is_jit_tracing() and _contains(value, Tensor):
         public.refuse_jit_trace(op, f"the tensors or sizes in the list {name}")
-    if not runtime.is_compiling():
+    if not runtime.in_compile_or_export():
         _check_affordable(op, name, value)
     if torch.compiler.is_dynamo_compiling():
         result = torch.as_tensor(value) if is_array else torch.tensor(value)
-    elif runtime.is_compiling() and not is_array:
+    elif runtime.in_compile_or_export() and not is_array:
         result = torch.tensor(value)  # The list may hold symbolic sizes, which NumPy would refuse.
     else:
         result = _tensor_through_numpy(op, name, value)
@@ -386,7 +386,7 @@ def _can_represent(dtype: torch.dtype, value: Any) -> bool:
 def check_writable(op: str, name: str, target: Tensor) -> None:
     """Check that ``target`` may be written, and that each element has memory of its own."""
     # PyTorch refuses this too, but only after it has written.
-    is_inference_tensor = not runtime.is_compiling() and target.is_inference()
+    is_inference_tensor = not runtime.in_compile_or_export() and target.is_inference()
     if is_inference_tensor and not torch.is_inference_mode_enabled():
         raise ValueError(
             f"{op}: {name} was made in inference_mode, so it cannot change outside that mode. "

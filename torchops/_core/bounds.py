@@ -156,7 +156,7 @@ def are_within(values: Tensor, highest: int) -> bool:
 def _at_least(size: Any, least: int) -> Any:
     """Return ``max(size, least)`` for a size that may be symbolic, or a tensor of sizes."""
     per_row = isinstance(size, Tensor)
-    return size.clamp_min(least) if per_row else runtime.longest([size, least])
+    return size.clamp_min(least) if per_row else runtime.sym_max([size, least])
 
 
 def within_period(positions: Tensor, size: int | Tensor, policy: str) -> Tensor:

@@ -44,7 +44,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     batch_position = 1 if names[0] == "self" else 0
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        values, compiling = (*args, *kwargs.values()), runtime.is_compiling()
+        values, compiling = (*args, *kwargs.values()), runtime.in_compile_or_export()
         if not compiling and runtime.in_selective_checkpoint():
             # A policy would save our buffers and blocks, which we overwrite or mean to free.
             with runtime.without_selective_checkpointing():
@@ -110,7 +110,7 @@ def _first_proxy_or_dtensor(values: Sequence[Any]) -> Any:
     """Return the first fx proxy or DTensor among arguments, their lists and bundles, or None."""
     for value in values:
         if isinstance(value, (list, tuple)):
-            plain = not runtime.is_compiling() and _ORDINARY.issuperset(map(type, value))
+            plain = not runtime.in_compile_or_export() and _ORDINARY.issuperset(map(type, value))
             value = None if plain else _first_proxy_or_dtensor(value)
         elif isinstance(value, TensorBundle):
             value = value._slots

@@ -22,9 +22,9 @@ from torchops._core import dtypes
 
 # What a kernel may assume of a call:
 # "cpu":    ordinary CPU tensors, whose values and memory it may read.
-# "eager":  operators run right now, but on an accelerator or under someone's dispatch mode.
+# "device":  operators run right now, but on an accelerator or under someone's dispatch mode.
 # "traced": a graph or a transform, where sizes may be symbolic and strides mean nothing.
-Route: TypeAlias = Literal["cpu", "eager", "traced"]
+Route: TypeAlias = Literal["cpu", "device", "traced"]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -41,7 +41,7 @@ _CHECKPOINT_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorc
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_compiling() -> bool:
+def in_compile_or_export() -> bool:
     """Whether this thread is under ``torch.compile`` or ``torch.export``."""
     # PyTorch's flag is for the whole process. The thread that set it also has fake tensors on.
     return is_dynamo_compiling() or (
@@ -63,7 +63,7 @@ def route(*tensors: Tensor | None) -> Route:
     if _count_dispatch_modes():
         if is_traced():
             return "traced"
-        result = "eager"  # a mode would see, cache or copy our sparse and overlapping views
+        result = "device"  # a mode would see, cache or copy our sparse and overlapping views
     for tensor in tensors:
         if tensor is None:
             continue
@@ -71,11 +71,11 @@ def route(*tensors: Tensor | None) -> Route:
             return "traced"
         # A lazy sign is not in the tensor's memory.
         if not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
-            result = "eager"
+            result = "device"
     return result
 
 
-def surroundings(input: object) -> tuple[bool, bool, bool] | None:
+def mode_cache_key(input: object) -> tuple[bool, bool, bool] | None:
     """The state that a plan depends on, outside Dynamo. None if the route may be "traced"."""
     if is_tracing() or _are_transforms_active() or forward_ad._current_level >= 0:
         return None
@@ -85,7 +85,7 @@ def surroundings(input: object) -> tuple[bool, bool, bool] | None:
     return watched, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
-def is_watched() -> bool:
+def in_dispatch_mode() -> bool:
     """Whether a dispatch mode sees each operator. Selective checkpointing's counts them."""
     return _count_dispatch_modes() > 0
 
@@ -136,7 +136,7 @@ def is_traced() -> bool:
 
 def is_exporting() -> bool:
     """Whether the graph being recorded is for ``torch.export``."""
-    if not is_compiling():
+    if not in_compile_or_export():
         return False
     # In torch 2.9 the public function says yes under torch.compile too. By 2.16 the flag is gone.
     if _HAS_EXPORT_FLAG:
@@ -144,14 +144,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def is_compiled() -> bool:
+def in_torch_compile() -> bool:
     """Whether the graph being recorded is for ``torch.compile``."""
     return is_dynamo_compiling() and not is_exporting()
 
 
 def may_call_operator() -> bool:
     """Whether a graph may hold an operator of ours: not for export, nor under a transform."""
-    return is_compiled() and not is_transformed()
+    return in_torch_compile() and not is_transformed()
 
 
 def inductor_drops_assertions() -> bool:
@@ -186,7 +186,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 def may_overwrite(result: Tensor) -> bool:
     """Whether an operator's ``result`` is ours alone: no graph, tracer or mode holds on to it."""
-    return not result.requires_grad and route(result) != "traced" and not is_watched()
+    return not result.requires_grad and route(result) != "traced" and not in_dispatch_mode()
 
 
 def backward_route(*grads: Tensor) -> Route:
@@ -206,7 +206,7 @@ def may_need_grad(tensor: Tensor) -> bool:
     if records_grad(tensor) or is_transformed(tensor):
         return True
     # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
-    return is_traced() and not is_compiled()
+    return is_traced() and not in_torch_compile()
 
 
 def _compares_sizes_freely() -> bool:
@@ -215,23 +215,23 @@ def _compares_sizes_freely() -> bool:
     return is_dynamo_compiling() or not is_traced()
 
 
-def longest(sizes: Sequence[int]) -> int:
+def sym_max(sizes: Sequence[int]) -> int:
     """``max`` for sizes that may be symbolic."""
     if is_jit_tracing():
         return functools.reduce(lambda a, b: (a + b + abs(a - b)) // 2, sizes)
     return max(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_max, sizes)
 
 
-def shortest(sizes: Sequence[int]) -> int:
+def sym_min(sizes: Sequence[int]) -> int:
     """``min`` for sizes that may be symbolic."""
     if is_jit_tracing():
-        return -longest([-size for size in sizes])
+        return -sym_max([-size for size in sizes])
     return min(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_min, sizes)
 
 
-def holds(condition: bool) -> bool:
+def holds_or_is_checked(condition: bool) -> bool:
     """``condition`` on sizes. If a graph's values decide it, it is checked when the graph runs."""
-    if not is_compiling():
+    if not in_compile_or_export():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
 
@@ -241,7 +241,7 @@ def holds(condition: bool) -> bool:
     return True
 
 
-def is_surely(condition: bool) -> bool:
+def known_true(condition: bool) -> bool:
     """Whether ``condition`` holds for all sizes that a graph may see. It ties the graph to none."""
     if not is_traced():
         return condition

@@ -88,7 +88,7 @@ def _cache_key(
     """Return all that a plan may depend on, or None for a call that must not be cached."""
     option_types = tuple(map(type, options))
     try:
-        key: list[Hashable] = [prepare, option_types, runtime.surroundings(tensors[0])]
+        key: list[Hashable] = [prepare, option_types, runtime.mode_cache_key(tensors[0])]
         if key[-1] is None:
             return None
         key += options if _EXACT_TYPES.issuperset(option_types) else map(_option_key, options)

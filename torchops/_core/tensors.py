@@ -261,7 +261,7 @@ def savable(tensor: Tensor) -> Tensor:
 
 def copy_if_aliased(source: Tensor, target: Tensor) -> Tensor:
     """Return ``source``, or a copy of it if a write to ``target`` could change it."""
-    if runtime.is_compiling():
+    if runtime.in_compile_or_export():
         return runtime.copy_in_graph(source)
     # Lazy and XLA tensors have no address to compare.
     if (target.is_cpu or target.is_cuda) and runtime.route(source, target) != "traced":

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchops._core import accuracy, dtypes, layout, runs, runtime, shapes, tensors
 from torchops._core.shapes import Shape
-from torchops._gather import eager, portable
+from torchops._gather import any_device, portable
 from torchops._gather.plan import GatherPlan
 from torchops._gather.portable import Writes
 
@@ -89,7 +89,7 @@ def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     """Return ``count`` rows, each the sum of the entries of ``grad`` that were read from it."""
     index = rows.view(shapes.along(grad.ndim, 0, len(rows)))
     if grad.dtype not in dtypes.HALVES or accuracy.for_index(grad.dtype, index, 0) != torch.float32:
-        return eager.add_at(grad, index, 0, count)
+        return any_device.add_at(grad, index, 0, count)
     # Unlike index_add, the CPU's scatter_add adds up half precision in float32.
     return grad.new_zeros((count, *grad.shape[1:])).scatter_add_(0, index.expand(grad.shape), grad)
 
@@ -110,7 +110,7 @@ def gather_rows(
     if not plan.grad:
         return _gather_rows(input, coordinates, plan)
     gradient = partial(_gradient, sum_by_embedding_bag if sort else sum_by_scatter_add)
-    return eager.Gather.apply(input, plan, _gather_rows, gradient, *coordinates)
+    return any_device.Gather.apply(input, plan, _gather_rows, gradient, *coordinates)
 
 
 def scatter(input: Tensor, writes: Writes) -> Tensor:

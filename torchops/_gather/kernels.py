@@ -7,7 +7,7 @@ import torch
 
 from torchops._core import dtypes, runtime
 from torchops._core.kernels import Kernel, Table
-from torchops._gather import cpu, eager, portable
+from torchops._gather import any_device, cpu, portable
 from torchops._gather.plan import GatherPlan
 
 # For a result with fewer elements than this, working out offsets takes longer than torch.gather.
@@ -64,7 +64,7 @@ def _gather_can(plan: GatherPlan) -> bool:
 
 def _winners_can(plan: GatherPlan) -> bool:
     """Tell whether forward mode is ruled out, in which colliding writes' tangents would differ."""
-    only_backward = runtime.is_compiled() and not runtime.is_transformed()
+    only_backward = runtime.in_torch_compile() and not runtime.is_transformed()
     return (plan.route != "traced" or only_backward) and _moves_something(plan)
 
 
@@ -101,11 +101,11 @@ READ: Table[GatherPlan] = Table(
     # This kernel saves the wide copy that the portable one makes.
     Kernel(
         "wide_backward",
-        eager.gather_with_wide_backward,
-        routes=("cpu", "eager"),
+        any_device.gather_with_wide_backward,
+        routes=("cpu", "device"),
         can=lambda plan: portable.gradient_dtype(plan) != plan.dtype,
     ),
-    Kernel("gather", eager.gather, routes=("cpu", "eager"), can=_gather_can),
+    Kernel("gather", any_device.gather, routes=("cpu", "device"), can=_gather_can),
     portable=portable.gather_widened,
 )
 
@@ -114,7 +114,9 @@ OVERWRITE: Table[GatherPlan] = Table(
     "overwrite",
     Kernel("scatter", cpu.scatter, can=_moves_something),
     # This kernel saves the second copy that the portable one makes to cut its spare place off.
-    Kernel("scatter_winners", eager.scatter, routes=("cpu", "eager", "traced"), can=_winners_can),
+    Kernel(
+        "scatter_winners", any_device.scatter, routes=("cpu", "device", "traced"), can=_winners_can
+    ),
     portable=portable.scatter,
 )
 COMBINE: Table[GatherPlan] = Table(

@@ -96,11 +96,15 @@ def _take_widened(
 
 def _slots_pay(input: Tensor, index: Tensor, dim: int) -> bool:
     """Tell whether a compiler follows, and the slots may be far smaller than the input."""
-    if not runtime.is_compiled() or runtime.is_transformed() or 0 in (*input.shape, *index.shape):
+    if (
+        not runtime.in_torch_compile()
+        or runtime.is_transformed()
+        or 0 in (*input.shape, *index.shape)
+    ):
         return False
     width = shapes.product([input.shape[d] for d in range(input.ndim) if index.shape[d] == 1])
-    is_narrow = runtime.is_surely(width < MIN_SLOT_WIDTH)
-    return not (is_narrow or runtime.is_surely(input.shape[dim] <= index.shape[dim]))
+    is_narrow = runtime.known_true(width < MIN_SLOT_WIDTH)
+    return not (is_narrow or runtime.known_true(input.shape[dim] <= index.shape[dim]))
 
 
 def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
@@ -111,12 +115,12 @@ def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
     """
     reads = index.shape[dim]
     last_read = _latest(index, tensors.steps(index.ndim, dim, reads, index.device) + 1, dim, size)
-    if runtime.is_surely(reads < size):
+    if runtime.known_true(reads < size):
         return last_read, reads + 1
     # A tensor makes the choice, so that one graph serves all sizes.
     has_fewer_reads = index.new_full((), reads) < size
     places = tensors.steps(index.ndim, dim, size, index.device)
-    return torch.where(has_fewer_reads, last_read, places), runtime.shortest([reads, size]) + 1
+    return torch.where(has_fewer_reads, last_read, places), runtime.sym_min([reads, size]) + 1
 
 
 class Writes(NamedTuple):

@@ -159,7 +159,7 @@ _KERNELS: Table[Job] = Table(
     Kernel(
         name="device_pieces",
         run=_sum_in_pieces,
-        routes=("eager",),
+        routes=("device",),
         can=lambda job: not job.dtype.is_floating_point,
         pays=lambda job: job.numel > table_reads.PIECE_NUMEL,
         jobs=SUMS,

@@ -391,7 +391,7 @@ class Segments(TensorBundle):
         return {n: (t, along if n == "_slots" else labels[:-1]) for n, t in _leaves(self).items()}
 
     def _with_tensors(self, replacements: dict[str, Tensor]) -> "Segments":
-        same = not runtime.is_compiling() and all(
+        same = not runtime.in_compile_or_export() and all(
             [t is getattr(self, n) for n, t in replacements.items()]
         )
         return self if same else new(replacements, self._ordered)
@@ -443,18 +443,20 @@ def _leaves(segments: Segments) -> dict[str, Tensor]:
 def _verified(segments: Segments) -> Segments:
     if segments._unchecked and not (runtime.is_traced() or is_dtensor(segments._slots)):
         stored.check_values(_leaves(segments), segments._ordered)
-        segments._unchecked = runtime.is_watched()  # as in _kept
+        segments._unchecked = runtime.in_dispatch_mode()  # as in _kept
     return segments
 
 
 def new(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
     """Segments that autograd may save, even if they are made in ``inference_mode``."""
-    if not runtime.is_compiling() and any([leaf.is_inference() for leaf in leaves.values()]):
+    if not runtime.in_compile_or_export() and any(
+        [leaf.is_inference() for leaf in leaves.values()]
+    ):
         with torch.inference_mode(False):
             leaves = {name: _normal_copy(leaf) for name, leaf in leaves.items()}
     segments = _from_leaves(leaves, ordered)
     segments._made_in_capture = runtime.is_capturing()
-    if not runtime.is_compiling() and segments._slots.is_cpu:
+    if not runtime.in_compile_or_export() and segments._slots.is_cpu:
         _BY_SLOTS[id(segments._slots)] = segments
     return segments
 
@@ -718,7 +720,7 @@ def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Deriv
     """Return the result of ``derive``, which is cached under ``name`` wherever that is safe."""
     _notice_capture(segments)
     # What a tracer or a dispatch mode returns may be of no use outside it.
-    is_recorded = runtime.route(segments._slots) == "traced" or runtime.is_watched()
+    is_recorded = runtime.route(segments._slots) == "traced" or runtime.in_dispatch_mode()
     if is_recorded or segments._is_graph_input:
         return derive()
     if name not in segments._derived:

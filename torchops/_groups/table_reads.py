@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchops._core import runtime, shapes, tensors
 from torchops._core.shapes import Shape
-from torchops._gather.eager import add_at
+from torchops._gather.any_device import add_at
 from torchops._reduce.groups import Groups
 
 # A piece has about this many elements.

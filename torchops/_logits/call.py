@@ -264,7 +264,7 @@ def _positive(op: str, name: str, value: object, dtype: torch.dtype, fix: str) -
 
 def _as_tensor(number: float, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Return ``number`` as a tensor that broadcasts against ``like``."""
-    if runtime.is_compiled():  # Only in arithmetic does a float stay an input of the graph.
+    if runtime.in_torch_compile():  # Only in arithmetic does a float stay an input of the graph.
         return like.new_ones([1] * like.ndim, dtype=dtype) * number
     return like.new_full([1] * like.ndim, number, dtype=dtype)
 
@@ -361,6 +361,6 @@ def _labels_in_range(plan: ScorePlan, inputs: Inputs) -> tuple[Tensor, Tensor | 
         skipped = torch.zeros_like(index, dtype=torch.bool) if keep is None else ~keep
         bounds.require(skipped.expand_as(index), summary, complaint)
     index = index if keep is None else torch.where(keep, index, 0)
-    index = bounds.require_range(index, runtime.longest([classes - 1, 0]), summary, complaint)
+    index = bounds.require_range(index, runtime.sym_max([classes - 1, 0]), summary, complaint)
     keep = None if keep is None else arguments.on_device(op, "mask", keep, device)
     return arguments.on_device(op, "labels", index, device), keep

@@ -72,7 +72,7 @@ def _pick_labels(logits: Tensor, labels: Tensor) -> Tensor:
     The gradient of ``gather`` is a scatter, for which Inductor builds a tensor of the logits' size.
     That of a comparison is pointwise, but costs a pass over the logits for each label.
     """
-    if not (runtime.is_compiled() and labels.shape[-1] == 1):
+    if not (runtime.in_torch_compile() and labels.shape[-1] == 1):
         return logits.gather(-1, labels)
     classes = torch.arange(logits.shape[-1], device=logits.device)
     return torch.where(classes == labels, logits, 0).sum(-1, True)

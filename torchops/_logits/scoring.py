@@ -255,7 +255,7 @@ TABLE: Table[kernels.Plan] = Table(
     Kernel(
         "label_blocks",
         _score_eagerly,
-        ("cpu", "eager"),
+        ("cpu", "device"),
         can=lambda plan: 0 not in plan.shape,
         jobs=("logits", "head"),
     ),

@@ -24,7 +24,7 @@ def _all_reduce(tensor: Tensor, group: Any) -> Tensor:
     from torch.distributed import _functional_collectives  # This is slow to import.
 
     total = _functional_collectives.all_reduce(tensor, "sum", group)
-    return total if runtime.is_compiling() else total.wait()
+    return total if runtime.in_compile_or_export() else total.wait()
 
 
 class _SumOrCopy(torch.autograd.Function):

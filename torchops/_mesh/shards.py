@@ -53,7 +53,7 @@ def run_on_shards(
 
     # A write goes straight into the local shard where it can. It goes to a copy if the destination
     # had to move, or if autograd or a compiler must see a write to the DTensor itself.
-    is_recorded = runtime.is_compiling() or (
+    is_recorded = runtime.in_compile_or_export() or (
         keeps_placement and any([runtime.records_grad(tensor) for tensor, _ in labelled])
     )
     copied = [n for n in written if is_recorded or not split.is_already_placed(*arguments[n])]

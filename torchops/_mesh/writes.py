@@ -20,9 +20,13 @@ def copy_into(destination: Any, source: Any) -> None:
     without_partial = [Replicate() if p.is_partial() else p for p in placements]
     if list(source.placements) != without_partial:
         source = source.redistribute(mesh, without_partial)
-    if runtime.records_grad(source) or runtime.records_grad(destination) or runtime.is_compiling():
+    if (
+        runtime.records_grad(source)
+        or runtime.records_grad(destination)
+        or runtime.in_compile_or_export()
+    ):
         destination.copy_(source)
-        if runtime.is_compiling() or without_partial == placements:
+        if runtime.in_compile_or_export() or without_partial == placements:
             return
     # DTensor's own copy divides a partial sum among the ranks, which rounds, and torch 2.9 loses
     # the write. So the first rank of a partial sum takes the whole value, and the others take 0.
@@ -47,7 +51,7 @@ def mark_as_written(destination: Any) -> None:
 
 def refuse_lost_writes(op: str, destinations: Sequence[Any]) -> None:
     """Refuse a compiled write into a ``Partial`` DTensor where PyTorch would lose it."""
-    if not (runtime.LOSES_COPIES_INTO_PARTIAL and runtime.is_compiling()):
+    if not (runtime.LOSES_COPIES_INTO_PARTIAL and runtime.in_compile_or_export()):
         return
     placements = [p for tensor in destinations if is_dtensor(tensor) for p in tensor.placements]
     if any([placement.is_partial() for placement in placements]):

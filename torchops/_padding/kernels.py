@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torchops._core.kernels import Kernel, Table
-from torchops._padding import eager, portable
+from torchops._padding import any_device, portable
 from torchops._padding.plan import StackPlan
 
 
@@ -21,9 +21,11 @@ def _pad_sequence_can(plan: StackPlan) -> bool:
 STACK: Table[StackPlan] = Table(
     "stack",
     # The loop of pad_sequence is in C++, but its backward pass takes quadratic time.
-    Kernel("pad_sequence", eager.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad),
-    Kernel("cat", eager.by_cat, routes=("cpu", "eager"), can=lambda plan: plan.dims == (0,)),
-    Kernel("copy", eager.by_copies),
+    Kernel(
+        "pad_sequence", any_device.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad
+    ),
+    Kernel("cat", any_device.by_cat, routes=("cpu", "device"), can=lambda plan: plan.dims == (0,)),
+    Kernel("copy", any_device.by_copies),
     portable=portable.stack,
 )
 

@@ -71,7 +71,7 @@ _ENTROPY: Table[Plan] = Table(
     Kernel(
         name="entropy_blocks",
         run=_entropy_in_blocks,
-        routes=("eager",),  # The CPU's sums work in blocks anyway.
+        routes=("device",),  # The CPU's sums work in blocks anyway.
         can=_blocks_can,
         pays=lambda plan: shapes.product(plan.shape) >= _MIN_BLOCKS_NUMEL,
     ),

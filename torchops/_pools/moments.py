@@ -174,7 +174,7 @@ def stored(values: Tensor) -> Tensor:
     Inductor may otherwise repeat the value's whole expression at every position. That is slow, and
     the longer expression makes it store tensors of the input's size.
     """
-    if not runtime.is_compiled() or runtime.may_need_grad(values):
+    if not runtime.in_torch_compile() or runtime.may_need_grad(values):
         return values
     return values.as_strided(values.shape, values.stride())  # This view needs them in memory.
 
@@ -314,7 +314,7 @@ _MOMENTS: Table[Plan] = Table(
     Kernel(
         "few_passes",
         _by_var_mean,
-        routes=("cpu", "eager"),
+        routes=("cpu", "device"),
         can=_var_mean_can,
         pays=lambda plan: plan.route != "cpu",
     ),

@@ -161,7 +161,7 @@ SHORTCUTS: Table[Plan] = Table(
     Kernel(
         name="unmasked",
         run=_unmasked,
-        routes=("cpu", "eager"),
+        routes=("cpu", "device"),
         jobs=tuple(_OPERATORS),
         can=_unmasked_can,
         pays=_unmasked_pays,

@@ -137,7 +137,7 @@ _SOFTMAX: Table[Plan] = Table(
     Kernel(
         name="fused_softmax",
         run=_fused_softmax,
-        routes=("cpu", "eager"),
+        routes=("cpu", "device"),
         can=lambda plan: len(plan.dims) == 1 and not (plan.segmented or plan.across),
     ),
     portable=_reference_softmax,

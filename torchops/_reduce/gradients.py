@@ -45,7 +45,7 @@ def input_gradient(
         grad_is_finite: If so, a weight of 0 clears the padding, which saves a pass.
     """
     if divisor is not None:
-        in_one_launch = groups.plan.route == "eager"
+        in_one_launch = groups.plan.route == "device"
         grad = few_launches.divide(grad, divisor, dtype) if in_one_launch else grad / divisor
     if weights is None:
         grad_input = groups.broadcast(tensors.to(grad, dtype))

@@ -24,7 +24,7 @@ def run(
 
 def _adds_in_sequence(terms: Tensor) -> bool:
     """Inductor's CPU loops add 4096 terms in sequence, which can put float32 6e-5 off."""
-    return runtime.is_compiled() and terms.is_cpu and terms.dtype == torch.float32
+    return runtime.in_torch_compile() and terms.is_cpu and terms.dtype == torch.float32
 
 
 def native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
@@ -39,7 +39,7 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
         dim, length = dims[0], terms.shape[dims[0]]
-        if runtime.is_surely(length % 2 == 0):  # Adding pairs first halves the slow conversions.
+        if runtime.known_true(length % 2 == 0):  # Adding pairs first halves the slow conversions.
             terms = terms.unflatten(dim, (2, length // 2)).sum(dim)
         return terms.sum(dims, True, dtype=torch.float64).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):

@@ -211,7 +211,7 @@ def _operator_pays(job: Job) -> bool:
 
     Inductor's scatter needs float64 to add accurately, and builds the gathered tensor.
     """
-    return not runtime.is_surely(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
+    return not runtime.known_true(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
 
 
 def _call_operator(
@@ -221,7 +221,7 @@ def _call_operator(
     return groups.reduce_by_operator(job, input, weights)
 
 
-_ANY_DEVICE: tuple[Route, ...] = ("cpu", "eager")
+_ANY_DEVICE: tuple[Route, ...] = ("cpu", "device")
 
 _EMBEDDING_BAG = Kernel(
     name="embedding_bag", run=embedding_bag.sum_or_mean, jobs=SUMS, can=_embedding_bag_can
@@ -238,7 +238,7 @@ _LISTED_BLOCKS: Kernel[Job] = Kernel(
 _DEVICE_BAGS = Kernel(
     name="device_bags",
     run=device_bags.sum_or_mean,
-    routes=("eager",),
+    routes=("device",),
     jobs=SUMS,
     can=_device_bags_can,
 )

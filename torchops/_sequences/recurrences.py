@@ -164,7 +164,7 @@ SUM: Table[ScanPlan] = Table(
     Kernel(
         "cumsum",
         scan_kernels.cumsum,
-        routes=("cpu", "eager", "traced"),
+        routes=("cpu", "device", "traced"),
         can=lambda plan: plan.whole_rows and plan.constant_discount == 1,
     ),
     Kernel(
@@ -189,7 +189,7 @@ PRODUCT: Table[ScanPlan] = Table(
     Kernel(
         "scaled_cumprod",
         scan_kernels.scaled_cumprod,
-        routes=("cpu", "eager", "traced"),
+        routes=("cpu", "device", "traced"),
         # ONNX has no running product.
         can=lambda plan: _has_real_whole_rows(plan) and not runtime.is_exporting(),
     ),

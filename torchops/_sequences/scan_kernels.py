@@ -40,7 +40,7 @@ def _doubling_distances(size: int, reverse: bool) -> list[int]:
             if size <= longest:
                 break
     distance, distances = 1, []
-    while distance < longest and not runtime.is_surely(distance >= size):
+    while distance < longest and not runtime.known_true(distance >= size):
         distances.append(-distance if reverse else distance)
         distance *= 2
     return distances

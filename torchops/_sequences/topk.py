@@ -74,7 +74,7 @@ def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
     (dim,) = groups.plan.dims
     scores = _scores(groups, input, largest)
     mask = groups.mask()
-    may_be_short = not runtime.is_surely(k <= input.shape[dim])
+    may_be_short = not runtime.known_true(k <= input.shape[dim])
     if may_be_short:  # topk needs at least k positions, so k more of padding are appended.
         pad = (*[0, 0] * (input.ndim - dim - 1), 0, k)
         mask = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask

@@ -23,7 +23,7 @@ def read(plan: WindowPlan, operands: Sequence[Any]) -> Tensor:
         (user_starts, None) if lengths is None else _checked_row_lengths(user_starts, lengths, plan)
     )
     # On an accelerator, a gather along one dim is its own check.
-    gather_checks = not user_starts.is_cpu and plan.route == "eager" and len(plan.dims) == 1
+    gather_checks = not user_starts.is_cpu and plan.route == "device" and len(plan.dims) == 1
     gather_checks = gather_checks and 0 not in plan.shape and bounds.gather_checks(plan.device)
     starts = _starts_by_dim(
         user_starts, plan, "fill" if policy == "raise" and not gather_checks else None
@@ -99,7 +99,7 @@ def write(plan: WindowPlan, in_place: bool, operands: Sequence[Any]) -> Tensor:
     )
     if lengths is not None:
         lengths = _checked_write_lengths(user_starts, lengths, plan)
-    if in_place or runtime.is_compiling():  # a compiler may choose to write in place
+    if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
         updates = tensors.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):
@@ -216,7 +216,7 @@ def _write_overlap(operands: Sequence[Any], plan: WindowPlan, in_place: bool) ->
     (input, starts, lengths, updates), targets, sources, inside = operands, [], [], []
     for dim, start, size in zip(plan.dims, starts, plan.sizes, strict=True):
         input_size = plan.shape[dim]
-        length = runtime.shortest([size, input_size])
+        length = runtime.sym_min([size, input_size])
         start = start.clamp(-size, input_size)
         (target,) = portable.positions_from([start.clamp(0, input_size - length)], [length])
         source, in_range = bounds.resolve(target - start.unsqueeze(1), size, "drop")
@@ -236,7 +236,7 @@ def _write_ragged_ring(
     The padded updates may be longer than the ring, though no row's length is.
     """
     (dim,), input_size = plan.dims, plan.shape[plan.dims[0]]
-    steps = torch.arange(runtime.shortest([plan.sizes[0], input_size]), device=plan.device)
+    steps = torch.arange(runtime.sym_min([plan.sizes[0], input_size]), device=plan.device)
     near_start = bounds.within_period(start, input_size, "wrap")
     positions = bounds.within_period(near_start.unsqueeze(1) + steps, input_size, "wrap")
     keep = portable.inside_all([steps < lengths], plan.dims, input.ndim)

@@ -86,7 +86,7 @@ def _read_rows(batch: Tensor, offset: Any, count: int) -> Tensor:
 
 def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     """Write ``rows`` into the leading corner of ``dst[offset:]``."""
-    if in_place or runtime.is_compiling():  # a compiler may choose to write in place
+    if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
         rows = tensors.copy_if_aliased(rows, dst)
     # Under vmap, a clone of an unbatched dst could not take batched rows.
     if not isinstance(offset, Tensor) and (in_place or not runtime.is_transformed(dst, rows)):

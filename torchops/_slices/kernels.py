@@ -7,7 +7,7 @@ import math
 
 from torchops._core import dtypes
 from torchops._core.kernels import Kernel, Table
-from torchops._slices import cpu, eager, portable
+from torchops._slices import any_device, cpu, portable
 from torchops._slices.plan import WindowPlan
 
 # With fewer elements than these in all windows, working out offsets takes longer than a gather or
@@ -58,7 +58,7 @@ READ: Table[WindowPlan] = Table(
     ),
     Kernel(
         "gather",
-        eager.read,
+        any_device.read,
         can=lambda plan: _is_one_dim(plan) and plan.dtype not in dtypes.STORAGE_ONLY,
     ),
     portable=portable.read,
@@ -75,8 +75,8 @@ WRITE: Table[WindowPlan] = Table(
     Kernel("index_put", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.grad),
     Kernel(
         "scatter_windows",
-        eager.write,
-        routes=("cpu", "eager"),
+        any_device.write,
+        routes=("cpu", "device"),
         # A complex tensor may be a lazy conjugate, which scatter_ would copy whole.
         can=lambda plan: _is_one_dim(plan) and not plan.grad and not plan.dtype.is_complex,
     ),

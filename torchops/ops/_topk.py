@@ -49,7 +49,7 @@ _TOPK: Table[Plan] = Table(
     Kernel(
         name="two_topk",
         run=topk.by_two_topk,
-        routes=("cpu", "eager", "traced"),
+        routes=("cpu", "device", "traced"),
         can=_topk_can,
         pays=_topk_pays,
     ),
