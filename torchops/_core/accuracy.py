@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime
+from torchops._core import dtypes, runtime, symbolic
 
 # In sequence, n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for the few
 # levels of short runs that then add up the runs.
@@ -18,7 +18,7 @@ def exact(dtype: torch.dtype, device: torch.device, count: int | None = None) ->
     is_short_export = (
         count is not None
         and runtime.is_exporting()
-        and runtime.known_true(count <= _MAX_EXPORTED_FLOAT32_TERMS)
+        and symbolic.statically_known_true(count <= _MAX_EXPORTED_FLOAT32_TERMS)
     )
     if dtype in dtypes.SINGLES and device.type != "mps" and not is_short_export:  # MPS has none.
         return torch.complex128 if dtype.is_complex else torch.float64
@@ -38,9 +38,9 @@ def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dty
     limit = max_terms_in_float32(dtype)
     if dtype in dtypes.HALVES:
         # A symbolic count is taken to be small, or every such graph would move twice the bytes.
-        is_long = runtime.known_true(count > limit)
+        is_long = symbolic.statically_known_true(count > limit)
         return exact(torch.float32, device, count) if is_long else torch.float32
-    if dtype in dtypes.SINGLES and not runtime.known_true(count <= limit):
+    if dtype in dtypes.SINGLES and not symbolic.statically_known_true(count <= limit):
         return exact(dtype, device, count)
     return dtype
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import custom_ops, runtime
+from torchops._core import custom_ops, private_ops, runtime, symbolic
 
 ReadPolicy: TypeAlias = Literal["raise", "fill", "wrap", "clamp", "reflect", "symmetric"]
 WritePolicy: TypeAlias = Literal["raise", "drop", "wrap"]
@@ -80,7 +80,7 @@ def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
     element. Elsewhere it asserts, with the message ``summary``.
     """
     if not is_checked_in_python(condition):
-        runtime.assert_all(condition, summary)
+        private_ops.assert_all(condition, summary)
     elif not condition.all():
         raise complaint((~condition).nonzero()[0].tolist()) from None
 
@@ -106,7 +106,7 @@ def after_check(positions: Tensor, condition: Tensor, summary: str) -> Tensor:
 
 def _eager_assertion(condition: Tensor, message: str) -> Tensor:
     """Assert that ``condition`` is all true, and return a zero for later steps to depend on."""
-    runtime.assert_all(condition, message)
+    private_ops.assert_all(condition, message)
     return condition.new_zeros((), dtype=torch.int64)
 
 
@@ -133,7 +133,7 @@ def assert_range(values: Tensor, highest: int | Tensor, summary: str) -> Tensor:
             values.as_strided((highest + 1,), (0,)).gather(0, values.reshape(-1))
         return values
     inside = (values >= 0) & (values <= highest)
-    runtime.assert_all(inside, summary)
+    private_ops.assert_all(inside, summary)
     # Inductor may run a read ahead of the assertion, and aborts the process on a bad one, so it
     # gets a harmless position. ONNX Runtime's gather on CUDA skips a bad index and does not fail,
     # so an exported graph gets a position that no write can land on.
@@ -156,7 +156,7 @@ def are_within(values: Tensor, highest: int) -> bool:
 def _at_least(size: Any, least: int) -> Any:
     """Return ``max(size, least)`` for a size that may be symbolic, or a tensor of sizes."""
     per_row = isinstance(size, Tensor)
-    return size.clamp_min(least) if per_row else runtime.sym_max([size, least])
+    return size.clamp_min(least) if per_row else symbolic.sym_max([size, least])
 
 
 def within_period(positions: Tensor, size: int | Tensor, policy: str) -> Tensor:

@@ -12,8 +12,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
-
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -27,6 +25,9 @@ def _source_fingerprint() -> str:
 # PyTorch's disk cache holds an operator's traced backward pass, but knows the operator only by its
 # name and arguments. With our source in the overload's name, an upgrade never gets a stale graph.
 _OVERLOAD = f"source_{_source_fingerprint()}"
+
+
+library = torch.library.Library("torchops", "FRAGMENT")
 
 
 def define(
@@ -56,12 +57,12 @@ def define(
             return _as_result(results)
         return type(results)([_as_result(result) for result in results])
 
-    runtime.library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
-    runtime.library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torchops::{name}", fake, lib=runtime.library)
+    library.define(name + torch.library.infer_schema(kernel, mutates_args=()))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchops::{name}", fake, lib=library)
     if backward is not None:
         torch.library.register_autograd(
-            f"torchops::{name}", backward, setup_context=setup_context, lib=runtime.library
+            f"torchops::{name}", backward, setup_context=setup_context, lib=library
         )
     return getattr(getattr(torch.ops.torchops, kernel.__name__.lstrip("_")), _OVERLOAD)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtypes, runtime
+from torchops._core import checks, dtypes, runtime
 
 
 class Dtypes(NamedTuple):
@@ -28,7 +28,7 @@ def unchanged(op: str, input: Tensor, dtype: torch.dtype | None = None) -> Dtype
 
 def comparable(op: str, input: Tensor, dtype: torch.dtype | None = None) -> Dtypes:
     """Take any dtype that has an order, and return it."""
-    arguments.check_comparable(op, _input_dtype(op, input))
+    checks.check_comparable(op, _input_dtype(op, input))
     return unchanged(op, input)
 
 
@@ -79,9 +79,9 @@ def under_autocast(input: Tensor, dtype: torch.dtype | None) -> torch.dtype | No
 def _input_dtype(op: str, input: Tensor) -> torch.dtype:
     """Check that ``input`` is a dense or jagged tensor, and return its dtype."""
     if type(input) is Tensor or not isinstance(input, Tensor) or input.layout != torch.jagged:
-        arguments.check_dense(op, "input", input)
+        checks.check_dense(op, "input", input)
     else:
-        arguments.check_dtype(op, "input", input)
+        checks.check_dtype(op, "input", input)
     return input.dtype
 
 
@@ -93,7 +93,7 @@ def _for_arithmetic(
         return Dtypes(input_dtype, dtypes.accumulator(input_dtype))
     if dtype is torch.float32 and input_dtype in dtypes.HALVES:
         return Dtypes(dtype, dtype)
-    arguments.check_summable(op, input_dtype)
+    checks.check_summable(op, input_dtype)
     if dtype is None:
         if has_fractions:
             raise TypeError(

@@ -19,7 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import private_ops, runtime
 from torchops._core.dtensors import TensorBundle, is_dtensor
 from torchops._core.plain_rows import refuse_plain_input
 
@@ -127,7 +127,7 @@ def _not_a_view(result: Any) -> Any:
     """
     if isinstance(result, Tensor):
         if result.requires_grad:
-            return runtime.without_view_tracking(result)
+            return private_ops.without_view_tracking(result)
         if torch.is_grad_enabled() or runtime.is_traced() or runtime.is_transformed(result):
             return result
         return result.detach()

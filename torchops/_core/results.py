@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import serialization
 
 
 class ValuesIndices(NamedTuple):
@@ -14,4 +14,4 @@ class ValuesIndices(NamedTuple):
     indices: Tensor
 
 
-runtime.register_named_tuple(ValuesIndices)
+serialization.register_named_tuple(ValuesIndices)

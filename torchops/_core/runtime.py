@@ -4,21 +4,16 @@ Every private PyTorch name that the package uses is in this file, but for the on
 ``_mesh/ranks.py``.
 """
 
-import functools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing
 from torch.utils import _python_dispatch, checkpoint
-
-from torchops._core import dtypes
 
 # What a kernel may assume of a call:
 # "cpu":    ordinary CPU tensors, whose values and memory it may read.
@@ -28,8 +23,6 @@ Route: TypeAlias = Literal["cpu", "device", "traced"]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-# Older Inductors can fuse a read into the loop that writes over it: pytorch#159855 and #177631.
-_REORDERS_WRITES = torch.__version__ < "2.12"
 LOSES_COPIES_INTO_PARTIAL = torch.__version__ < "2.10"  # of DTensors
 # A redistribution from Partial takes a Partial gradient for a whole one. It is right by torch 2.13.
 MISREADS_PARTIAL_GRADIENTS = torch.__version__ < "2.13"
@@ -209,49 +202,6 @@ def may_need_grad(tensor: Tensor) -> bool:
     return is_traced() and not in_torch_compile()
 
 
-def _compares_sizes_freely() -> bool:
-    """Whether ``max`` and ``min`` leave a graph free for sizes in any order."""
-    # Dynamo makes them symbolic itself, and in torch 2.9 it refuses sym_max on plain ints.
-    return is_dynamo_compiling() or not is_traced()
-
-
-def sym_max(sizes: Sequence[int]) -> int:
-    """``max`` for sizes that may be symbolic."""
-    if is_jit_tracing():
-        return functools.reduce(lambda a, b: (a + b + abs(a - b)) // 2, sizes)
-    return max(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_max, sizes)
-
-
-def sym_min(sizes: Sequence[int]) -> int:
-    """``min`` for sizes that may be symbolic."""
-    if is_jit_tracing():
-        return -sym_max([-size for size in sizes])
-    return min(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_min, sizes)
-
-
-def holds_or_is_checked(condition: bool) -> bool:
-    """``condition`` on sizes. If a graph's values decide it, it is checked when the graph runs."""
-    if not in_compile_or_export():
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
-
-    if not guard_or_true(condition):
-        return False
-    torch._check(condition)
-    return True
-
-
-def known_true(condition: bool) -> bool:
-    """Whether ``condition`` holds for all sizes that a graph may see. It ties the graph to none."""
-    if not is_traced():
-        return condition
-    if is_jit_tracing():
-        return False
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
 def has_exact_matmul() -> bool:
     """Whether CPU matrix products keep all the bits of float32."""
     # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
@@ -279,109 +229,3 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     if is_autocasting(tensor):
         return torch.autocast(tensor.device.type, enabled=False)
     return nullcontext()
-
-
-def assert_all(condition: Tensor, message: str) -> None:
-    """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
-    message = message.replace('"', "'")  # Inductor pastes it into a C++ string as it is
-    if _are_transforms_active():
-        torch._assert_async(torch.ops.torchops._all_samples(condition), message)
-    else:
-        torch._assert_async(condition.all(), message)
-
-
-def copy_in_graph(tensor: Tensor) -> Tensor:
-    """A copy that is complete before any later write to ``tensor``. Inductor drops a ``clone``."""
-    if _REORDERS_WRITES and may_call_operator():
-        return torch.ops.torchops._copy(tensor)
-    if is_exporting() and not tensor.is_floating_point():
-        return tensor.clone()  # ONNX Runtime has no Where for several of these dtypes
-    # A computed value is kept where there is such a write, and compiled away where there is none.
-    moved = tensor.dtype in dtypes.STORAGE_ONLY
-    bits = tensor.view(dtypes.BITS[tensor.element_size()]) if moved else tensor
-    copy = torch.where(bits.new_ones((), dtype=torch.bool), bits, bits)
-    return copy.view(tensor.dtype) if moved else copy
-
-
-def without_view_tracking(tensor: Tensor) -> Tensor:
-    """Return a view of our own temporary as an ordinary tensor, as ``torch.matmul`` does."""
-    if not tensor._is_view() or is_traced():
-        return tensor
-    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
-
-
-def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """``torch.sparse_csr_tensor`` sets a global flag around its work, which threads then lose."""
-    return torch.ops.aten._sparse_csr_tensor_unsafe(
-        bounds, columns, values, shape, dtype=values.dtype, layout=torch.sparse_csr, device="cpu"
-    )
-
-
-def unchecked_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """The same for ``torch.sparse_coo_tensor``."""
-    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
-    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
-
-
-def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """``torch.sparse.mm``'s extremes, and which entry of ``selection`` gave each."""
-    # The operator finds winners only for a backward pass. Below autograd nothing is saved for
-    # one, so no saved-tensor hook is handed a sparse tensor.
-    selection.requires_grad_()
-    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.aten._sparse_mm_reduce_impl(selection, table, reduce)
-
-
-def softmax_backward(grad: Tensor, result: Tensor, dim: int, log: bool = False) -> Tensor:
-    """The fused gradient of a softmax or its logarithm, which has derivatives of its own."""
-    fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
-    return fused(grad, result, dim, result.dtype)
-
-
-def is_loading_legacy_file() -> bool:
-    """Whether ``torch.load`` is reading its old format, whose tensors get their values last."""
-    return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
-
-
-def ragged_dim(jagged: Any) -> int:
-    return jagged._ragged_idx
-
-
-def register_pytree(
-    cls: type, leaves: Callable[[Any], dict[str, Tensor]], build: Callable[[dict[str, Any]], Any]
-) -> None:
-    """Make ``cls`` a pytree whose children are the attributes that ``leaves`` returns."""
-    pytree.register_pytree_node(
-        cls,
-        lambda value: (list(leaves(value).values()), list(leaves(value))),
-        lambda children, names: build(dict(zip(names, children, strict=True))),
-        serialized_type_name=f"{cls.__module__}.{cls.__name__}",
-        flatten_with_keys_fn=lambda value: (
-            [(pytree.GetAttrKey(name), leaf) for name, leaf in leaves(value).items()],
-            list(leaves(value)),
-        ),
-    )
-
-
-def register_named_tuple(cls: Any) -> None:
-    """Let ``torch.export.save`` and ``torch.load`` take ``cls``, as they take a plain tuple."""
-    pytree._register_namedtuple(cls, serialized_type_name=f"{cls.__module__}.{cls.__name__}")
-    torch.serialization.add_safe_globals([cls])
-
-
-def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:
-    return torch.ops.torchops._all_samples(condition), None
-
-
-library = torch.library.Library("torchops", "FRAGMENT")
-
-# A clone that the compiler cannot see into.
-library.define("_copy(Tensor tensor) -> Tensor")
-library.impl("_copy", torch.clone, "CompositeExplicitAutograd")
-torch.library.register_autograd("torchops::_copy", lambda ctx, grad: grad, lib=library)
-
-# vmap cannot batch an assertion. This `all` reduces over vmap's hidden dims as well, which leaves
-# nothing to batch. It only ever sees bool tensors, so it needs no derivative.
-library.define("_all_samples(Tensor condition) -> Tensor")
-library.impl("_all_samples", torch.all, "CompositeExplicitAutograd")
-torch.library.register_vmap("torchops::_all_samples", _all_samples_under_vmap, lib=library)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchops._core import dtypes, runtime, shapes
 from torchops._core.shapes import Dims, Shape
@@ -174,22 +173,6 @@ def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
     return [position, *result[::-1]]
 
 
-def stable_argsort(keys: Tensor, dim: int, descending: bool) -> Tensor:
-    """Return the indices of a stable sort along ``dim``, in which NaN is the largest value."""
-    if keys.is_floating_point():  # CUDA sorts a NaN by its sign bit, so all NaNs get one sign.
-        keys = keys if keys.is_cpu else keys.masked_fill(keys != keys, torch.nan)
-    keys = keys.int() if keys.dtype == torch.bool else keys
-    if not runtime.is_exporting():
-        return keys.sort(dim=dim, descending=descending, stable=True).indices
-    # ONNX has no stable sort, so number the runs of equal keys, and sort each by position.
-    values, positions = exportable(keys).sort(dim, descending)
-    previous = shifted(values, 1, dim, 0)
-    # Two NaNs differ by !=, but belong to one run.
-    starts_run = (values != previous) & ((values == values) | (previous == previous))
-    run_ids = starts_run.long().cumsum(dim)
-    return positions.gather(dim, (run_ids * keys.shape[dim] + positions).argsort(dim))
-
-
 def shifted(input: Tensor, by: int, dim: int, fill: Any) -> Tensor:
     """Return ``result[t] = input[t - by]`` along ``dim``, and ``fill`` where that is outside."""
     size = input.shape[dim]
@@ -212,28 +195,6 @@ def rolled(input: Tensor, by: int, dim: int) -> Tensor:
     return take(input, (source.clamp(0, input.shape[dim] - 1),), dim)
 
 
-def stable_order(keys: Tensor, dim: int) -> Tensor:
-    """Return a stable ``argsort`` of small integers, such as segment ids."""
-    size = keys.shape[dim]
-    if not runtime.is_exporting():
-        return keys.sort(dim=dim, stable=True).indices
-    # ONNX has no stable sort, so the keys are made distinct.
-    return (keys * size + steps(keys.ndim, dim, size, keys.device)).argsort(dim)
-
-
-def histogram(slots: Tensor, count: int) -> Tensor:
-    """Count each of the values ``0..count - 1`` along the last dim, and ignore ``count``."""
-    zeros = slots.new_zeros((*slots.shape[:-1], count + 1))
-    # The result is cloned, since a compiled graph that is given a view would depend on its base.
-    return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).clone()
-
-
-def inverse(permutation: Tensor, dim: int) -> Tensor:
-    """Return the inverse of each permutation along ``dim``."""
-    positions = steps(permutation.ndim, dim, permutation.shape[dim], permutation.device)
-    return torch.zeros_like(permutation).scatter(dim, permutation, positions.expand_as(permutation))
-
-
 def split(operands: Sequence[Any], dim: int, size: int, step: int) -> Iterator[Sequence[Any]]:
     """Cut tensors into pieces of ``step`` along ``dim``, and yield their pieces together.
 
@@ -250,27 +211,3 @@ def split(operands: Sequence[Any], dim: int, size: int, step: int) -> Iterator[S
         for operand in operands
     ]
     return zip(*pieces, strict=True)
-
-
-def savable(tensor: Tensor) -> Tensor:
-    """Return ``tensor``, or a copy that autograd may save if it was made in ``inference_mode``."""
-    if torch.is_grad_enabled() and not is_dynamo_compiling() and tensor.is_inference():
-        return tensor.clone()
-    return tensor
-
-
-def copy_if_aliased(source: Tensor, target: Tensor) -> Tensor:
-    """Return ``source``, or a copy of it if a write to ``target`` could change it."""
-    if runtime.in_compile_or_export():
-        return runtime.copy_in_graph(source)
-    # Lazy and XLA tensors have no address to compare.
-    if (target.is_cpu or target.is_cuda) and runtime.route(source, target) != "traced":
-        source_storage = source.untyped_storage()
-        target_storage = target.untyped_storage()
-        gap = source_storage.data_ptr() - target_storage.data_ptr()
-        if gap >= target_storage.nbytes() or -gap >= source_storage.nbytes():
-            return source
-    # Every meta tensor has the address 0, so compare the storages themselves.
-    if target.is_meta and runtime.route(source, target) != "traced":
-        return source.clone() if source.untyped_storage() is target.untyped_storage() else source
-    return source.clone()

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, steps, tensors
+from torchops._core import aliasing, arguments, bounds, masks, steps, tensors
 from torchops._core.kernels import describe
 from torchops._gather import indices, kernels, portable
 from torchops._gather.plan import GatherPlan, make_plan
@@ -102,7 +102,10 @@ def scatter(
         empty_sum = tensors.indexable(updates).flatten()[:0].sum()
         tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(empty_sum)
         return input
-    index, updates = tensors.copy_if_aliased(index, input), tensors.copy_if_aliased(updates, input)
+    index, updates = (
+        aliasing.copy_if_aliased(index, input),
+        aliasing.copy_if_aliased(updates, input),
+    )
     writes = portable.fold(index, keep, updates, plan, reduce)
     if reduce is None:
         kernels.OVERWRITE_IN_PLACE.run(plan, input, writes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds
+from torchops._core import arguments, bounds, checks
 from torchops._gather.plan import GatherPlan
 
 
@@ -62,7 +62,7 @@ def resolve(
             usable.append(torch.zeros_like(arguments.on_device(op, "indices", index, plan.device)))
             continue
         if not index.is_cpu:
-            arguments.check_same_device(op, "indices", index, "input", plan.device)
+            checks.check_same_device(op, "indices", index, "input", plan.device)
         if policy == "raise":
             index = check(index, plan, skip_policy, column if plan.columns else None)
         index = arguments.on_device(op, "indices", index, plan.device)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, runtime, shapes, tensors
+from torchops._core import accuracy, runtime, shapes, symbolic, tensors
 from torchops._core.kernels import describe
 from torchops._core.shapes import Dims
 from torchops._gather.plan import GatherPlan, make_plan
@@ -103,8 +103,8 @@ def _slots_pay(input: Tensor, index: Tensor, dim: int) -> bool:
     ):
         return False
     width = shapes.product([input.shape[d] for d in range(input.ndim) if index.shape[d] == 1])
-    is_narrow = runtime.known_true(width < MIN_SLOT_WIDTH)
-    return not (is_narrow or runtime.known_true(input.shape[dim] <= index.shape[dim]))
+    is_narrow = symbolic.statically_known_true(width < MIN_SLOT_WIDTH)
+    return not (is_narrow or symbolic.statically_known_true(input.shape[dim] <= index.shape[dim]))
 
 
 def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
@@ -115,12 +115,12 @@ def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
     """
     reads = index.shape[dim]
     last_read = _latest(index, tensors.steps(index.ndim, dim, reads, index.device) + 1, dim, size)
-    if runtime.known_true(reads < size):
+    if symbolic.statically_known_true(reads < size):
         return last_read, reads + 1
     # A tensor makes the choice, so that one graph serves all sizes.
     has_fewer_reads = index.new_full((), reads) < size
     places = tensors.steps(index.ndim, dim, size, index.device)
-    return torch.where(has_fewer_reads, last_read, places), runtime.sym_min([reads, size]) + 1
+    return torch.where(has_fewer_reads, last_read, places), symbolic.sym_min([reads, size]) + 1
 
 
 class Writes(NamedTuple):

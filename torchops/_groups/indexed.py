@@ -7,7 +7,7 @@ This file checks the indices, and numbers the rows of all batch entries as those
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, shapes, tensors
+from torchops._core import arguments, bounds, shapes, symbolic, tensors
 from torchops._core.arguments import Integer
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
@@ -112,7 +112,7 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
     mask = groups.mask()
     if mask is not None:
         channels = tuple(range(index_dims, mask.ndim))
-        varies = not runtime.known_true(shapes.product(mask.shape[index_dims:]) == 1)
+        varies = not symbolic.statically_known_true(shapes.product(mask.shape[index_dims:]) == 1)
         mask = mask.int().sum(channels, True) > 0 if channels and varies else mask
         index = torch.where(mask, index, 0)
 
@@ -131,7 +131,7 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
     if rows == 0:
         dropped = torch.zeros_like(index, dtype=torch.bool) if mask is None else ~mask
         bounds.require(dropped.expand_as(index), summary, complaint)
-    return bounds.require_range(index, runtime.sym_max([rows - 1, 0]), summary, complaint)
+    return bounds.require_range(index, symbolic.sym_max([rows - 1, 0]), summary, complaint)
 
 
 def _advice(plan: Plan, table: Shape, value: int) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import private_ops
 from torchops._groups.segments import Segments
 
 
@@ -17,7 +17,7 @@ def row_extents(jagged: Any) -> tuple[Tensor, Tensor]:
 def unpacked(jagged: Any) -> tuple[Tensor, Segments, int]:
     """Return the values, segments with one segment for each row, and the dim that they divide."""
     values = jagged.values()
-    dim = runtime.ragged_dim(jagged) - 1  # The values have no batch dim.
+    dim = private_ops.ragged_dim(jagged) - 1  # The values have no batch dim.
     if jagged.lengths() is None:
         return values, Segments.from_offsets(jagged.offsets(), values.shape[dim]), dim
     # Rows that have lengths as well as offsets may leave gaps or overlap.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, masks, runtime, shapes, tensors
+from torchops._core import dtypes, masks, runtime, shapes, sorting, tensors
 from torchops._core.arguments import Scalar
 from torchops._groups.local import Local
 from torchops._reduce.groups import Plan
@@ -191,7 +191,7 @@ class Padded(Local):
         if mask is not None and readable and self.reduce(values, "sum").isfinite().all():
             values = self.fill(values, -torch.inf if descending else torch.inf)
             mask = None
-        ranking = tensors.stable_argsort(tensors.merged(values, dims), dim, descending)
+        ranking = sorting.stable_argsort(tensors.merged(values, dims), dim, descending)
         if mask is not None:  # Move the padding to the end, and keep the order of the rest.
             kept = tensors.merged(self._expand_grouped_dims(mask), dims).expand_as(ranking)
             ranking = ranking.gather(dim, order.kept_first(kept.gather(dim, ranking), dim))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from torchops._core import arguments, runtime, shapes, steps
+from torchops._core import arguments, shapes, steps, symbolic
 from torchops._core.arguments import Integers
 from torchops._core.dtype_rules import Dtypes
 from torchops._core.dtypes import accumulator
@@ -180,7 +180,7 @@ def segment_dim(
         raise ValueError(f"{op}: segments divide one dim, but dim is {dim}. Flatten them first.")
     (divided_dim,) = dims
     batch_fits = batch_dims <= divided_dim < len(shape) and _broadcasts(batch_shape, shape)
-    if batch_fits and runtime.holds_or_is_checked(shape[divided_dim] == size):
+    if batch_fits and symbolic.holds_or_is_checked(shape[divided_dim] == size):
         return divided_dim
 
     fix = "Pass dim, or one value for each segment."

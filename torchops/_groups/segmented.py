@@ -15,7 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, bounds, custom_ops, dtypes, runtime, shapes, tensors
+from torchops._core import (
+    accuracy,
+    aliasing,
+    bounds,
+    custom_ops,
+    dtypes,
+    runtime,
+    shapes,
+    sorting,
+    tensors,
+)
 from torchops._core.arguments import Scalar
 from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
@@ -53,7 +63,7 @@ class Segmented(Local):
 
     def _aligned(self, leaf: Tensor) -> Tensor:
         """Reshape one of the segments' tensors to broadcast against the input."""
-        return tensors.savable(leaf).reshape(*self._aligned_shape(leaf.shape))
+        return aliasing.savable(leaf).reshape(*self._aligned_shape(leaf.shape))
 
     def given_mask(self) -> Tensor | None:
         """Return the caller's mask, which ignores whether a position is in a segment."""
@@ -124,7 +134,7 @@ class Segmented(Local):
         members = self._segments._members
         if members is None:
             return values
-        return gathers.read(values, [tensors.savable(members)], dim, self.batch_dims)
+        return gathers.read(values, [aliasing.savable(members)], dim, self.batch_dims)
 
     def locate(self, position: Tensor) -> Tensor:
         """Turn a position among the members into a position in the user's input."""
@@ -164,14 +174,14 @@ class Segmented(Local):
             return None
         if self._mask is None:  # The segments cache their order, but a mask changes it.
             return self._aligned(segments.order(self._segments))
-        return tensors.stable_order(slots, self._dim)
+        return sorting.stable_order(slots, self._dim)
 
     def ranked(self, values: Tensor, descending: bool) -> Tensor:
         """Return the positions sorted by slot, and within a segment stably by ``values``."""
         dim = self._dim
-        by_value = tensors.stable_argsort(values, dim, descending)
+        by_value = sorting.stable_argsort(values, dim, descending)
         slots = self.slots().expand_as(by_value).gather(dim, by_value)
-        return by_value.gather(dim, tensors.stable_order(slots, dim))
+        return by_value.gather(dim, sorting.stable_order(slots, dim))
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         """Give every position the last kept value so far in its segment, or else ``before``."""

@@ -8,7 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, layout, masks, runtime, shapes, tensors
+from torchops._core import (
+    aliasing,
+    arguments,
+    bounds,
+    checks,
+    layout,
+    masks,
+    runtime,
+    serialization,
+    shapes,
+    sorting,
+    tensors,
+)
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.dtensors import Labels, TensorBundle, is_dtensor
 from torchops._core.public import public, refuse_jit_trace
@@ -337,7 +349,7 @@ class Segments(TensorBundle):
             tensor([7, 0, 5, 7])
         """
         op, batch = "Segments.broadcast", self._slots.shape[:-1]
-        arguments.check_dense(op, "values", values)
+        checks.check_dense(op, "values", values)
         refuse_spans(op, checked(op, self))
         fill = arguments.number(op, "fill_value", fill_value, values.dtype)
         along = segment_dim(op, values.shape, dim, batch, self.count, "count")
@@ -346,7 +358,7 @@ class Segments(TensorBundle):
             shapes.check_affordable(op, shape, values.itemsize, "the segments' size")
 
         def read(values: Tensor, segments: Segments) -> Tensor:
-            slots = tensors.savable(on_device(op, segments, values.device)._slots)
+            slots = aliasing.savable(on_device(op, segments, values.device)._slots)
             with_fill = tensors.with_spare(values, (along,), fill)
             return gathers.read(with_fill, [slots], along, len(batch))
 
@@ -409,7 +421,7 @@ class Segments(TensorBundle):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(new(stored.leaves(state), state.get("_ordered", False))))
         self._unchecked = True
-        if not runtime.is_loading_legacy_file():
+        if not serialization.is_loading_legacy_file():
             _verified(self)
 
     def __repr__(self) -> str:
@@ -428,7 +440,7 @@ def _ids(segments: Segments) -> Tensor:
 def _positions(segments: Segments) -> Tensor:
     _notice_capture(segments)
     slots, places = segments._slots, order(segments)
-    places = places if segments._ordered else tensors.inverse(places, slots.ndim - 1)
+    places = places if segments._ordered else sorting.inverse(places, slots.ndim - 1)
     rank = places - _offsets(segments).gather(-1, slots)
     return torch.where(slots < segments.count, rank, -1)
 
@@ -484,7 +496,7 @@ def _from_leaves(leaves: dict[str, Any], ordered: bool = False) -> Segments:
     return segments
 
 
-runtime.register_pytree(Segments, _leaves, _from_leaves)
+serialization.register_pytree(Segments, _leaves, _from_leaves)
 torch.serialization.add_safe_globals([Segments])
 
 
@@ -538,7 +550,7 @@ def _runs(op: str, lengths: Tensor, ends: Tensor, size: int | None) -> Segments:
     )
     # A position's segment is the number of segments that end at or before it.
     ends = bounds.after_check(ends.clamp(0, total), fits, summary)
-    slots = tensors.histogram(ends, total).cumsum(-1)
+    slots = sorting.histogram(ends, total).cumsum(-1)
     return new({"_slots": slots, "_lengths": lengths}, ordered=True)
 
 
@@ -576,7 +588,7 @@ def _build_from_spans(op: str, first: Tensor, last: Tensor, extent: int) -> Segm
         first = arguments.on_device(op, "starts", first, last.device)
     elif last.is_cpu:
         last = arguments.on_device(op, "ends", last, first.device)
-    arguments.check_same_device(op, "ends", last, "starts", first.device)
+    checks.check_same_device(op, "ends", last, "starts", first.device)
     rule = "a span needs 0 <= start <= end <= size"
     first = _require(op, "starts", first, first >= 0, rule)
     last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
@@ -660,7 +672,7 @@ def _build_from_ids(op: str, given: Tensor, count: int | None) -> Segments:
 
 def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
     """From each position's segment, or ``count`` for none. Nothing is checked."""
-    return new({"_slots": slots, "_lengths": tensors.histogram(slots, count)}, ordered)
+    return new({"_slots": slots, "_lengths": sorting.histogram(slots, count)}, ordered)
 
 
 def checked(op: str, given: "Segments | TensorLike") -> Segments:
@@ -733,8 +745,8 @@ def order(segments: Segments) -> Tensor:
     slots = segments._slots
     if segments._ordered:
         return _steps(slots)
-    sort = _kept(segments, "order", lambda: tensors.stable_order(slots, slots.ndim - 1))
-    return tensors.savable(sort)
+    sort = _kept(segments, "order", lambda: sorting.stable_order(slots, slots.ndim - 1))
+    return aliasing.savable(sort)
 
 
 def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, dtypes, kernels, masks, runtime, tensors
+from torchops._core import arguments, bounds, checks, dtypes, kernels, masks, runtime, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.dtensors import has_dtensor
 from torchops._core.dtype_rules import Dtypes
@@ -63,7 +63,7 @@ def factors(
             "with .float(), or pass 0 and 1 as mask."
         )
     if isinstance(value, Tensor):
-        arguments.check_same_device(op, name, tensor, "input", device)
+        checks.check_same_device(op, name, tensor, "input", device)
     elif tensor.dtype == torch.float64:  # Doubles would widen every product, and MPS has none.
         tensor = tensor.to(dtypes.real(dtype))
     return arguments.on_device(op, name, tensor, device)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import private_ops, runtime
 
 
 class _SparseIndexSelect(torch.autograd.Function):
@@ -39,7 +39,7 @@ class _SparseIndexSelect(torch.autograd.Function):
             # Dropping entries would wait for the device, so padding adds its zeros to a kept row.
             kept_row = rows.gather(0, kept.max(0, keepdim=True).indices)
             rows = torch.where(kept, rows, kept_row)
-        grad_table = runtime.unchecked_coo(rows[None], grad.contiguous(), ctx.table_shape)
+        grad_table = private_ops.unchecked_coo(rows[None], grad.contiguous(), ctx.table_shape)
         return grad_table, None, None, None
 
 

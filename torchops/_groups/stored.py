@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import tensors
+from torchops._core import sorting
 
 # Every Segments stores the segment id of each member, and the length of each segment.
 _COMMON_TENSORS = ("_slots", "_lengths")
@@ -53,7 +53,7 @@ def check_values(leaves: dict[str, Tensor], ordered: Any) -> None:
     slots, lengths = leaves["_slots"].cpu(), leaves["_lengths"].cpu()
     count = lengths.shape[-1]
     _require(((slots >= 0) & (slots <= count)).all(), "an id is out of range")
-    _require(tensors.histogram(slots, count).equal(lengths), "the lengths do not count the ids")
+    _require(sorting.histogram(slots, count).equal(lengths), "the lengths do not count the ids")
     if ordered or "_members" in leaves:
         _require((slots.diff() >= 0).all(), "the ids are marked as ordered, but fall")
     if "_members" in leaves:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, dtype_rules, masks, runtime, tensors
+from torchops._core import arguments, bounds, checks, dtype_rules, masks, runtime, symbolic, tensors
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.shapes import Shape
 from torchops._logits import scoring
@@ -77,7 +77,7 @@ _GREEDY_ADVICE = "For greedy decoding, take the argmax, and score it at a temper
 def check_logits(logits: Tensor, common: CommonArguments) -> tuple[ScorePlan, Inputs]:
     """Check the shapes and options of ``gathering_log_softmax``."""
     op = "gathering_log_softmax"
-    arguments.check_dense(op, "logits", logits)
+    checks.check_dense(op, "logits", logits)
     return _check(op, logits, None, common)
 
 
@@ -90,7 +90,7 @@ def check_hidden(
 ) -> tuple[ScorePlan, Inputs]:
     """Check the shapes and options of ``linear_gathering_log_softmax``."""
     op = "linear_gathering_log_softmax"
-    arguments.check_dense(op, "hidden", hidden)
+    checks.check_dense(op, "hidden", hidden)
     head = _Head(weight, bias, softcap, _checked_head(op, hidden, weight, bias))
     return _check(op, hidden, head, common)
 
@@ -117,7 +117,7 @@ def _check(
     labels, mask = arguments.positions(op, "labels", common.labels), None
     labels = _with_batch_shape(op, "labels", labels, logits_shape, allow_last_dim=True)
     if not labels.is_cpu:
-        arguments.check_same_device(op, "labels", labels, "logits", input.device)
+        checks.check_same_device(op, "labels", labels, "logits", input.device)
     if common.mask is not None:
         mask = masks.given(op, common.mask)
         mask = _with_batch_shape(op, "mask", mask, logits_shape, allow_last_dim=False)
@@ -226,11 +226,11 @@ def _checked_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) 
                 f"{op}: {name} must be a tensor, but is {type(tensor).__name__}. Pass the module's "
                 "parameters: head.weight, and bias=head.bias if it has one."
             )
-        arguments.check_dense(op, name, tensor)
+        checks.check_dense(op, name, tensor)
         dtype_rules.for_scores(op, tensor, None, name)
-        arguments.check_same_device(op, name, tensor, "hidden", hidden.device)
+        checks.check_same_device(op, name, tensor, "hidden", hidden.device)
         if not autocasts or tensor.dtype == torch.float64:
-            arguments.check_like(op, name, tensor, "hidden", hidden)
+            checks.check_like(op, name, tensor, "hidden", hidden)
     if hidden.ndim == 0 or weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
         transposed = weight.ndim == 2 and weight.shape[:1] == hidden.shape[-1:]
         fix = (
@@ -361,6 +361,6 @@ def _labels_in_range(plan: ScorePlan, inputs: Inputs) -> tuple[Tensor, Tensor | 
         skipped = torch.zeros_like(index, dtype=torch.bool) if keep is None else ~keep
         bounds.require(skipped.expand_as(index), summary, complaint)
     index = index if keep is None else torch.where(keep, index, 0)
-    index = bounds.require_range(index, runtime.sym_max([classes - 1, 0]), summary, complaint)
+    index = bounds.require_range(index, symbolic.sym_max([classes - 1, 0]), summary, complaint)
     keep = None if keep is None else arguments.on_device(op, "mask", keep, device)
     return arguments.on_device(op, "labels", index, device), keep

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torchops._core import runtime
-from torchops._core.arguments import check_writable
+from torchops._core.checks import check_writable
 from torchops._core.dtensors import Labels, TensorBundle, is_dtensor
 from torchops._mesh import writes
 from torchops._mesh.split import Split

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, runtime, shapes, tensors
+from torchops._core import aliasing, arguments, bounds, masks, shapes, symbolic, tensors
 from torchops._core.shapes import Dims
 from torchops._gather import call as gathers
 from torchops._groups import segments
@@ -92,7 +92,7 @@ def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: 
     than that copy, a ``where`` after the read is cheaper.
     """
     size = values.shape[dim]
-    if runtime.known_true(2 * shapes.product(mask.shape[dim:]) < size):
+    if symbolic.statically_known_true(2 * shapes.product(mask.shape[dim:]) < size):
         gathered = gathers.read(values, [source.clamp(0, size - 1)], dim, dim)
         keep = mask.view(*mask.shape, *[1] * (gathered.ndim - mask.ndim))
         return tensors.where(keep.clone(), gathered, fill)  # the caller may edit the mask
@@ -124,10 +124,10 @@ def repad(
     moved_mask = arguments.on_device(op, "mask", mask, batch.device)
     moved_lengths = arguments.on_device(op, "mask", lengths, batch.device)
     columns = _kept_columns(moved_mask, width - moved_lengths.unsqueeze(1) if left else 0, width)
-    if not runtime.known_true(width >= size):
+    if not symbolic.statically_known_true(width >= size):
         columns = _check_fit(op, columns, "row", lengths, width, "pass a larger size")
     kept = columns < size
-    if runtime.known_true(2 * width < size):
+    if symbolic.statically_known_true(2 * width < size):
         return _read_or_fill(batch, columns, kept, 1, fill), kept
     return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), kept
 
@@ -206,7 +206,7 @@ def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> tupl
         (mask.sum(-1), user_segments._lengths) if on_host else (keep.sum(-1), moved._lengths)
     )
     slots = bounds.require_for(
-        tensors.savable(moved._slots),
+        aliasing.savable(moved._slots),
         kept <= lengths,
         f"{op}: a row of the mask keeps more positions than its segment has.",
         lambda at: ValueError(

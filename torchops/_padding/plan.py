@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, kernels, runtime, shapes
+from torchops._core import arguments, kernels, runtime, shapes, symbolic
 from torchops._core.arguments import Integer, Integers
 from torchops._core.shapes import Dims, Shape
 
@@ -39,7 +39,7 @@ def make_plan(
     step = arguments.size(op, "multiple_of", multiple_of, least=1)
     lengths = {d: [shape[d] for shape in element_shapes] for d in user_dims}
     if size is None:
-        sizes: Shape = [runtime.sym_max(lengths[d]) for d in user_dims]
+        sizes: Shape = [symbolic.sym_max(lengths[d]) for d in user_dims]
     else:
         sizes = arguments.sizes(op, size, len(user_dims))
         _check_fit(op, element_shapes, user_dims, sizes)
@@ -88,7 +88,7 @@ def _check_fit(op: str, element_shapes: Sequence[Shape], dims: Dims, sizes: Shap
     """Check that no element is larger than ``sizes`` in ``dims``."""
     for dim, limit in zip(dims, sizes, strict=True):
         for number, shape in enumerate(element_shapes):
-            if not runtime.holds_or_is_checked(shape[dim] <= limit):
+            if not symbolic.holds_or_is_checked(shape[dim] <= limit):
                 raise ValueError(
                     f"{op}: element {number} has shape {tuple(shape)}, which exceeds size {limit} "
                     f"in dim {dim}. Nothing is truncated: crop it or pass a larger size."

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime
+from torchops._core import arguments, bounds, private_ops
 from torchops._core.results import ValuesIndices
 from torchops._groups.jagged import row_extents, unpacked
 from torchops._groups.plan import Dim
@@ -52,7 +52,7 @@ def pool_jagged(
         leading_rank: How many dims the pool puts in front of the input's, as quantiles do.
     """
     input, mask, lengths, segments, weights, indices = operands
-    ragged_dim = runtime.ragged_dim(input)
+    ragged_dim = private_ops.ragged_dim(input)
     if dim is not None and arguments.dims(op, dim, [0] * input.ndim) != (ragged_dim,):
         raise ValueError(
             f"{op}: a jagged input pools over its ragged dim, {ragged_dim}, but dim is {dim}."

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, runtime, tensors
+from torchops._core import bounds, private_ops, runtime, tensors
 from torchops._core.arguments import Scalar
 from torchops._core.kernels import Kernel, Table
 from torchops._reduce.groups import Groups, Plan
@@ -111,10 +111,10 @@ class _AttachSoftmaxGradient(torch.autograd.Function):
         (dim,) = groups.plan.dims
         if groups.plan.route == "cpu" and not ctx.log:
             # The result's zeros clear the padding for free, unless they meet a NaN or an infinity.
-            grad_input = runtime.softmax_backward(grad, result, dim, ctx.log)
+            grad_input = private_ops.softmax_backward(grad, result, dim, ctx.log)
             if mask is None or not tensors.may_hold_nan(grad_input):
                 return grad_input, None, None, None
-        grad_input = runtime.softmax_backward(groups.fill(grad), result, dim, ctx.log)
+        grad_input = private_ops.softmax_backward(groups.fill(grad), result, dim, ctx.log)
         return groups.fill(grad_input), None, None, None
 
 

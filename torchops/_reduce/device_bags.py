@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from torchops._core import dtypes, tensors
+from torchops._core import dtypes, sorting, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.shapes import Shape
 from torchops._reduce.embedding_bag import MAX_HALF_TERMS
@@ -41,7 +41,7 @@ def _bag_order(job: Job, groups: Groups) -> Tensor | None:
         order = groups.sequence()
         return None if order is None else _as_lines(job, order, job.shape)
     mask = groups.given_mask()
-    return None if mask is None else tensors.stable_order(_as_lines(job, ~mask, job.shape).int(), 1)
+    return None if mask is None else sorting.stable_order(_as_lines(job, ~mask, job.shape).int(), 1)
 
 
 def _in_bag_order(job: Job, values: Tensor, order: Tensor | None) -> Tensor:

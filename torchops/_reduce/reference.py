@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import dtypes, runtime, shapes, symbolic, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
 from torchops._reduce.groups import Groups
@@ -39,7 +39,9 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
         dim, length = dims[0], terms.shape[dims[0]]
-        if runtime.known_true(length % 2 == 0):  # Adding pairs first halves the slow conversions.
+        if symbolic.statically_known_true(
+            length % 2 == 0
+        ):  # Adding pairs first halves the slow conversions.
             terms = terms.unflatten(dim, (2, length // 2)).sum(dim)
         return terms.sum(dims, True, dtype=torch.float64).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):

@@ -8,7 +8,7 @@ cut off, so no mask is needed and no shape depends on a value.
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, dtypes, runtime, shapes, tensors
+from torchops._core import accuracy, dtypes, runtime, shapes, symbolic, tensors
 from torchops._reduce.job import Job
 
 
@@ -47,7 +47,7 @@ def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Te
     (dim,) = job.dims
     length = job.shape[dim]
     is_half_on_accelerator = job.dtype in dtypes.HALVES and job.device.type != "cpu"
-    if is_half_on_accelerator and runtime.known_true(
+    if is_half_on_accelerator and symbolic.statically_known_true(
         length <= accuracy.max_terms_in_float32(result_dtype)
     ):
         sum_dtype = job.acc_dtype

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import runtime
+from torchops._core import private_ops, runtime
 from torchops._reduce.bags import as_result, make_bags
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import Job
@@ -40,7 +40,7 @@ def extreme(job: Job, groups: Groups, input: Tensor, weights: None, center: None
         return NotImplemented
     _silence_csr_warning()
     table, rows, offsets, positions = make_bags(job, groups, input)
-    selection = runtime.unchecked_csr(
+    selection = private_ops.unchecked_csr(
         torch.from_numpy(offsets),
         torch.from_numpy(rows),
         table.new_ones(len(rows)),
@@ -50,7 +50,7 @@ def extreme(job: Job, groups: Groups, input: Tensor, weights: None, center: None
         with runtime.without_autocast(table):
             return as_result(job, torch.sparse.mm(selection, table, job.how))
     how = "amax" if job.how == "argmax" else "amin"
-    extremes, winners = runtime.sparse_mm_winners(selection, table, how)
+    extremes, winners = private_ops.sparse_mm_winners(selection, table, how)
     # Among NaNs the operator picks the last and not the first, and among infinities it picks none.
     if not len(rows) or not math.isfinite(extremes.sum(dtype=job.acc_dtype)):
         return NotImplemented

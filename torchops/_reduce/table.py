@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import dtypes, runtime, shapes, symbolic, tensors
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS, max_terms_in_float32
 from torchops._core.kernels import Kernel, Table
 from torchops._core.runtime import Route
@@ -211,7 +211,7 @@ def _operator_pays(job: Job) -> bool:
 
     Inductor's scatter needs float64 to add accurately, and builds the gathered tensor.
     """
-    return not runtime.known_true(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
+    return not symbolic.statically_known_true(shapes.product(job.shape) < MIN_LISTED_SEGMENTS_NUMEL)
 
 
 def _call_operator(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, runtime, shapes, tensors
+from torchops._core import accuracy, runtime, shapes, sorting, tensors
 from torchops._core.arguments import Scalar
 from torchops._reduce.groups import Groups
 
@@ -26,7 +26,7 @@ class Order(NamedTuple):
     @staticmethod
     def of(groups: Groups) -> "Order":
         (dim,), sequence = groups.plan.dims, groups.sequence()
-        places = None if sequence is None else tensors.inverse(sequence, dim)
+        places = None if sequence is None else sorting.inverse(sequence, dim)
         return Order(groups, dim, sequence, places)
 
     def arranged(self, values: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def kept_first(mask: Tensor, dim: int) -> Tensor:
     """Return the positions that ``mask`` keeps, in order, followed by those that it drops."""
     size, seen = mask.shape[dim], accumulate(torch.cumsum, mask.long(), dim)
     others = tensors.steps(mask.ndim, dim, size, mask.device) + seen.narrow(dim, size - 1, 1) - seen
-    return tensors.inverse(torch.where(mask, seen - 1, others), dim)
+    return sorting.inverse(torch.where(mask, seen - 1, others), dim)
 
 
 def last_kept(mask: Tensor, dim: int, reverse: bool, step: int) -> tuple[Tensor, Tensor]:

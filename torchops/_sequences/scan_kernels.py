@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, dtypes, runtime, tensors
+from torchops._core import bounds, dtypes, runtime, symbolic, tensors
 from torchops._sequences import order, scaled
 from torchops._sequences.scaled import Scaled
 
@@ -40,7 +40,7 @@ def _doubling_distances(size: int, reverse: bool) -> list[int]:
             if size <= longest:
                 break
     distance, distances = 1, []
-    while distance < longest and not runtime.known_true(distance >= size):
+    while distance < longest and not symbolic.statically_known_true(distance >= size):
         distances.append(-distance if reverse else distance)
         distance *= 2
     return distances

@@ -12,7 +12,7 @@ along the dim, and a mask of those that are kept. The other positions are merely
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, tensors
+from torchops._core import dtypes, shapes, sorting, symbolic, tensors
 from torchops._reduce.groups import Groups
 
 # In a coarse dtype several values usually tie at the cutoff, so the CPU selects this many more.
@@ -65,7 +65,7 @@ def _select_without_ties(
     keys_above, keys_tied = countdown.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
     is_tied = scores == cutoff if mask is None else (scores == cutoff) & mask
     keys, positions = torch.where(scores <= cutoff, is_tied * keys_tied, keys_above).topk(k, dim)
-    order = tensors.stable_argsort(scores.gather(dim, positions), dim, descending=True)
+    order = sorting.stable_argsort(scores.gather(dim, positions), dim, descending=True)
     return positions.gather(dim, order), keys > 0
 
 
@@ -74,7 +74,7 @@ def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
     (dim,) = groups.plan.dims
     scores = _scores(groups, input, largest)
     mask = groups.mask()
-    may_be_short = not runtime.known_true(k <= input.shape[dim])
+    may_be_short = not symbolic.statically_known_true(k <= input.shape[dim])
     if may_be_short:  # topk needs at least k positions, so k more of padding are appended.
         pad = (*[0, 0] * (input.ndim - dim - 1), 0, k)
         mask = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
@@ -104,7 +104,7 @@ def by_one_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
     # A coarse dtype nearly always has ties among its candidates, so it is not worth checking.
     if spare > 1 or not (candidates.diff(dim=dim) < 0).all():
         positions, by_position = positions.sort(dim)
-        by_score = tensors.stable_argsort(candidates.gather(dim, by_position), dim, descending=True)
+        by_score = sorting.stable_argsort(candidates.gather(dim, by_position), dim, descending=True)
         positions = positions.gather(dim, by_score)
     positions = positions.narrow(dim, 0, k).contiguous()
     is_kept = torch.ones_like(positions, dtype=torch.bool)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchops._core import shapes, tensors
+from torchops._core import aliasing, shapes, tensors
 from torchops._slices.plan import WindowPlan
 
 
@@ -34,6 +34,6 @@ def write(
     if not in_place:
         result = target.scatter(plan.dims[0], _index(starts[0], plan), source)
         return tensors.restored(result, input.dtype)
-    start = tensors.copy_if_aliased(starts[0], input) if plan.dtype == torch.int64 else starts[0]
+    start = aliasing.copy_if_aliased(starts[0], input) if plan.dtype == torch.int64 else starts[0]
     target.scatter_(plan.dims[0], _index(start, plan), source)
     return input

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, runtime, tensors
+from torchops._core import aliasing, arguments, bounds, checks, masks, runtime, symbolic, tensors
 from torchops._gather import call as gathers
 from torchops._slices import kernels, portable
 from torchops._slices.plan import WindowPlan
@@ -100,7 +100,7 @@ def write(plan: WindowPlan, in_place: bool, operands: Sequence[Any]) -> Tensor:
     if lengths is not None:
         lengths = _checked_write_lengths(user_starts, lengths, plan)
     if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
-        updates = tensors.copy_if_aliased(updates, input)
+        updates = aliasing.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):
         return kernels.WRITE.run(plan, input, starts, updates, plan, in_place)
@@ -118,7 +118,7 @@ def _starts_by_dim(user_starts: Tensor, plan: WindowPlan, skip_policy: str | Non
     They are checked only if there is a ``skip_policy``, which the error then suggests.
     """
     if not user_starts.is_cpu:
-        arguments.check_same_device(plan.op, "starts", user_starts, "input", plan.device)
+        checks.check_same_device(plan.op, "starts", user_starts, "input", plan.device)
     starts = []
     for dim, size, column in zip(plan.dims, plan.sizes, plan.columns, strict=True):
         start = user_starts if column is None else user_starts.select(-1, column)
@@ -216,7 +216,7 @@ def _write_overlap(operands: Sequence[Any], plan: WindowPlan, in_place: bool) ->
     (input, starts, lengths, updates), targets, sources, inside = operands, [], [], []
     for dim, start, size in zip(plan.dims, starts, plan.sizes, strict=True):
         input_size = plan.shape[dim]
-        length = runtime.sym_min([size, input_size])
+        length = symbolic.sym_min([size, input_size])
         start = start.clamp(-size, input_size)
         (target,) = portable.positions_from([start.clamp(0, input_size - length)], [length])
         source, in_range = bounds.resolve(target - start.unsqueeze(1), size, "drop")
@@ -236,7 +236,7 @@ def _write_ragged_ring(
     The padded updates may be longer than the ring, though no row's length is.
     """
     (dim,), input_size = plan.dims, plan.shape[plan.dims[0]]
-    steps = torch.arange(runtime.sym_min([plan.sizes[0], input_size]), device=plan.device)
+    steps = torch.arange(symbolic.sym_min([plan.sizes[0], input_size]), device=plan.device)
     near_start = bounds.within_period(start, input_size, "wrap")
     positions = bounds.within_period(near_start.unsqueeze(1) + steps, input_size, "wrap")
     keep = portable.inside_all([steps < lengths], plan.dims, input.ndim)

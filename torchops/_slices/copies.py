@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, runtime, shapes, tensors
+from torchops._core import aliasing, arguments, bounds, checks, runtime, shapes, tensors
 from torchops._core.arguments import Integer
 from torchops._core.dtensors import full_tensor, is_dtensor
 from torchops._core.plain_rows import refuse_plain_positions
@@ -26,14 +26,14 @@ class RowRange(NamedTuple):
 
 
 def _check_batch(op: str, name: str, batch: Tensor) -> None:
-    arguments.check_dense(op, name, batch)
+    checks.check_dense(op, name, batch)
     if batch.ndim == 0:
         raise ValueError(f"{op}: {name} is a scalar. Give it a batch dim with {name}[None].")
 
 
 def _check_element(op: str, name: str, element: Tensor, batch: Tensor, larger: bool) -> None:
     """Check that ``element`` has a slice's shape or, if the slice may be ``larger``, fits in it."""
-    arguments.check_like(op, name, element, "batch", batch)
+    checks.check_like(op, name, element, "batch", batch)
     element_shape, slice_shape = tuple(element.shape), tuple(batch.shape[1:])
     if len(element_shape) != len(slice_shape) or any(
         [a > b if larger else a != b for a, b in zip(element_shape, slice_shape, strict=True)]
@@ -87,7 +87,7 @@ def _read_rows(batch: Tensor, offset: Any, count: int) -> Tensor:
 def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     """Write ``rows`` into the leading corner of ``dst[offset:]``."""
     if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
-        rows = tensors.copy_if_aliased(rows, dst)
+        rows = aliasing.copy_if_aliased(rows, dst)
     # Under vmap, a clone of an unbatched dst could not take batched rows.
     if not isinstance(offset, Tensor) and (in_place or not runtime.is_transformed(dst, rows)):
         result = dst if in_place else dst.clone()
@@ -106,14 +106,14 @@ def check_read(op: str, batch: Tensor, index: Integer, out: Tensor | None) -> An
     _check_batch(op, "batch", batch)
     if out is not None:
         _check_element(op, "out", out, batch, larger=False)
-        arguments.check_writable(op, "out", out)
+        checks.check_writable(op, "out", out)
     return _checked_index(op, index, batch)
 
 
 def read_element(batch: Tensor, index: Any, out: Tensor | None) -> Tensor:
     """Copy ``batch[index]`` into ``out`` or a new tensor."""
     element = _read_rows(batch, index, 1).squeeze(0)
-    return element.clone() if out is None else out.copy_(tensors.copy_if_aliased(element, out))
+    return element.clone() if out is None else out.copy_(aliasing.copy_if_aliased(element, out))
 
 
 def check_write(
@@ -128,7 +128,7 @@ def check_write(
         )
     _check_element(op, "element", element, batch, larger)
     if in_place:
-        arguments.check_writable(op, "batch", batch)
+        checks.check_writable(op, "batch", batch)
     return _checked_index(op, index, batch)
 
 
@@ -143,14 +143,14 @@ def check_rows(
     """Check the arguments of a copy of ``count`` rows, and return where those rows lie."""
     _check_batch(op, "dst", dst)
     _check_batch(op, "src", src)
-    arguments.check_like(op, "src", src, "dst", dst)
+    checks.check_like(op, "src", src, "dst", dst)
     if src.shape[1:] != dst.shape[1:]:
         raise ValueError(
             f"{op}: src {tuple(src.shape)} and dst {tuple(dst.shape)} must have the same shape "
             "after dim 0. Nothing broadcasts: reshape or expand src."
         )
     if in_place:
-        arguments.check_writable(op, "dst", dst)
+        checks.check_writable(op, "dst", dst)
     if is_dtensor(dst):
         refuse_plain_positions(op, "dst_offset", dst_offset)
         refuse_plain_positions(op, "src_offset", src_offset)
@@ -174,7 +174,7 @@ def write_rows(dst: Tensor, src: Tensor, run: RowRange, in_place: bool) -> Tenso
     """Copy a ``run`` of the rows of ``src`` into ``dst``."""
     (dst_offset, src_offset, count), src_rows, dst_rows = run, src.shape[0], dst.shape[0]
     if in_place and (isinstance(count, Tensor) or isinstance(src_offset, Tensor)):
-        src = tensors.copy_if_aliased(src, dst)  # a gather saves its input for backward
+        src = aliasing.copy_if_aliased(src, dst)  # a gather saves its input for backward
     if not isinstance(count, Tensor):
         return _write(dst, _read_rows(src, src_offset, count), dst_offset, in_place)
 

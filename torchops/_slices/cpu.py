@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import layout, runtime, tensors
+from torchops._core import aliasing, layout, runtime, tensors
 from torchops._slices import portable
 from torchops._slices.plan import WindowPlan
 
@@ -97,6 +97,6 @@ def write_one_dim(
     shape = (rows, plan.shape[dim] - plan.sizes[0] + 1, *plan.window[1:])
     view = tensors.indexable(result).as_strided(shape, (step, steps[dim - 1], *steps))
     if plan.dtype == torch.int64:
-        start = tensors.copy_if_aliased(start, result)
+        start = aliasing.copy_if_aliased(start, result)
     view.index_put_((torch.arange(rows, device="cpu"), start), tensors.indexable(updates))
     return result

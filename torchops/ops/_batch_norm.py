@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchops._core import arguments, bounds, dtype_rules, masks, runtime, shapes, tensors
+from torchops._core import arguments, bounds, checks, dtype_rules, masks, runtime, shapes, tensors
 from torchops._core.arguments import TensorLike
 from torchops._core.kernels import Kernel, Table
 from torchops._core.public import public
@@ -55,7 +55,7 @@ def batch_norm(
     They change last, so a call that fails leaves them alone. ``batches`` is the module's
     ``num_batches_tracked``.
     """
-    arguments.check_dense(OP, "input", input)
+    checks.check_dense(OP, "input", input)
     state = {"weight": weight, "bias": bias}
     state |= {"running_mean": running_mean, "running_var": running_var}
     has_statistics = running_mean is not None and running_var is not None
@@ -67,9 +67,9 @@ def batch_norm(
     def plan_call() -> Call:
         for name, tensor in {**state, **written}.items():
             if tensor is not None:
-                arguments.check_same_device(OP, "the module", tensor, "input", input.device)
+                checks.check_same_device(OP, "the module", tensor, "input", input.device)
                 if name in written:
-                    arguments.check_writable(OP, "the module", tensor)
+                    checks.check_writable(OP, "the module", tensor)
         return _plan(input, mask, lengths, channels, channel_dim)
 
     if has_statistics and not training:

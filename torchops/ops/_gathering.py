@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, masks, steps
+from torchops._core import arguments, bounds, checks, masks, steps
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import ReadPolicy
 from torchops._core.dtensors import is_dtensor
@@ -190,7 +190,7 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
                 [4, 6]])
     """
     op = "gathering_where"
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     first = arguments.dim(op, dim, input.shape)
     mask_tensor = masks.given(op, mask)
     if mask_tensor.ndim == 0 or mask_tensor.shape != input.shape[first : first + mask_tensor.ndim]:
@@ -219,7 +219,7 @@ def _gather(
 
 def _convert(operands: Sequence[Any], op: str, dim: object, *_: object) -> tuple[Tensor, Tensor]:
     input, indices = operands
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     if isinstance(indices, int) and arguments.has_dims(dim):
         raise TypeError(
             f"{op}: indices is the number {indices} and dim holds indices, which is PyTorch's "

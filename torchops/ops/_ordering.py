@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, tensors
+from torchops._core import arguments, checks, dtype_rules, tensors
 from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.public import public
 from torchops._core.results import ValuesIndices
@@ -20,7 +20,7 @@ def _plan(
     op: str, input: Tensor, selection: Selection, fill_value: Number
 ) -> tuple[groupwise.Call, Scalar]:
     """Check the arguments that these ops share, and return the call and its fill value."""
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
     return groupwise.plan(op, input, selection, dtype_rules.unchanged(op, input)), fill
 
@@ -133,7 +133,7 @@ def masked_sort(
     op = "masked_sort"
     selection = Selection(mask, groupwise.one_dim(op, dim), lengths, segments)
     call, fill = _plan(op, input, selection, fill_value)
-    arguments.check_comparable(op, input.dtype)
+    checks.check_comparable(op, input.dtype)
     arguments.flag(op, "descending", descending)
     return groupwise.run(call, partial(_sort, descending, fill), needs_whole_groups=True)
 

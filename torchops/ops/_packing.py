@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks, runtime, shapes
+from torchops._core import arguments, checks, masks, runtime, shapes
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.dtensors import is_dtensor
 from torchops._core.public import public, refuse_jit_trace
@@ -142,7 +142,7 @@ def pad_packed(
             raise ValueError(f"{op}: a jagged tensor has its own rows. Pass no segments or mask.")
         values, segments, ragged = jagged.unpacked(values)
         values = values.movedim(ragged, 0)
-    arguments.check_dense(op, "values", values)
+    checks.check_dense(op, "values", values)
     arguments.check_choice(op, "side", side, ("right", "left"))
     fill = arguments.number(op, "fill_value", fill_value, values.dtype)
     width = None if size is None else arguments.size(op, "size", size)
@@ -231,7 +231,7 @@ def repad(
 
 
 def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
-    arguments.check_dense(op, "batch", batch)
+    checks.check_dense(op, "batch", batch)
     if batch.ndim < 2:
         raise ValueError(f"{op}: batch has shape {tuple(batch.shape)}. It needs (B, T, ...).")
     return batch.shape[0], batch.shape[1]

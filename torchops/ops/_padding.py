@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, masks, runtime, shapes
+from torchops._core import arguments, checks, masks, runtime, shapes
 from torchops._core.arguments import Integer, Integers, Number, TensorLike
 from torchops._core.dtensors import has_dtensor, is_dtensor
 from torchops._core.public import public, refuse_jit_trace
@@ -151,7 +151,7 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
     """
     op = "unstack_padded"
     refuse_jit_trace(op, "the mask")
-    arguments.check_dense(op, "batch", batch)
+    checks.check_dense(op, "batch", batch)
     dims = tuple(sorted(arguments.dims(op, dim, batch.shape[1:], "an element")))
     mask_tensor = masks.given(op, mask)
     expected = (batch.shape[0], *[batch.shape[d + 1] for d in dims])
@@ -161,7 +161,7 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
             f"element dims {dims} needs {expected}. Note that dim does not count the batch dim."
         )
     if not mask_tensor.is_cpu:
-        arguments.check_same_device(op, "mask", mask_tensor, "batch", batch.device)
+        checks.check_same_device(op, "mask", mask_tensor, "batch", batch.device)
     if is_dtensor(batch):
         return sharding.unstack(op, batch, mask_tensor, dims)
     return packing.unstack(op, batch, mask_tensor, dims)
@@ -187,7 +187,7 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
     if not all([isinstance(element, Tensor) for element in listed]):
         listed = _converted(op, listed)
     first = listed[0]
-    arguments.check_dense(op, "element 0", first)
+    checks.check_dense(op, "element 0", first)
     dtype, device, layout = first.dtype, first.device, first.layout
     for number, element in enumerate(listed):
         # Spelled out, because a call for each of many short elements costs more than its copy.
@@ -197,7 +197,7 @@ def _checked_elements(op: str, elements: Any) -> list[Tensor]:
             or element.layout != layout
             or element.is_nested
         ):
-            arguments.check_like(op, f"element {number}", element, "element 0", first)
+            checks.check_like(op, f"element {number}", element, "element 0", first)
     return listed
 
 

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, dtensors, dtype_rules, runtime, shapes, tensors
+from torchops._core import (
+    arguments,
+    bounds,
+    dtensors,
+    dtype_rules,
+    runtime,
+    shapes,
+    symbolic,
+    tensors,
+)
 from torchops._core.arguments import Integer, Integers, TensorLike
 from torchops._core.dtype_rules import Dtypes
 from torchops._core.public import public
@@ -209,7 +218,9 @@ def _ranks(plan: Plan, q: Tensor | list[float], last_rank: Tensor) -> tuple[Tens
     whole = rounded.detach().floor().long().minimum(last_rank)
     fraction = rounded - whole
     length = shapes.product([plan.shape[dim] for dim in plan.dims])
-    if plan.acc_dtype == torch.float64 or runtime.known_true(length <= _MAX_ROUNDED_RANK):
+    if plan.acc_dtype == torch.float64 or symbolic.statically_known_true(
+        length <= _MAX_ROUNDED_RANK
+    ):
         return whole, fraction
     fixed_q = _q_on_device(q, torch.int64, plan.device, _BASE**2).view(q_shape)
     exact_whole, exact_fraction = _fixed_point_ranks(fixed_q, last_rank)

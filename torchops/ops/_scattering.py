@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, steps
+from torchops._core import arguments, bounds, checks, steps
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import WritePolicy
 from torchops._core.dtensors import is_dtensor
@@ -169,11 +169,11 @@ def _check_order(op: str, operands: Sequence[Any], dim: object, batch_dims: obje
 
 def _convert(operands: Sequence[Any], op: str, *options: object) -> tuple[Tensor, ...]:
     input, indices, updates = operands
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     _check_order(op, operands, *options[:2])
     if not isinstance(updates, Tensor):
         updates = input.new_full((), arguments.number(op, "updates", updates, input.dtype))
-    arguments.check_like(op, "updates", updates, "input", input)
+    checks.check_like(op, "updates", updates, "input", input)
     return input, arguments.positions(op, "indices", indices), updates
 
 
@@ -183,11 +183,11 @@ def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     arguments.check_choice(op, "reduce", reduce, (None, "sum", "amax", "amin"))
     if reduce == "sum":
-        arguments.check_summable(op, input.dtype)
+        checks.check_summable(op, input.dtype)
     elif reduce is not None:
-        arguments.check_comparable(op, input.dtype)
+        checks.check_comparable(op, input.dtype)
     if in_place:
-        arguments.check_writable(op, "input", input)
+        checks.check_writable(op, "input", input)
     plan = make_plan(op, describe(input, updates, index), index.shape, dim, batch_dims)
     plan.policy, plan.ignored = policy, arguments.ignored(op, ignore_index)
     if updates_is_tensor:

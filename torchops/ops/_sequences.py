@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, tensors
+from torchops._core import arguments, checks, dtype_rules, tensors
 from torchops._core.arguments import Integer, Number, Scalar, TensorLike
 from torchops._core.dtypes import INTEGERS, is_fractional, real
 from torchops._core.public import public
@@ -82,7 +82,7 @@ def masked_cumsum(
         tensor([[1., 0., 2., 2.]])
     """
     op = "masked_cumsum"
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     types = dtype_rules.for_sum(op, input, dtype_rules.under_autocast(input, dtype))
     factor = _checked_discount(op, discount, input, types.acc)
     arguments.flag(op, "reverse", reverse)
@@ -261,7 +261,7 @@ def masked_cumprod(
         tensor([[1, 2, 0, 6]])
     """
     op = "masked_cumprod"
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     types = dtype_rules.for_sum(op, input, dtype_rules.under_autocast(input, dtype))
     arguments.flag(op, "reverse", reverse)
     arguments.flag(op, "exclusive", exclusive)
@@ -330,7 +330,7 @@ def masked_shift(
         tensor([   6,    7, -100,    9, -100])
     """
     op = "masked_shift"
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     fill = arguments.number(op, "fill_value", fill_value, input.dtype)
     distance = arguments.integer(op, "by", by)
     if not -_FARTHEST_SHIFT <= distance <= _FARTHEST_SHIFT:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, runtime
+from torchops._core import arguments, checks, dtype_rules, runtime
 from torchops._core.arguments import Integer, Integers, Number, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
@@ -113,7 +113,7 @@ def _softmax(
     op: str, input: Tensor, selection: Selection, dtype: torch.dtype | None, log: bool, fill: Number
 ) -> Tensor:
     """Check the arguments of a softmax or a log-softmax, and run it on each group."""
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
     fill = arguments.number(op, "fill_value", fill, types.result)
     if selection.dim is None and selection.segments is None:

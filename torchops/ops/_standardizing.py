@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, tensors
+from torchops._core import arguments, checks, dtype_rules, tensors
 from torchops._core.arguments import Integers, TensorLike
 from torchops._core.public import public
 from torchops._groups.segments import Segments
@@ -77,7 +77,7 @@ def masked_standardize(
         tensor([-1.,  1.,  0.,  0.])
     """
     op = "masked_standardize"
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     types = dtype_rules.for_scores(op, input, dtype_rules.under_autocast(input, dtype))
     correction = arguments.real(op, "correction", correction)
     epsilons = Epsilons(_epsilon(op, "eps", eps), _epsilon(op, "std_eps", std_eps))

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, dtype_rules, runtime, shapes, tensors
+from torchops._core import arguments, checks, dtype_rules, runtime, shapes, tensors
 from torchops._core.arguments import Integer, Scalar, TensorLike
 from torchops._core.dtypes import identity
 from torchops._core.kernels import Kernel, Table
@@ -108,8 +108,8 @@ def masked_topk(
                 [ 1, -1]])
     """
     op = "masked_topk"
-    arguments.check_dense(op, "input", input)
-    arguments.check_comparable(op, input.dtype)
+    checks.check_dense(op, "input", input)
+    checks.check_comparable(op, input.dtype)
     count = arguments.size(op, "k", k)
     largest = arguments.flag(op, "largest", largest)
     worst = identity("max" if largest else "min", input.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, steps
+from torchops._core import arguments, bounds, checks, steps
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.bounds import ReadPolicy, WritePolicy
 from torchops._core.dtensors import is_dtensor
@@ -195,10 +195,10 @@ def _check_order(op: str, input: Tensor, starts: Any, updates: Any) -> None:
 
 def _convert(operands: Sequence[Any], op: str, *_: object) -> list[Tensor | None]:
     input, starts, lengths, updates = operands
-    arguments.check_dense(op, "input", input)
+    checks.check_dense(op, "input", input)
     if op != "batch_slice":
         _check_order(op, input, starts, updates)
-        arguments.check_like(op, "updates", updates, "input", input)
+        checks.check_like(op, "updates", updates, "input", input)
     ends = None if lengths is None else arguments.positions(op, "lengths", lengths)
     return [input, arguments.positions(op, "starts", starts), ends, updates]
 
@@ -217,5 +217,5 @@ def _plan_write(
 ) -> WindowPlan:
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)
     if in_place:
-        arguments.check_writable(op, "input", operands[0])
+        checks.check_writable(op, "input", operands[0])
     return make_plan(op, operands, dim, None, policy)
