@@ -154,7 +154,7 @@ def test_host_segments_are_moved_and_sorted_once(name, accelerator):
     segments = Segments.from_ids([1, 0, 0, 1, 0])
     with (
         mock.patch.object(
-            tensor_helpers, "stable_order", wraps=tensor_helpers.stable_order
+            tensor_helpers, "stable_order", wraps=tensor_helpers.stable_argsort_ids
         ) as sort,
         mock.patch.object(Segments, "_mapped", autospec=True, side_effect=Segments._mapped) as move,
     ):

@@ -253,7 +253,7 @@ def test_autocast_is_switched_off_on_every_device(device):
 def test_a_cuda_graph_refuses_a_copy_from_the_host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(ValueError, match=r"indices is on the host.*before the capture"):
-        arguments.on_device("gathering", "indices", torch.tensor([0, 1]), torch.device("cuda"))
+        arguments.to_device("gathering", "indices", torch.tensor([0, 1]), torch.device("cuda"))
 
 
 def test_segments_move_without_a_copy_on_the_host(monkeypatch):

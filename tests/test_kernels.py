@@ -23,7 +23,7 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.table import CASES, CHECKING, Inputs
-from torchops._core import dtype_rules, kernels, steps
+from torchops._core import dtype_rules, kernels, plan_cache
 from torchops._pools import pooling
 from torchops._reduce.job import MOMENTS
 
@@ -187,13 +187,13 @@ def test_the_cache_is_bounded_and_shared_by_threads():
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(run, range(1, 5000))) == list(range(1, 5000))
-    assert len(steps.CACHE) < 4999
+    assert len(plan_cache.CACHE) < 4999
 
 
 def test_nothing_is_cached_under_a_transform():
     with on_route("default"):
         torch.vmap(torchops.global_avg_pool)(torch.ones(2, 2, 3, 4))
-        assert not steps.CACHE
+        assert not plan_cache.CACHE
 
 
 @for_each(CASES)
@@ -201,12 +201,14 @@ def test_a_warm_call_plans_nothing_and_the_cache_keeps_no_tensor(case, monkeypat
     for device in ("cpu", "meta")[: 1 + case.static]:
         tensors = [t.to(device) for t in case.make(Inputs())]
         with_gradients(case, tensors)
-        alive, before = [weakref.ref(t) for t in tensors], dict(steps.CACHE)
+        alive, before = [weakref.ref(t) for t in tensors], dict(plan_cache.CACHE)
         with monkeypatch.context() as patch:
             if case.op.startswith(("global_", "batch_")):
                 patch.setattr(kernels.Table, "choose", lambda table, plan: plan.chosen[table.name])
             with_gradients(case, tensors)
-        assert before == steps.CACHE or len(steps.CACHE) < len(before)  # unless it was full
+        assert before == plan_cache.CACHE or len(plan_cache.CACHE) < len(
+            before
+        )  # unless it was full
         del tensors
         assert not any(each() is not None for each in alive)
 

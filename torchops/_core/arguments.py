@@ -99,7 +99,7 @@ def _conversion_advice(value: Any) -> str:
     return "Join tensors with torch.stack."
 
 
-def on_device(
+def to_device(
     op: str, name: str, value: Tensor, device: torch.device, immutable: bool = False
 ) -> Tensor:
     """Copy ``value`` from the host to ``device``. A tensor on any other device is refused.
@@ -190,7 +190,7 @@ def integer(op: str, name: str, value: Any) -> int:
     raise TypeError(f"{op}: {name} must be one integer, but is {value!r:.60}.")
 
 
-def ignored(op: str, value: object) -> int | None:
+def ignore_index(op: str, value: object) -> int | None:
     """Return the argument ``ignore_index`` as None, or as an int that fits in int64."""
     name = "ignore_index"
     return None if value is None else number(op, name, integer(op, name, value), torch.int64)
@@ -233,14 +233,14 @@ def sizes(op: str, value: Any, count: int) -> tuple[int, ...]:
     return tuple([size(op, "size", entry) for entry in values])
 
 
-def static(value: int) -> int:
+def static_int(value: int) -> int:
     """Return ``value`` as a plain int, since a dim or a number of dims may not stay symbolic."""
     return operator.index(value)
 
 
 def dim(op: str, value: Any, shape: Shape, of: str = "input") -> int:
     """Return ``value`` as a non-negative dim of ``shape``. ``of`` names the tensor in messages."""
-    result = static(integer(op, "dim", value))
+    result = static_int(integer(op, "dim", value))
     rank = len(shape)
     if not -rank <= result < rank:
         raise IndexError(f"{op}: dim is {result}, but {of} {tuple(shape)} has {rank} dims.")

@@ -25,9 +25,9 @@ PERIODIC = ("wrap", "reflect", "symmetric")
 # A negative position may mark padding or count from the end, so its error names both fixes.
 COUNT_FROM_END = 'To count a negative position from the end, pass out_of_range="wrap".'
 
-# A complaint takes the index of the first bad element, and returns the exception to raise. It is
+# A make_error takes the index of the first bad element, and returns the exception to raise. It is
 # only called where values can be read.
-Complaint: TypeAlias = Callable[[list[int]], Exception]
+ErrorFactory: TypeAlias = Callable[[list[int]], Exception]
 
 # This position is outside every tensor, but does not overflow when it is multiplied by a stride.
 _FAR_OUTSIDE = 2**40
@@ -50,12 +50,12 @@ def is_known_true(condition: Tensor) -> bool:
     )
 
 
-def is_known_ordinary(values: Tensor) -> bool:
+def is_known_finite_nonzero(values: Tensor) -> bool:
     """Return whether ``values`` can be read without waiting, and none is 0, infinite or NaN."""
     return runtime.is_readable(values) and is_known_true(values / values == 1)
 
 
-def or_one(divisors: Tensor, valid: Tensor) -> Tensor:
+def safe_divisor(divisors: Tensor, valid: Tensor) -> Tensor:
     """Return ``divisors`` with 1 wherever they are not ``valid``, which is safe to divide by."""
     return divisors if is_known_true(valid) else divisors.masked_fill(~valid, 1)
 
@@ -73,21 +73,23 @@ def gather_checks(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "meta")
 
 
-def require(condition: Tensor, summary: str, complaint: Complaint) -> None:
+def require(condition: Tensor, summary: str, make_error: ErrorFactory) -> None:
     """Fail unless ``condition`` is all true.
 
-    Where it can be read, this raises the exception that ``complaint`` makes for the first false
+    Where it can be read, this raises the exception that ``make_error`` makes for the first false
     element. Elsewhere it asserts, with the message ``summary``.
     """
     if not is_checked_in_python(condition):
         private_ops.assert_all(condition, summary)
     elif not condition.all():
-        raise complaint((~condition).nonzero()[0].tolist()) from None
+        raise make_error((~condition).nonzero()[0].tolist()) from None
 
 
-def require_for(positions: Tensor, condition: Tensor, summary: str, complaint: Complaint) -> Tensor:
+def require_for(
+    positions: Tensor, condition: Tensor, summary: str, make_error: ErrorFactory
+) -> Tensor:
     """Require ``condition``, and return ``positions``, which in a graph depend on that check."""
-    require(condition, summary, complaint)
+    require(condition, summary, make_error)
     return after_check(positions, condition, summary)
 
 
@@ -116,12 +118,12 @@ _zero_if_all_true = custom_ops.define(
 )
 
 
-def require_range(values: Tensor, highest: int, summary: str, complaint: Complaint) -> Tensor:
+def require_range(values: Tensor, highest: int, summary: str, make_error: ErrorFactory) -> Tensor:
     """Fail unless ``0 <= values <= highest``. Index with the result, not with ``values``."""
     if not is_checked_in_python(values):
         return assert_range(values, highest, summary)
     if not are_within(values, highest):
-        require((values >= 0) & (values <= highest), summary, complaint)
+        require((values >= 0) & (values <= highest), summary, make_error)
     return values
 
 
@@ -168,7 +170,9 @@ def within_period(positions: Tensor, size: int | Tensor, policy: str) -> Tensor:
     return positions % (period if isinstance(period, Tensor) else positions.new_full((), period))
 
 
-def resolve(positions: Tensor, size: int | Tensor, policy: str) -> tuple[Tensor, Tensor | None]:
+def apply_policy(
+    positions: Tensor, size: int | Tensor, policy: str
+) -> tuple[Tensor, Tensor | None]:
     """Map ``positions`` into ``0..size - 1`` by any ``out_of_range`` policy but ``"raise"``.
 
     ``size`` may be a tensor that gives each row a size of its own.
@@ -193,7 +197,7 @@ def resolve(positions: Tensor, size: int | Tensor, policy: str) -> tuple[Tensor,
     return clamped, (positions >= 0) & (positions < size)
 
 
-def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def intersect_masks(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """Return the intersection of two masks, where None stands for a mask that keeps everything."""
     if first is None or second is None:
         return second if first is None else first

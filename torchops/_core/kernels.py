@@ -1,7 +1,7 @@
 """Choosing among several implementations of one computation.
 
 A ``Table`` lists kernels in order of preference, and ends with a portable one, made of plain
-operators, that always works. It chooses by a ``Plan``, which describes a call without holding its
+operators, that always works. It chooses by a ``CallPlan``, which describes a call without holding its
 data. The plan remembers the choice, so a call whose plan is cached does not choose again.
 
 A plan's route says what a kernel may assume. On ``"cpu"`` it may read values. On ``"device"``, which
@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torchops._core import runtime, steps
+from torchops._core import plan_cache, runtime
 from torchops._core.runtime import Route
 from torchops._core.shapes import Shape
 
@@ -25,8 +25,8 @@ TABLES: list["Table"] = []
 _forced_names: list[str] = []
 
 
-class Described(NamedTuple):
-    """This describes a call's input, and gives a ``Plan`` its first fields, in order.
+class CallInfo(NamedTuple):
+    """This describes a call's input, and gives a ``CallPlan`` its first fields, in order.
 
     On the traced route ``strides`` is empty, since a graph may run on any layout.
     """
@@ -40,7 +40,7 @@ class Described(NamedTuple):
 
 
 @dataclass
-class Plan:
+class CallPlan:
     """This is what a table chooses by. Each family of ops adds its own fields in a subclass."""
 
     route: Route
@@ -51,11 +51,11 @@ class Plan:
     strides: Shape
     # Each table remembers its choice here, under its own name.
     chosen: dict[str, "Kernel"] = field(default_factory=dict, kw_only=True)
-    # If a table serves several kinds of job, a kernel runs only if its `jobs` include this one.
+    # If a table serves several kinds of job, a kernel runs only if its `kinds` include this one.
     kind = ""
 
 
-def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> Described:
+def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> CallInfo:
     """Describe a call on ``input``.
 
     ``data`` is a second differentiable tensor, such as weights. ``positions`` are the tensors that
@@ -67,10 +67,10 @@ def describe(input: Tensor, data: Tensor | None, *positions: Tensor | None) -> D
         grad = grad or runtime.is_transformed()  # vmap hides requires_grad.
     grad = grad and torch.is_grad_enabled()
     strides = () if route == "traced" else input.stride()
-    return Described(route, input.device, input.dtype, grad, input.shape, strides)
+    return CallInfo(route, input.device, input.dtype, grad, input.shape, strides)
 
 
-AnyPlan = TypeVar("AnyPlan", bound=Plan)
+AnyPlan = TypeVar("AnyPlan", bound=CallPlan)
 
 
 def _always(plan: object) -> bool:
@@ -91,7 +91,7 @@ class Kernel(Generic[AnyPlan]):
         routes: The routes on which it may run.
         can: Tells whether it gives the right result for a plan.
         pays: Tells whether it is faster, or saves memory, for a plan.
-        jobs: The values of ``Plan.kind`` that it serves.
+        kinds: The values of ``CallPlan.kind`` that it serves.
     """
 
     name: str
@@ -99,7 +99,7 @@ class Kernel(Generic[AnyPlan]):
     routes: tuple[Route, ...] = ("cpu",)
     can: Callable[[AnyPlan], bool] = _always
     pays: Callable[[AnyPlan], bool] = _always
-    jobs: tuple[str, ...] = ("",)
+    kinds: tuple[str, ...] = ("",)
 
 
 class Table(Generic[AnyPlan]):
@@ -137,7 +137,7 @@ class Table(Generic[AnyPlan]):
     ) -> Kernel[AnyPlan]:
         """Return the first of ``kernels`` that suits ``plan``, or else the portable one."""
         for kernel in kernels:
-            if plan.kind not in kernel.jobs or plan.route not in kernel.routes:
+            if plan.kind not in kernel.kinds or plan.route not in kernel.routes:
                 continue
             # `pays` comes first, since for a small call it is the quicker to say no.
             preferred = kernel.name in _forced_names if _forced_names else kernel.pays(plan)
@@ -160,7 +160,7 @@ def forced(*names: str) -> Iterator[None]:
     def force(kernel_names: list[str]) -> None:
         """Set the forced kernels, and drop the cached plans, which remember earlier choices."""
         _forced_names[:] = kernel_names
-        steps.CACHE.clear()
+        plan_cache.CACHE.clear()
 
     previous = list(_forced_names)
     force(list(names))

@@ -15,7 +15,7 @@ from torchops._core.shapes import Shape
 _MIN_STRIDED_ROW_NUMEL = 2**10
 
 
-def array(tensor: Tensor) -> np.ndarray:
+def to_numpy(tensor: Tensor) -> np.ndarray:
     """Copy a small CPU tensor to NumPy. Sharing its memory would stop it from being resized."""
     return tensor.clone().numpy()
 

@@ -12,7 +12,7 @@ from torchops._core.arguments import TensorLike
 from torchops._core.shapes import Dims, Shape
 
 
-def given(op: str, value: TensorLike) -> Tensor:
+def as_tensor(op: str, value: TensorLike) -> Tensor:
     """Return the argument ``mask`` as a tensor, of the dtype and on the device that it had."""
     if isinstance(value, (int, float, complex, np.generic)):
         raise TypeError(
@@ -25,7 +25,7 @@ def given(op: str, value: TensorLike) -> Tensor:
     return mask
 
 
-def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
+def to_bool(op: str, mask: Tensor, device: torch.device) -> Tensor:
     """Check a mask's values, and return it as a bool tensor on ``device``.
 
     A true bool may be any byte but 0, as in Pillow's 1-bit images, so never use its byte as a
@@ -34,7 +34,7 @@ def boolean(op: str, mask: Tensor, device: torch.device) -> Tensor:
     keep = mask if mask.dtype == torch.bool else mask.bool()
     if keep is not mask and mask.dtype != torch.uint8:
         _check_binary(op, mask, keep)
-    return arguments.on_device(op, "mask", keep, device)
+    return arguments.to_device(op, "mask", keep, device)
 
 
 def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
@@ -103,7 +103,7 @@ def check_lengths(
     """
     values = lengths if column is None else lengths.select(1, column)
 
-    def complaint(at: list[int]) -> Exception:
+    def make_error(at: list[int]) -> Exception:
         """Make the error for the bad length at the index ``at``."""
         length = int(values[tuple(at)])
         message = (
@@ -118,7 +118,7 @@ def check_lengths(
     summary = f"{op}: a length is negative or exceeds the padded size."
     if dims:
         summary += " Check dim."
-    return bounds.require_range(values, size, summary, complaint)
+    return bounds.require_range(values, size, summary, make_error)
 
 
 def _other_dims_advice(lengths: Tensor, shape: Shape, dims: Dims) -> str:
@@ -144,8 +144,10 @@ def from_lengths(lengths: Sequence[Tensor], sizes: Shape, left: bool = False) ->
     rank = 1 + len(sizes)
     mask = None
     for dim, (dim_lengths, size) in enumerate(zip(lengths, sizes, strict=True), start=1):
-        positions = tensors.steps(rank, dim, size, dim_lengths.device)
+        positions = tensors.arange_along(rank, dim, size, dim_lengths.device)
         per_row = dim_lengths.view(*shapes.along(rank, 0, dim_lengths.shape[0]))
-        mask = bounds.both(mask, positions >= size - per_row if left else positions < per_row)
+        mask = bounds.intersect_masks(
+            mask, positions >= size - per_row if left else positions < per_row
+        )
     assert mask is not None
     return mask

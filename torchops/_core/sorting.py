@@ -22,13 +22,13 @@ def stable_argsort(keys: Tensor, dim: int, descending: bool) -> Tensor:
     return positions.gather(dim, (run_ids * keys.shape[dim] + positions).argsort(dim))
 
 
-def stable_order(keys: Tensor, dim: int) -> Tensor:
+def stable_argsort_ids(keys: Tensor, dim: int) -> Tensor:
     """Return a stable ``argsort`` of small integers, such as segment ids."""
     size = keys.shape[dim]
     if not runtime.is_exporting():
         return keys.sort(dim=dim, stable=True).indices
     # ONNX has no stable sort, so the keys are made distinct.
-    return (keys * size + tensors.steps(keys.ndim, dim, size, keys.device)).argsort(dim)
+    return (keys * size + tensors.arange_along(keys.ndim, dim, size, keys.device)).argsort(dim)
 
 
 def histogram(slots: Tensor, count: int) -> Tensor:
@@ -38,7 +38,9 @@ def histogram(slots: Tensor, count: int) -> Tensor:
     return zeros.scatter_add(-1, slots, torch.ones_like(slots)).narrow(-1, 0, count).clone()
 
 
-def inverse(permutation: Tensor, dim: int) -> Tensor:
+def invert_permutation(permutation: Tensor, dim: int) -> Tensor:
     """Return the inverse of each permutation along ``dim``."""
-    positions = tensors.steps(permutation.ndim, dim, permutation.shape[dim], permutation.device)
+    positions = tensors.arange_along(
+        permutation.ndim, dim, permutation.shape[dim], permutation.device
+    )
     return torch.zeros_like(permutation).scatter(dim, permutation, positions.expand_as(permutation))

@@ -27,7 +27,7 @@ def indexable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def raw(tensor: Tensor) -> Tensor:
+def as_bits(tensor: Tensor) -> Tensor:
     """Return ``indexable(tensor)``, but view half precision as integers too.
 
     The CPU's gather and scatter would otherwise convert it to float32 and back.
@@ -45,8 +45,8 @@ def exportable(tensor: Tensor) -> Tensor:
     return tensor.int() if tensor.dtype in _NARROW_DTYPES and runtime.is_exporting() else tensor
 
 
-def restored(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """View ``result`` as ``dtype`` again, which undoes ``indexable`` and ``raw``."""
+def view_as_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """View ``result`` as ``dtype`` again, which undoes ``indexable`` and ``as_bits``."""
     return result if result.dtype == dtype else result.view(dtype)
 
 
@@ -85,12 +85,12 @@ def may_hold_nan(tensor: Tensor) -> bool:
     return math.isnan(tensor.sum())
 
 
-def steps(rank: int, dim: int, size: int, device: torch.device) -> Tensor:
+def arange_along(rank: int, dim: int, size: int, device: torch.device) -> Tensor:
     """Return ``arange(size)`` along ``dim`` of a tensor of rank ``rank``."""
     return torch.arange(size, device=device).view(*shapes.along(rank, dim, size))
 
 
-def with_spare(input: Tensor, dims: Sequence[int], fill: Any = 0) -> Tensor:
+def pad_one(input: Tensor, dims: Sequence[int], fill: Any = 0) -> Tensor:
     """Return ``input`` with one more position, holding ``fill``, at the end of each of ``dims``."""
     with runtime.without_autocast(input):
         for dim in dims:
@@ -99,21 +99,21 @@ def with_spare(input: Tensor, dims: Sequence[int], fill: Any = 0) -> Tensor:
     return input
 
 
-def adjacent(tensor: Tensor, dims: Dims) -> Tensor:
+def move_together(tensor: Tensor, dims: Dims) -> Tensor:
     """Return a view of ``tensor`` with ``dims`` moved side by side, starting at ``dims[0]``."""
     destination = tuple(range(dims[0], dims[0] + len(dims)))
     return tensor if dims == destination else tensor.movedim(dims, destination)
 
 
-def merged(tensor: Tensor, dims: Dims) -> Tensor:
+def flatten_dims(tensor: Tensor, dims: Dims) -> Tensor:
     """Flatten ``dims``, which need not be adjacent, into one dim at ``dims[0]``."""
     if len(dims) == 1:
         return tensor
-    return adjacent(tensor, dims).flatten(dims[0], dims[0] + len(dims) - 1)
+    return move_together(tensor, dims).flatten(dims[0], dims[0] + len(dims) - 1)
 
 
-def unmerged(reduced: Tensor, dims: Dims) -> Tensor:
-    """Undo ``merged`` for a result, by putting back all of ``dims`` but the first with size 1."""
+def unsqueeze_dims(reduced: Tensor, dims: Dims) -> Tensor:
+    """Undo ``flatten_dims`` for a result, by putting back all of ``dims`` but the first with size 1."""
     for dim in dims[1:]:
         reduced = reduced.unsqueeze(dim)
     return reduced
@@ -122,7 +122,7 @@ def unmerged(reduced: Tensor, dims: Dims) -> Tensor:
 def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
     """Gather along one or more adjacent dims of ``input``, starting at ``dim``.
 
-    There is one tensor of ``coordinates`` for each of those dims, which become one dim of the
+    There is one tensor of ``unravel_index`` for each of those dims, which become one dim of the
     result. The coordinates have the result's rank and, unlike in ``torch.gather``, they broadcast.
     """
     if input.is_complex() and runtime.is_eager(input) and input.is_conj():
@@ -138,7 +138,7 @@ def take(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> Tensor:
         input = input.flatten(dim, dim + dim_count - 1)
     shape = list(input.shape)
     shape[dim] = index.shape[dim]
-    return restored(indexable(input).gather(dim, index.expand(*shape)), input.dtype)
+    return view_as_dtype(indexable(input).gather(dim, index.expand(*shape)), input.dtype)
 
 
 def may_flatten(input: Tensor, dims: Sequence[int]) -> bool:
@@ -158,12 +158,12 @@ def take_by_indexing(input: Tensor, coordinates: Sequence[Tensor], dim: int) -> 
     Its backward pass adds up repeated reads in the input's own dtype.
     """
     sizes = (*input.shape[:dim], 1, *input.shape[dim + len(coordinates) :])
-    index = [steps(len(sizes), axis, size, input.device) for axis, size in enumerate(sizes)]
+    index = [arange_along(len(sizes), axis, size, input.device) for axis, size in enumerate(sizes)]
     index[dim : dim + 1] = coordinates
-    return restored(indexable(input)[tuple(index)], input.dtype)
+    return view_as_dtype(indexable(input)[tuple(index)], input.dtype)
 
 
-def coordinates(position: Tensor, sizes: Shape) -> list[Tensor]:
+def unravel_index(position: Tensor, sizes: Shape) -> list[Tensor]:
     """Unravel a row-major ``position`` into one coordinate for each of ``sizes``."""
     result = []
     for size in sizes[:0:-1]:
@@ -177,7 +177,7 @@ def shifted(input: Tensor, by: int, dim: int, fill: Any) -> Tensor:
     """Return ``result[t] = input[t - by]`` along ``dim``, and ``fill`` where that is outside."""
     size = input.shape[dim]
     if runtime.is_traced():  # Comparing `by` with the size would tie the graph to the outcome.
-        source = steps(input.ndim, dim, size, input.device) - by
+        source = arange_along(input.ndim, dim, size, input.device) - by
         moved = take(input, (source.clamp(0, size - 1),), dim)
         return where((source >= 0) & (source < size), moved, fill)
     count = min(abs(by), size)
@@ -191,11 +191,13 @@ def rolled(input: Tensor, by: int, dim: int) -> Tensor:
     """Return ``result[t] = input[t - by]`` along ``dim``, and any value where that is outside."""
     if not runtime.is_traced():
         return input.roll(by, dim)
-    source = steps(input.ndim, dim, input.shape[dim], input.device) - by
+    source = arange_along(input.ndim, dim, input.shape[dim], input.device) - by
     return take(input, (source.clamp(0, input.shape[dim] - 1),), dim)
 
 
-def split(operands: Sequence[Any], dim: int, size: int, step: int) -> Iterator[Sequence[Any]]:
+def split_together(
+    operands: Sequence[Any], dim: int, size: int, step: int
+) -> Iterator[Sequence[Any]]:
     """Cut tensors into pieces of ``step`` along ``dim``, and yield their pieces together.
 
     ``size`` is the size of that dim. An operand that is None, or that broadcasts there, is

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchops._core import aliasing, arguments, bounds, masks, steps, tensors
+from torchops._core import aliasing, arguments, bounds, masks, plan_cache, tensors
 from torchops._core.kernels import describe
 from torchops._gather import indices, kernels, portable
 from torchops._gather.plan import GatherPlan, make_plan
@@ -25,7 +25,7 @@ def read(
     return _read((input, *coordinates), dim, batch_dims, repeats)
 
 
-@steps.cached
+@plan_cache.cached
 def _read(
     operands: Sequence[Tensor], dim: int, batch_dims: int, repeats: bool
 ) -> Callable[..., Tensor]:
@@ -39,11 +39,11 @@ def _read(
 
 def read_where(op: str, input: Tensor, mask: Tensor, dim: int) -> Tensor:
     """Read the entries that ``mask`` keeps. Its shape is that of the input from ``dim`` on."""
-    keep = masks.boolean(op, mask, mask.device)
+    keep = masks.to_bool(op, mask, mask.device)
     if tensors.may_flatten(input, range(dim, dim + keep.ndim)):
         input, keep = input.flatten(dim, dim + keep.ndim - 1), keep.flatten()
     # A mask from the host is searched there, which needs no synchronisation.
-    coordinates = arguments.on_device(op, "mask", keep.nonzero(), input.device)
+    coordinates = arguments.to_device(op, "mask", keep.nonzero(), input.device)
     return read(input, coordinates.unbind(1), dim, 0)
 
 
@@ -77,7 +77,7 @@ def _gather_with_policy(plan: GatherPlan, operands: Sequence[Tensor]) -> Tensor:
     (input, index), indexed = operands, range(plan.dim, plan.dim + plan.depth)
     usable, inside = indices.resolve(index.unbind(-1) if plan.columns else [index], plan, "fill")
     if inside is not None and any([plan.shape[dim] == 0 for dim in indexed]):
-        result = read(tensors.with_spare(input, indexed), usable, plan.dim, plan.batch_dims)
+        result = read(tensors.pad_one(input, indexed), usable, plan.dim, plan.batch_dims)
     else:
         result = kernels.READ.run(plan, input, usable, plan)
     return result if inside is None else tensors.where(lined_up(inside, plan), result, plan.fill)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchops._core import accuracy, dtypes, layout, runs, runtime, shapes, tensors
+from torchops._core import accuracy, bag_sums, dtypes, layout, runtime, shapes, tensors
 from torchops._core.shapes import Shape
 from torchops._gather import any_device, portable
 from torchops._gather.plan import GatherPlan
@@ -30,7 +30,7 @@ def _row_offsets(
     lined_up = (*index_shape[:batch_dims], *[1] * (dim - batch_dims), -1)
     result = layout.offsets(shape[:dim], strides[:dim])[..., None]
     for coordinate, size, stride in zip(coordinates, shape[dim:], strides[dim:], strict=False):
-        values = layout.array(coordinate).reshape(lined_up)
+        values = layout.to_numpy(coordinate).reshape(lined_up)
         # An index that is out of range for its own row may well be in range for the table. Seen as
         # unsigned, a negative one is huge.
         if values.view(np.uint64).max() >= size:
@@ -49,13 +49,13 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
         (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
     )
     rows = layout.select_rows(table, _row_offsets(shape, steps, coordinates, plan))
-    return tensors.restored(rows, input.dtype).view(plan.result)
+    return tensors.view_as_dtype(rows, input.dtype).view(plan.result)
 
 
 def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
     """Read with ``index_select``, for an index that the whole batch shares."""
     result = tensors.indexable(input).index_select(plan.dim, coordinates[0].flatten())
-    return tensors.restored(result, input.dtype).view(plan.result)
+    return tensors.view_as_dtype(result, input.dtype).view(plan.result)
 
 
 def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
@@ -65,8 +65,8 @@ def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
         input = input.expand(*plan.batch, *input.shape[plan.batch_dims :])
     shape = shapes.resized(input.shape, (dim,), (plan.reads,))
     result = input.new_empty(*shape)
-    operands = [tensors.raw(input), coordinates[0].reshape(*plan.lined_up).expand(*shape)]
-    operands.append(tensors.raw(result))
+    operands = [tensors.as_bits(input), coordinates[0].reshape(*plan.lined_up).expand(*shape)]
+    operands.append(tensors.as_bits(result))
     if dim != input.ndim - 1:
         operands = [operand.movedim(dim, -1) for operand in operands]
     torch.gather(operands[0], -1, operands[1], out=operands[2])
@@ -82,7 +82,7 @@ def sum_by_embedding_bag(grad: Tensor, rows: Tensor, count: int) -> Tensor:
     if not (runtime.backward_route(grad) == "cpu" and grad.is_contiguous()):
         return sum_by_scatter_add(grad, rows, count)
     bounds = np.append(0, np.bincount(rows.numpy(), minlength=count).cumsum())
-    return runs.add_in_runs(grad.view(len(rows), -1), rows.argsort(stable=True).numpy(), bounds)
+    return bag_sums.add_in_runs(grad.view(len(rows), -1), rows.argsort(stable=True).numpy(), bounds)
 
 
 def sum_by_scatter_add(grad: Tensor, rows: Tensor, count: int) -> Tensor:
@@ -131,7 +131,7 @@ def scatter_(input: Tensor, writes: Writes) -> Any:
     index, keep, updates, dim, _ = writes
     if keep is not None and not keep.all():
         return NotImplemented
-    tensors.raw(input).scatter_(dim, index.expand(updates.shape), tensors.raw(updates))
+    tensors.as_bits(input).scatter_(dim, index.expand(updates.shape), tensors.as_bits(updates))
     return None
 
 

@@ -18,7 +18,7 @@ def check(index: Tensor, plan: GatherPlan, skip_policy: str, column: int | None 
     op, input, dim, rank = plan.op, plan.shape, plan.dim + (column or 0), index.ndim
     advice = f'If it marks padding, pass out_of_range="{skip_policy}".'
 
-    def complaint(at: list[int]) -> Exception:
+    def make_error(at: list[int]) -> Exception:
         value, hint = int(index[tuple(at)]), advice
         may_lack_batch_dims = column is None and plan.batch_dims == dim < rank < len(input)
         if may_lack_batch_dims and index.shape == input[:rank] and 0 <= value < input[rank]:
@@ -36,7 +36,7 @@ def check(index: Tensor, plan: GatherPlan, skip_policy: str, column: int | None 
         )
 
     summary = f"{op}: an index is out of range. {advice} {bounds.COUNT_FROM_END}"
-    return bounds.require_range(index, input[dim] - 1, summary, complaint)
+    return bounds.require_range(index, input[dim] - 1, summary, make_error)
 
 
 def resolve(
@@ -55,19 +55,19 @@ def resolve(
             bounds.require(~not_ignored, message, lambda at: IndexError(message))
             policy = skip_policy
         coordinates = [coordinates[0] * not_ignored]
-        inside = arguments.on_device(op, "indices", not_ignored, plan.device)
+        inside = arguments.to_device(op, "indices", not_ignored, plan.device)
     for column, index in enumerate(coordinates):
         dim = plan.dim + column
         if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
-            usable.append(torch.zeros_like(arguments.on_device(op, "indices", index, plan.device)))
+            usable.append(torch.zeros_like(arguments.to_device(op, "indices", index, plan.device)))
             continue
         if not index.is_cpu:
             checks.check_same_device(op, "indices", index, "input", plan.device)
         if policy == "raise":
             index = check(index, plan, skip_policy, column if plan.columns else None)
-        index = arguments.on_device(op, "indices", index, plan.device)
+        index = arguments.to_device(op, "indices", index, plan.device)
         if policy != "raise":
-            index, in_range = bounds.resolve(index, plan.shape[dim], policy)
-            inside = bounds.both(inside, in_range)
+            index, in_range = bounds.apply_policy(index, plan.shape[dim], policy)
+            inside = bounds.intersect_masks(inside, in_range)
         usable.append(index)
     return usable, inside

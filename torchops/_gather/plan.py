@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torchops._core import arguments, kernels, runtime, shapes
 from torchops._core.arguments import Integer, Scalar
-from torchops._core.kernels import Described
+from torchops._core.kernels import CallInfo
 from torchops._core.shapes import Dims, Shape
 
 # Advice for a call that was written as one writes torch.gather or torch.scatter.
@@ -15,7 +15,7 @@ LIKE_TORCH_GATHER = (
 
 
 @dataclass
-class GatherPlan(kernels.Plan):
+class GatherPlan(kernels.CallPlan):
     """What the shapes and options of a gather or a scatter decide.
 
     The input's dims are, in order: the batch dims, any outer dims, ``depth`` indexed dims, and any
@@ -43,7 +43,7 @@ class GatherPlan(kernels.Plan):
 
 def make_plan(
     op: str,
-    call: Described,
+    call: CallInfo,
     index: Shape,
     dim: Integer | None,
     batch_dims: Integer | None,
@@ -75,7 +75,7 @@ def make_plan(
     )
 
 
-def plan_part(plan: GatherPlan, call: Described, indices: Shape) -> GatherPlan:
+def plan_part(plan: GatherPlan, call: CallInfo, indices: Shape) -> GatherPlan:
     """Plan the same gather or scatter for one rank's part of the input and of the indices."""
     index = indices[:-1] if plan.columns else indices
     part = make_plan(plan.op, call, index, plan.dim, plan.batch_dims, plan.depth)
@@ -99,7 +99,7 @@ def check_has_entries(plan: GatherPlan, skip_policy: str) -> None:
 def count_batch_dims(op: str, value: Integer, indices: Shape, most: int) -> int:
     """Return ``batch_dims`` counted from the front, and check that it is at most ``most``."""
     requested = arguments.integer(op, "batch_dims", value)
-    count = arguments.static(requested + len(indices) if requested < 0 else requested)
+    count = arguments.static_int(requested + len(indices) if requested < 0 else requested)
     if not 0 <= count <= most:
         raise ValueError(
             f"{op}: batch_dims is {requested}, but indices {tuple(indices)} can have at most "

@@ -114,12 +114,14 @@ def _assign_slots(index: Tensor, dim: int, size: int) -> tuple[Tensor, int]:
     and the places that are not read share slot 0. Otherwise each place has a slot of its own.
     """
     reads = index.shape[dim]
-    last_read = _latest(index, tensors.steps(index.ndim, dim, reads, index.device) + 1, dim, size)
+    last_read = _latest(
+        index, tensors.arange_along(index.ndim, dim, reads, index.device) + 1, dim, size
+    )
     if symbolic.statically_known_true(reads < size):
         return last_read, reads + 1
     # A tensor makes the choice, so that one graph serves all sizes.
     has_fewer_reads = index.new_full((), reads) < size
-    places = tensors.steps(index.ndim, dim, size, index.device)
+    places = tensors.arange_along(index.ndim, dim, size, index.device)
     return torch.where(has_fewer_reads, last_read, places), symbolic.sym_min([reads, size]) + 1
 
 
@@ -170,7 +172,7 @@ def _latest(index: Tensor, numbers: Tensor, dim: int, size: int) -> Tensor:
 
 def winners(index: Tensor, dim: int, size: int) -> tuple[Tensor, Tensor]:
     """Return, for each write, the number of the last write to its place, and its own number."""
-    write_number = tensors.steps(index.ndim, dim, index.shape[dim], index.device)
+    write_number = tensors.arange_along(index.ndim, dim, index.shape[dim], index.device)
     winner = _latest(index, write_number, dim, size).gather(dim, index)
     return tensors.to(winner, torch.int64), write_number
 
@@ -201,7 +203,7 @@ def put(input: Tensor, writes: Writes) -> Tensor:
         if reduce in ("amax", "amin"):  # a NaN in the spare slot would be every skipped gradient
             updates = tensors.where(keep, updates, 0)
         redirected = Writes(torch.where(keep, index, size), None, updates, dim, reduce)
-        return put(tensors.with_spare(input, (dim,)), redirected).narrow(dim, 0, size).contiguous()
+        return put(tensors.pad_one(input, (dim,)), redirected).narrow(dim, 0, size).contiguous()
     if reduce is not None and input.dtype == torch.bool:  # CUDA cannot reduce bools in a scatter
         int_reduce = "amax" if reduce == "sum" else reduce
         return put(input.int(), Writes(index, None, updates.int(), dim, int_reduce)).bool()
@@ -216,7 +218,7 @@ def put(input: Tensor, writes: Writes) -> Tensor:
             return input.to(wide).scatter_add(dim, index, updates.to(wide)).to(input.dtype)
         write = torch.scatter if reduce is None else torch.scatter_add
         result = write(tensors.indexable(input), dim, index, tensors.indexable(updates))
-    return tensors.restored(result, input.dtype)
+    return tensors.view_as_dtype(result, input.dtype)
 
 
 def scatter(input: Tensor, writes: Writes) -> Tensor:
@@ -239,15 +241,15 @@ def scatter_(input: Tensor, writes: Writes) -> None:
     index, keep, updates, dim, reduce = writes
     target = tensors.indexable(input)
     # Unlike gather, advanced indexing does not save the input, which is about to change.
-    leading = [tensors.steps(dim + 1, d, input.shape[d], input.device) for d in range(dim)]
+    leading = [tensors.arange_along(dim + 1, d, input.shape[d], input.device) for d in range(dim)]
     places = (*leading, index.reshape(index.shape[: dim + 1]))
     chosen = representatives(index, dim)
-    old = tensors.restored(target[places], input.dtype)
+    old = tensors.view_as_dtype(target[places], input.dtype)
     new = tensors.indexable(scatter(old, Writes(chosen, keep, updates, dim, reduce)))
     differentiable = input.dtype.is_floating_point or input.dtype.is_complex
     if differentiable and input.dtype == new.dtype and runtime.may_need_grad(new):
         # A derivative must see each place written once. Adding to -0.0 changes no value.
-        is_chosen = chosen == tensors.steps(index.ndim, dim, index.shape[dim], index.device)
+        is_chosen = chosen == tensors.arange_along(index.ndim, dim, index.shape[dim], index.device)
         zero = -new.new_zeros(())
         target.index_put_(places, zero.expand(new.shape))
         target.index_put_(places, torch.where(is_chosen, new, zero), accumulate=True)

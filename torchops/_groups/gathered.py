@@ -23,7 +23,7 @@ from torchops._gather import call as gathers
 from torchops._groups import segments, sparse, table_reads
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded
-from torchops._groups.plan import plan_lined_up
+from torchops._groups.plan import plan_aligned
 from torchops._groups.segmented import Segmented
 from torchops._groups.table_reads import Reads
 from torchops._reduce import gradients
@@ -162,7 +162,7 @@ _KERNELS: Table[Job] = Table(
         routes=("device",),
         can=lambda job: not job.dtype.is_floating_point,
         pays=lambda job: job.numel > table_reads.PIECE_NUMEL,
-        jobs=SUMS,
+        kinds=SUMS,
     ),
     portable=_gather_then_reduce,
 )
@@ -220,7 +220,7 @@ def _table_gradient(reads: Reads, table_shape: Shape) -> Tensor:
     grad_sums, weights = reads.group_rows, reads.weights
     slots = reads.rows if reads.kept is None else reads.rows.where(reads.kept, table_rows)
     reads_by_row = segments.of_slots(slots, table_rows)
-    plan = plan_lined_up(
+    plan = plan_aligned(
         grad_sums, (0,), weights=weights, mask=None, segments=reads_by_row, index=reads.group_ids
     )
     index = reads.group_ids.view(-1, *[1] * (grad_sums.ndim - 1))
@@ -240,7 +240,7 @@ def _operator_groups(
     """Rebuild the groups of positions from the tensors that the custom operator was given."""
     rebuilt = None if slots is None or lengths is None else segments.of_members(slots, lengths)
     rows = _without_channels(index, table)
-    plan = plan_lined_up(table, dims, weights=weights, mask=mask, segments=rebuilt, index=rows)
+    plan = plan_aligned(table, dims, weights=weights, mask=mask, segments=rebuilt, index=rows)
     return Padded(plan, mask) if rebuilt is None else Segmented(plan, rebuilt, mask)
 
 

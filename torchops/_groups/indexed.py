@@ -58,7 +58,7 @@ def of_indices(groups: Local, table: Tensor, index: Tensor, weights: Tensor | No
     index = checked_index(groups, index, table)
     # If the table is empty, no index is kept, but the others still need a row to point to.
     empty_dims = [dim for dim in range(batch_dims + 1) if table.shape[dim] == 0]
-    table = tensors.with_spare(table, empty_dims) if empty_dims else table
+    table = tensors.pad_one(table, empty_dims) if empty_dims else table
     if batch_dims == 0:
         return gathered.of_table(groups, table, index, weights)
 
@@ -67,7 +67,7 @@ def of_indices(groups: Local, table: Tensor, index: Tensor, weights: Tensor | No
     index = index + (groups.at_members(first_rows) if plan.dims[0] < batch_dims else first_rows)
     if _flattening_pays(plan, table, batch_dims, index):
         return gathered.of_table(groups, table.flatten(0, batch_dims), index, weights)
-    coordinates = tensors.coordinates(index.view(index.shape[:index_dims]), leading)
+    coordinates = tensors.unravel_index(index.view(index.shape[:index_dims]), leading)
     rows = gathers.read(table, coordinates, 0, 0)
     return gathered.of_rows_read(groups, rows, index_dims, weights)
 
@@ -116,10 +116,10 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
         mask = mask.int().sum(channels, True) > 0 if channels and varies else mask
         index = torch.where(mask, index, 0)
 
-    def complaint(at: list[int]) -> Exception:
+    def make_error(at: list[int]) -> Exception:
         value, dim = int(index[tuple(at)]), plan.dims[0]
         if dim < index_dims:  # For spans, go from a member to its position.
-            members = tensors.steps(index.ndim, dim, index.shape[dim], index.device)
+            members = tensors.arange_along(index.ndim, dim, index.shape[dim], index.device)
             at[dim] = int(groups.locate(members).expand_as(index)[tuple(at)])
         where = bounds.subscript("indices", at[:index_dims])
         return IndexError(f"{plan.op}: {where} is {value}, {_advice(plan, table.shape, value)}")
@@ -130,8 +130,8 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
     )
     if rows == 0:
         dropped = torch.zeros_like(index, dtype=torch.bool) if mask is None else ~mask
-        bounds.require(dropped.expand_as(index), summary, complaint)
-    return bounds.require_range(index, symbolic.sym_max([rows - 1, 0]), summary, complaint)
+        bounds.require(dropped.expand_as(index), summary, make_error)
+    return bounds.require_range(index, symbolic.sym_max([rows - 1, 0]), summary, make_error)
 
 
 def _advice(plan: Plan, table: Shape, value: int) -> str:

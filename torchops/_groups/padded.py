@@ -40,7 +40,7 @@ class Padded(Local):
         if self._mask is None and self._lengths is not None:
             shape = self.plan.shape
             (dim,) = self.plan.dims
-            positions = tensors.steps(len(shape), dim, shape[dim], self.plan.device)
+            positions = tensors.arange_along(len(shape), dim, shape[dim], self.plan.device)
             self._mask = positions < self._lengths
         return self._mask
 
@@ -129,19 +129,19 @@ class Padded(Local):
         mask = self._expand_grouped_dims(self._mask)
         # On bytes, the argmax that torch 2.16 compiles for AVX2 can point past the end.
         traced = runtime.is_traced()
-        flat_mask = tensors.merged(mask.int() if traced else mask, dims)
+        flat_mask = tensors.flatten_dims(mask.int() if traced else mask, dims)
         # max finds the first true position, so the last one is found in the flipped mask.
         nonempty, position = (flat_mask.flip(dims[0]) if last else flat_mask).max(dims[0], True)
         if last:
             position = flat_mask.shape[dims[0]] - 1 - position
         if traced:
             nonempty = nonempty.bool()
-        return tensors.unmerged(position, dims), tensors.unmerged(nonempty, dims)
+        return tensors.unsqueeze_dims(position, dims), tensors.unsqueeze_dims(nonempty, dims)
 
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
         """Read ``input`` at one position of each row, counted row-major over the grouped dims."""
         dims = self.plan.dims
-        source = tensors.adjacent(input, dims)
+        source = tensors.move_together(input, dims)
         coordinates = [position]
         if len(dims) > 1:
             position = position.squeeze(dims[1:])
@@ -150,7 +150,7 @@ class Padded(Local):
                 source = source.flatten(adjacent_dims[0], adjacent_dims[-1])
                 coordinates = [position]
             else:
-                coordinates = tensors.coordinates(position, [input.shape[dim] for dim in dims])
+                coordinates = tensors.unravel_index(position, [input.shape[dim] for dim in dims])
 
         # In half precision, the backward of the CPU's gather copies the whole gradient to float32.
         if (
@@ -161,7 +161,7 @@ class Padded(Local):
             picked = tensors.take_by_indexing(source, coordinates, dims[0])
         else:
             picked = tensors.take(source, coordinates, dims[0])
-        return tensors.unmerged(picked, dims)
+        return tensors.unsqueeze_dims(picked, dims)
 
     def leaves(self) -> tuple[None, None]:
         """Return None for the segment ids and the segment lengths, since there are no segments."""
@@ -191,11 +191,11 @@ class Padded(Local):
         if mask is not None and readable and self.reduce(values, "sum").isfinite().all():
             values = self.fill(values, -torch.inf if descending else torch.inf)
             mask = None
-        ranking = sorting.stable_argsort(tensors.merged(values, dims), dim, descending)
+        ranking = sorting.stable_argsort(tensors.flatten_dims(values, dims), dim, descending)
         if mask is not None:  # Move the padding to the end, and keep the order of the rest.
-            kept = tensors.merged(self._expand_grouped_dims(mask), dims).expand_as(ranking)
+            kept = tensors.flatten_dims(self._expand_grouped_dims(mask), dims).expand_as(ranking)
             ranking = ranking.gather(dim, order.kept_first(kept.gather(dim, ranking), dim))
-        return tensors.unmerged(ranking, dims)
+        return tensors.unsqueeze_dims(ranking, dims)
 
     def shift(self, values: Tensor, by: int, before: Tensor | Scalar) -> Tensor:
         """Give each position the value ``by`` kept places earlier, or else ``before``."""

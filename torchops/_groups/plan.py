@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from torchops._core import arguments, shapes, steps, symbolic
+from torchops._core import arguments, plan_cache, shapes, symbolic
 from torchops._core.arguments import Integers
 from torchops._core.dtype_rules import Dtypes
 from torchops._core.dtypes import accumulator
-from torchops._core.kernels import Described, describe
+from torchops._core.kernels import CallInfo, describe
 from torchops._core.shapes import Dims, Shape
 from torchops._groups import alignment
 from torchops._reduce.groups import Plan
@@ -26,7 +26,7 @@ Dim: TypeAlias = Integers | Literal["along"] | None
 SHORT_OFFSETS = "If offsets lack the last segment's end, as EmbeddingBag's do, append the total. "
 
 
-class Shapes(NamedTuple):
+class OperandShapes(NamedTuple):
     """These are the shapes of the arguments that say which positions count, and how much."""
 
     mask: Shape | None = None
@@ -36,7 +36,7 @@ class Shapes(NamedTuple):
     weights_name: str = "weights"  # What the op calls its weights, for messages.
 
 
-def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, operands: Shapes) -> Plan:
+def make_plan(op: str, call: CallInfo, dtypes: Dtypes, dim: Dim, operands: OperandShapes) -> Plan:
     """Check that the operands' shapes fit the input that ``call`` describes, and plan the op."""
     dim_is_default = dim is None or isinstance(dim, str)
     shape = call.shape
@@ -78,7 +78,7 @@ def make_plan(op: str, call: Described, dtypes: Dtypes, dim: Dim, operands: Shap
 
 
 def _segmented_shapes(
-    op: str, call: Described, dim: Integers | None, lengths: Shape, size: int
+    op: str, call: CallInfo, dim: Integers | None, lengths: Shape, size: int
 ) -> tuple[Shape, Dims, list[int]]:
     """Return the input's shape broadcast with the segments, the grouped dim, and a pool's shape."""
     *batch_shape, segment_count = lengths
@@ -93,7 +93,7 @@ def _segmented_shapes(
     return tuple(shape), dims, reduced
 
 
-def plan_lined_up(
+def plan_aligned(
     input: Tensor,
     dims: Sequence[int],
     *,
@@ -107,17 +107,17 @@ def plan_lined_up(
     With ``index``, the input is a table, and what is reduced is ``input[index]``. ``segments`` is a
     ``Segments`` or None.
     """
-    plan, _ = steps.lookup(_plan_lined_up, None, (input, weights, mask, segments, index), dims)
+    plan, _ = plan_cache.lookup(_plan_aligned, None, (input, weights, mask, segments, index), dims)
     return plan
 
 
-def _plan_lined_up(operands: Sequence[Any], *dims: int) -> Plan:
-    """Make the plan that ``plan_lined_up`` caches."""
+def _plan_aligned(operands: Sequence[Any], *dims: int) -> Plan:
+    """Make the plan that ``plan_aligned`` caches."""
     input, weights, mask, segments, index = operands
     call = describe(input, weights, mask, index)
     if index is not None:
         call = call._replace(shape=(*index.shape, *input.shape[1:]), strides=())
-    operand_shapes = Shapes(
+    operand_shapes = OperandShapes(
         mask=None if mask is None else mask.shape,
         segments=None if segments is None else (segments._lengths.shape, segments.size),
         weights=None if weights is None else weights.shape,

@@ -31,7 +31,7 @@ from torchops._core.shapes import Shape
 from torchops._gather import call as gathers
 from torchops._groups import segments
 from torchops._groups.local import Local
-from torchops._groups.plan import plan_lined_up
+from torchops._groups.plan import plan_aligned
 from torchops._groups.segments import Segments
 from torchops._reduce import gradients, scatter
 from torchops._reduce.groups import Plan
@@ -130,7 +130,7 @@ class Segmented(Local):
         if not full and values.shape[dim] == 1:
             return values
         if self.plan.shape[dim] == 0:  # Empty segments were given one position that is in none.
-            values = tensors.with_spare(values, (dim,))
+            values = tensors.pad_one(values, (dim,))
         members = self._segments._members
         if members is None:
             return values
@@ -139,7 +139,7 @@ class Segmented(Local):
     def locate(self, position: Tensor) -> Tensor:
         """Turn a position among the members into a position in the user's input."""
         members = self.members()
-        return position if members is None else scatter.read(members, position, self._dim)
+        return position if members is None else scatter.gather(members, position, self._dim)
 
     def broadcast(self, values: Tensor) -> Tensor:
         """Give each position its segment's value. A position in no segment gets any value."""
@@ -174,14 +174,14 @@ class Segmented(Local):
             return None
         if self._mask is None:  # The segments cache their order, but a mask changes it.
             return self._aligned(segments.order(self._segments))
-        return sorting.stable_order(slots, self._dim)
+        return sorting.stable_argsort_ids(slots, self._dim)
 
     def ranked(self, values: Tensor, descending: bool) -> Tensor:
         """Return the positions sorted by slot, and within a segment stably by ``values``."""
         dim = self._dim
         by_value = sorting.stable_argsort(values, dim, descending)
         slots = self.slots().expand_as(by_value).gather(dim, by_value)
-        return by_value.gather(dim, sorting.stable_order(slots, dim))
+        return by_value.gather(dim, sorting.stable_argsort_ids(slots, dim))
 
     def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         """Give every position the last kept value so far in its segment, or else ``before``."""
@@ -194,12 +194,12 @@ class Segmented(Local):
         kept = by_segment.arranged(self.slots() < self._segments.count)
         sources, has_source = order.last_kept(kept, dim, reverse, step=0)
         if by_segment.sequence is not None:
-            sources = scatter.read(by_segment.sequence, sources, dim)
+            sources = scatter.gather(by_segment.sequence, sources, dim)
         sources = by_segment.restored(sources)
         has_source = by_segment.restored(has_source > 0)
 
         # The search runs across the segments' boundaries, so a source may be in another segment.
-        has_source = has_source & (scatter.read(segment_ids, sources, dim) == segment_ids)
+        has_source = has_source & (scatter.gather(segment_ids, sources, dim) == segment_ids)
         return order.selected(unmasked, has_source, order.read_often(values, sources, dim), before)
 
 
@@ -213,7 +213,7 @@ def _operator_groups(
 ) -> Segmented:
     """Rebuild the groups from the tensors that the custom operator was given."""
     rebuilt_segments = segments.of_members(slots, lengths)
-    plan = plan_lined_up(input, (dim,), weights=weights, mask=mask, segments=rebuilt_segments)
+    plan = plan_aligned(input, (dim,), weights=weights, mask=mask, segments=rebuilt_segments)
     return Segmented(plan, rebuilt_segments, mask)
 
 

@@ -229,7 +229,7 @@ class Segments(TensorBundle):
         """
         op = "Segments.from_position_ids"
         given = _checked(op, "position_ids", position_ids)
-        keep = None if mask is None else masks.given(op, mask)
+        keep = None if mask is None else masks.as_tensor(op, mask)
         if keep is not None and keep.shape != given.shape:
             raise ValueError(
                 f"{op}: mask has shape {tuple(keep.shape)}. Give it the shape of position_ids, "
@@ -359,7 +359,7 @@ class Segments(TensorBundle):
 
         def read(values: Tensor, segments: Segments) -> Tensor:
             slots = aliasing.savable(on_device(op, segments, values.device)._slots)
-            with_fill = tensors.with_spare(values, (along,), fill)
+            with_fill = tensors.pad_one(values, (along,), fill)
             return gathers.read(with_fill, [slots], along, len(batch))
 
         return sharded_segments.broadcast(op, read, values, self, along)
@@ -440,7 +440,7 @@ def _ids(segments: Segments) -> Tensor:
 def _positions(segments: Segments) -> Tensor:
     _notice_capture(segments)
     slots, places = segments._slots, order(segments)
-    places = places if segments._ordered else sorting.inverse(places, slots.ndim - 1)
+    places = places if segments._ordered else sorting.invert_permutation(places, slots.ndim - 1)
     rank = places - _offsets(segments).gather(-1, slots)
     return torch.where(slots < segments.count, rank, -1)
 
@@ -585,16 +585,16 @@ def _build_from_offsets(op: str, offsets: Tensor, size: int | None) -> Segments:
 
 def _build_from_spans(op: str, first: Tensor, last: Tensor, extent: int) -> Segments:
     if first.is_cpu:
-        first = arguments.on_device(op, "starts", first, last.device)
+        first = arguments.to_device(op, "starts", first, last.device)
     elif last.is_cpu:
-        last = arguments.on_device(op, "ends", last, first.device)
+        last = arguments.to_device(op, "ends", last, first.device)
     checks.check_same_device(op, "ends", last, "starts", first.device)
     rule = "a span needs 0 <= start <= end <= size"
     first = _require(op, "starts", first, first >= 0, rule)
     last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
     totals = (last - first).cumsum(-1)
     runs = _runs(op, last - first, totals, None)
-    shift = tensors.with_spare(last - totals, (-1,)).gather(-1, runs._slots)
+    shift = tensors.pad_one(last - totals, (-1,)).gather(-1, runs._slots)
     members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
     room = first.new_empty((*first.shape[:-1], extent, 0))
     return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
@@ -604,12 +604,12 @@ def _build_from_position_ids(
     op: str, ids: Tensor, keep: Tensor | None, count: int | None
 ) -> Segments:
     if keep is not None:
-        ids = ids if keep.is_cpu else arguments.on_device(op, "ids", ids, keep.device)
-        keep = masks.boolean(op, keep, ids.device)
+        ids = ids if keep.is_cpu else arguments.to_device(op, "ids", ids, keep.device)
+        keep = masks.to_bool(op, keep, ids.device)
     seen = _steps(ids) + 1 if keep is None else keep.long().cumsum(-1)
     # The kept ids in sequence, from place 1. Place 0 takes the others.
     places = seen if keep is None else seen * keep
-    sequence = tensors.with_spare(ids, (-1,)).scatter(-1, places, ids)
+    sequence = tensors.pad_one(ids, (-1,)).scatter(-1, places, ids)
     previous = sequence.gather(-1, (seen - 1).clamp_min(0))
     repeats = (places > 1) & (ids == previous) & (ids != 0)
     rule = (
@@ -688,7 +688,7 @@ def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
         return segments
 
     def move(leaf: Tensor) -> Tensor:
-        return arguments.on_device(op, "segments", leaf, device, immutable=True)
+        return arguments.to_device(op, "segments", leaf, device, immutable=True)
 
     return _kept(segments, f"on {device}", lambda: segments._mapped(move))
 
@@ -703,14 +703,14 @@ def _notice_capture(segments: Segments) -> None:
         segments._ordered = segments._members is not None  # the members of spans are always so
 
 
-def with_spare(segments: Segments) -> Segments:
+def pad_one(segments: Segments) -> Segments:
     """The same segments, with one more member that is in none."""
     leaves = {
         **_leaves(segments),
-        "_slots": tensors.with_spare(segments._slots, (-1,), segments.count),
+        "_slots": tensors.pad_one(segments._slots, (-1,), segments.count),
     }
     if segments._members is not None:
-        leaves["_members"] = tensors.with_spare(segments._members, (-1,))
+        leaves["_members"] = tensors.pad_one(segments._members, (-1,))
     return new(leaves, segments._ordered)
 
 
@@ -745,7 +745,7 @@ def order(segments: Segments) -> Tensor:
     slots = segments._slots
     if segments._ordered:
         return _steps(slots)
-    sort = _kept(segments, "order", lambda: sorting.stable_order(slots, slots.ndim - 1))
+    sort = _kept(segments, "order", lambda: sorting.stable_argsort_ids(slots, slots.ndim - 1))
     return aliasing.savable(sort)
 
 
@@ -753,7 +753,7 @@ def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
     """For CPU kernels: all rows' members in order of segment, and each segment's bounds there."""
 
     def derive() -> tuple[np.ndarray, np.ndarray]:
-        lengths, count = layout.array(segments._lengths), segments.count
+        lengths, count = layout.to_numpy(segments._lengths), segments.count
         keys = segments._slots
         if keys.ndim > 1:
             firsts = count * torch.arange(lengths[..., 0].size, device="cpu").view(

@@ -18,7 +18,7 @@ from torchops._core.dtype_rules import Dtypes
 from torchops._groups import indexed, segments
 from torchops._groups.local import Grouped, Local
 from torchops._groups.padded import Padded
-from torchops._groups.plan import Dim, Shapes, make_plan
+from torchops._groups.plan import Dim, OperandShapes, make_plan
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
 from torchops._reduce.groups import Plan
@@ -44,7 +44,7 @@ def convert(op: str, acc_dtype: torch.dtype, raw_operands: Sequence[Any]) -> Ope
     masks.refuse_dims(op, mask, input.ndim)
     return Operands(
         input,
-        None if mask is None else masks.given(op, mask),
+        None if mask is None else masks.as_tensor(op, mask),
         None if lengths is None else arguments.positions(op, "lengths", lengths),
         None if ids is None else segments.checked(op, ids),
         None if weights is None else factors(op, "weights", weights, acc_dtype, input.device),
@@ -66,7 +66,7 @@ def factors(
         checks.check_same_device(op, name, tensor, "input", device)
     elif tensor.dtype == torch.float64:  # Doubles would widen every product, and MPS has none.
         tensor = tensor.to(dtypes.real(dtype))
-    return arguments.on_device(op, name, tensor, device)
+    return arguments.to_device(op, name, tensor, device)
 
 
 def plan_groups(
@@ -88,7 +88,7 @@ def plan_groups(
     if index is not None:
         shape = indexed.gathered_shape(op, input.shape, index.shape, table_batch_dims)
         call = call._replace(shape=shape, strides=())
-    operand_shapes = Shapes(
+    operand_shapes = OperandShapes(
         mask=None if mask is None else mask.shape,
         lengths=None if lengths is None else lengths.shape,
         segments=None if ids is None else (ids._lengths.shape, ids.size),
@@ -122,7 +122,7 @@ def make_groups(plan: Plan, operands: Sequence[Any]) -> Grouped:
         if all([tensor is None or tensor.is_cpu for tensor in positions]):
             host = replace(plan, route="cpu", device=index.device, chosen={}, jobs={})
             indexed.checked_index(groups_of_positions(host, mask, lengths, ids), index, input)
-    index = arguments.on_device(plan.op, "indices", index, plan.device)
+    index = arguments.to_device(plan.op, "indices", index, plan.device)
     return indexed.of_indices(groups, input, index, weights)
 
 
@@ -133,12 +133,12 @@ def groups_of_positions(
     if lengths is not None:
         return _padded_by_lengths(plan, lengths)
     if mask is not None and plan.mask is not None:
-        mask = masks.boolean(plan.op, mask, plan.device).view(*plan.mask)
+        mask = masks.to_bool(plan.op, mask, plan.device).view(*plan.mask)
     if ids is None:
         return Padded(plan, mask)
     ids = segments.on_device(plan.op, ids, plan.device)
     if ids._slots.shape[-1] == 0:  # One position that is in no segment makes this case ordinary.
-        ids = segments.with_spare(ids)
+        ids = segments.pad_one(ids)
     groups = Segmented(plan, ids, None)
     return groups if mask is None else groups.with_mask(groups.at_members(mask))
 
@@ -156,7 +156,7 @@ def checked_lengths(plan: Plan, lengths: Tensor) -> list[Tensor]:
         ends = masks.check_lengths(
             plan.op, lengths, plan.shape[dim], column, shape=plan.shape, dims=plan.dims
         )
-        ends = arguments.on_device(plan.op, "lengths", ends, plan.device)
+        ends = arguments.to_device(plan.op, "lengths", ends, plan.device)
         columns.append(ends.reshape(*lined_up))
     return columns
 
@@ -166,5 +166,7 @@ def _padded_by_lengths(plan: Plan, lengths: Tensor) -> Padded:
     if len(plan.dims) == 1:
         return Padded(plan, None, columns[0])
     for dim, ends in zip(plan.lengths_dims, columns, strict=True):
-        mask = bounds.both(mask, tensors.steps(rank, dim, plan.shape[dim], plan.device) < ends)
+        mask = bounds.intersect_masks(
+            mask, tensors.arange_along(rank, dim, plan.shape[dim], plan.device) < ends
+        )
     return Padded(plan, mask)

@@ -65,10 +65,10 @@ def add_to_groups(reads: Reads, table: Tensor) -> None:
     sums = reads.group_rows
     count = len(reads.rows)
     operands = reads.rows, reads.group_ids, reads.kept, reads.weights
-    pieces = tensors.split(operands, 0, count, _reads_per_piece(table, count))
+    pieces = tensors.split_together(operands, 0, count, _reads_per_piece(table, count))
     for rows, group_ids, kept, weights in pieces:
         terms = tensors.indexable(table).index_select(0, rows)
-        terms = tensors.to(tensors.restored(terms, table.dtype), sums.dtype)
+        terms = tensors.to(tensors.view_as_dtype(terms, table.dtype), sums.dtype)
         if weights is not None:
             terms = terms * weights
         if kept is not None:
@@ -95,7 +95,9 @@ def weights_gradient(reads: Reads, table: Tensor, weight_channels: Shape) -> Ten
     count = len(reads.rows)
     operands = reads.rows, reads.group_ids, reads.kept
     parts = []
-    for rows, group_ids, kept in tensors.split(operands, 0, count, _reads_per_piece(table, count)):
+    for rows, group_ids, kept in tensors.split_together(
+        operands, 0, count, _reads_per_piece(table, count)
+    ):
         values = table.index_select(0, rows)
         # In a double backward, a NaN in a row that padding reads would reach the group's gradient.
         if kept is not None and runtime.records_grad(reads.group_rows):

@@ -119,9 +119,9 @@ def _check(
     if not labels.is_cpu:
         checks.check_same_device(op, "labels", labels, "logits", input.device)
     if common.mask is not None:
-        mask = masks.given(op, common.mask)
+        mask = masks.as_tensor(op, common.mask)
         mask = _with_batch_shape(op, "mask", mask, logits_shape, allow_last_dim=False)
-    ignore_index = arguments.ignored(op, common.ignore_index)
+    ignore_index = arguments.ignore_index(op, common.ignore_index)
     temperature = _checked_temperature(op, common.temperature, input.shape[:-1], dtype)
 
     weight, bias, softcap = (
@@ -199,11 +199,9 @@ def _log_sum_exp(
 def _with_one_class(operands: Operands) -> Operands:
     """Pad an empty vocabulary, so that the kernels need no special case. No label can name it."""
     if operands.weight is None:
-        return operands._replace(
-            input=tensors.with_spare(operands.input, (operands.input.ndim - 1,))
-        )
-    bias = None if operands.bias is None else tensors.with_spare(operands.bias, (0,))
-    return operands._replace(weight=tensors.with_spare(operands.weight, (0,)), bias=bias)
+        return operands._replace(input=tensors.pad_one(operands.input, (operands.input.ndim - 1,)))
+    bias = None if operands.bias is None else tensors.pad_one(operands.bias, (0,))
+    return operands._replace(weight=tensors.pad_one(operands.weight, (0,)), bias=bias)
 
 
 def _as_result(
@@ -299,7 +297,7 @@ def _temperature_of_rows(
 ) -> Tensor:
     """Check the temperature's values, and return it as ``(*batch, 1)`` with 1 on masked rows."""
     missing = input.ndim - 1 - temperature.ndim
-    temperature = arguments.on_device(
+    temperature = arguments.to_device(
         op, "temperature", tensors.to(temperature, dtype), input.device
     )
     temperature = temperature.view(*[1] * missing, *temperature.shape, 1)
@@ -341,14 +339,14 @@ def _labels_in_range(plan: ScorePlan, inputs: Inputs) -> tuple[Tensor, Tensor | 
     index, keep = labels if labels.ndim == len(logits_shape) else labels.unsqueeze(-1), None
     if mask is not None:
         check_device = index.device if mask.is_cpu else device  # On the host, a check is free.
-        index = arguments.on_device(op, "labels", index, check_device)
-        keep = masks.boolean(op, mask, check_device).unsqueeze(-1)
+        index = arguments.to_device(op, "labels", index, check_device)
+        keep = masks.to_bool(op, mask, check_device).unsqueeze(-1)
     if plan.ignore_index is not None:
-        keep = bounds.both(keep, index != plan.ignore_index)
+        keep = bounds.intersect_masks(keep, index != plan.ignore_index)
     if index.shape[-1] == 0:
         keep = torch.zeros_like(index, dtype=torch.bool)
 
-    def complaint(at: list[int]) -> Exception:
+    def make_error(at: list[int]) -> Exception:
         at = at[: labels.ndim]
         value = int(labels[tuple(at)])
         return IndexError(
@@ -359,8 +357,8 @@ def _labels_in_range(plan: ScorePlan, inputs: Inputs) -> tuple[Tensor, Tensor | 
     summary = f"{op}: a label is out of range. To skip it, pass ignore_index or a mask."
     if classes == 0:
         skipped = torch.zeros_like(index, dtype=torch.bool) if keep is None else ~keep
-        bounds.require(skipped.expand_as(index), summary, complaint)
+        bounds.require(skipped.expand_as(index), summary, make_error)
     index = index if keep is None else torch.where(keep, index, 0)
-    index = bounds.require_range(index, symbolic.sym_max([classes - 1, 0]), summary, complaint)
-    keep = None if keep is None else arguments.on_device(op, "mask", keep, device)
-    return arguments.on_device(op, "labels", index, device), keep
+    index = bounds.require_range(index, symbolic.sym_max([classes - 1, 0]), summary, make_error)
+    keep = None if keep is None else arguments.to_device(op, "mask", keep, device)
+    return arguments.to_device(op, "labels", index, device), keep

@@ -28,7 +28,7 @@ from torchops._logits.rows import (
 
 def score(operands: Operands, options: Options) -> Scores:
     """Score each row. The backward pass reads the entropy, so give users only a copy of it."""
-    plan = kernels.Plan(*kernels.describe(*operands))
+    plan = kernels.CallPlan(*kernels.describe(*operands))
     plan.kind = "logits" if operands.weight is None else "head"
     return TABLE.run(plan, operands, options)
 
@@ -75,7 +75,7 @@ def _backward(
     operands: Operands, inputs: BackwardInputs, options: Options, needs: Needs
 ) -> Gradients:
     # A row of nothing but -inf has a gradient of 0, so from here on it counts as masked.
-    row_mask = bounds.both(operands.row_mask, inputs.peak != -torch.inf)
+    row_mask = bounds.intersect_masks(operands.row_mask, inputs.peak != -torch.inf)
     keeps_all = row_mask is None or bounds.is_known_true(row_mask)
     operands = operands._replace(row_mask=None if keeps_all else row_mask)
     gradients = _empty_gradients(operands, options, needs)
@@ -245,19 +245,19 @@ def _score_by_operator(operands: Operands, options: Options) -> Scores:
     return _without_placeholders(Scores(*_OPERATOR(*operands, *options)), options)
 
 
-def _operator_pays(plan: kernels.Plan) -> bool:
+def _operator_pays(plan: kernels.CallPlan) -> bool:
     """Inductor would build all of a head's logits, and its CPU bits would depend on the batch."""
     return plan.kind == "head" or plan.device.type == "cpu"
 
 
-TABLE: Table[kernels.Plan] = Table(
+TABLE: Table[kernels.CallPlan] = Table(
     "labels",
     Kernel(
         "label_blocks",
         _score_eagerly,
         ("cpu", "device"),
         can=lambda plan: 0 not in plan.shape,
-        jobs=("logits", "head"),
+        kinds=("logits", "head"),
     ),
     Kernel(
         "operator",
@@ -265,7 +265,7 @@ TABLE: Table[kernels.Plan] = Table(
         ("traced",),
         can=lambda plan: 0 not in plan.shape and runtime.may_call_operator(),
         pays=_operator_pays,
-        jobs=("logits", "head"),
+        kinds=("logits", "head"),
     ),
     portable=reference.score,
 )

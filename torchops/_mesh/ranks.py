@@ -83,12 +83,12 @@ class Ranks(NamedTuple):
         wide = tensors.to(bits, dtypes.accumulator(bits.dtype))
         # The other ranks add -0.0, since adding 0.0 would turn the owner's -0.0 into 0.0.
         total = self.all_reduce_sum(torch.where(is_owner, wide, -wide.new_zeros(())))
-        return tensors.restored(tensors.to(total, bits.dtype), part.dtype)
+        return tensors.view_as_dtype(tensors.to(total, bits.dtype), part.dtype)
 
     def all_gather(self, part: Tensor) -> Tensor:
         """Return every rank's ``part``, stacked along a new dim 0."""
         rank, count = self.rank_and_count()
-        is_owner = tensors.steps(part.ndim + 1, 0, count, part.device) == rank
+        is_owner = tensors.arange_along(part.ndim + 1, 0, count, part.device) == rank
         return self.select_from_owner(is_owner, part)
 
     def all_reduce_max(self, number: int, device: torch.device) -> int:

@@ -29,12 +29,12 @@ def sequence_mask(op: str, lengths: Tensor, width: int, left: bool) -> Tensor:
 
 def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
     """Return what each row keeps. The mask goes to the host, so nothing else synchronises."""
-    mask = masks.boolean(op, mask.cpu(), torch.device("cpu"))
+    mask = masks.to_bool(op, mask.cpu(), torch.device("cpu"))
     mask = mask.reshape(batch.shape[0], *[batch.shape[dim + 1] for dim in dims])
     # One unbind has one gradient of the batch's size, where indexing has one for each row.
     elements = list(tensors.indexable(batch).unbind())
     for dim, lines in zip(dims, _kept_lines(op, mask), strict=True):
-        kept = arguments.on_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
+        kept = arguments.to_device(op, "mask", lines.nonzero()[:, 1].contiguous(), batch.device)
         # tolist fails under torch.func in torch 2.9.
         ends = [0, *[int(end) for end in lines.sum(1).cumsum(0)]]
         # XLA ends the process if an index comes from split.
@@ -43,7 +43,7 @@ def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
             element.index_select(dim, index)
             for element, index in zip(elements, per_row, strict=True)
         ]
-    return [tensors.restored(element, batch.dtype) for element in elements]
+    return [tensors.view_as_dtype(element, batch.dtype) for element in elements]
 
 
 def _kept_lines(op: str, mask: Tensor) -> list[Tensor]:
@@ -74,9 +74,9 @@ def pack(
         mask = masks.from_lengths([masks.check_lengths(op, lengths, size).flatten()], [size])
     elif mask is None:
         mask = torch.ones((), dtype=torch.bool, device="cpu")
-    mask = masks.boolean(op, mask, mask.device).expand(batch.shape[0], size)
-    coordinates = arguments.on_device(op, "mask", mask.nonzero(), batch.device)
-    lengths = arguments.on_device(op, "mask", mask.sum(1), batch.device)
+    mask = masks.to_bool(op, mask, mask.device).expand(batch.shape[0], size)
+    coordinates = arguments.to_device(op, "mask", mask.nonzero(), batch.device)
+    lengths = arguments.to_device(op, "mask", mask.sum(1), batch.device)
     rows, steps = coordinates.unbind(1)
     if tensors.may_flatten(batch, (0, 1)):
         values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
@@ -97,7 +97,7 @@ def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: 
         keep = mask.view(*mask.shape, *[1] * (gathered.ndim - mask.ndim))
         return tensors.where(keep.clone(), gathered, fill)  # the caller may edit the mask
     index = torch.where(mask, source.clamp_max(size), size)
-    return gathers.read(tensors.with_spare(values, (dim,), fill), [index], dim, dim)
+    return gathers.read(tensors.pad_one(values, (dim,), fill), [index], dim, dim)
 
 
 def _kept_columns(mask: Tensor, offsets: Any, width: int) -> Tensor:
@@ -119,17 +119,17 @@ def repad(
 
     ``mask`` broadcasts to ``(B, T)``, and is on the host or on the batch's device.
     """
-    mask = masks.boolean(op, mask, mask.device).expand(batch.shape[0], batch.shape[1])
+    mask = masks.to_bool(op, mask, mask.device).expand(batch.shape[0], batch.shape[1])
     size, lengths = batch.shape[1], mask.sum(1)
-    moved_mask = arguments.on_device(op, "mask", mask, batch.device)
-    moved_lengths = arguments.on_device(op, "mask", lengths, batch.device)
+    moved_mask = arguments.to_device(op, "mask", mask, batch.device)
+    moved_lengths = arguments.to_device(op, "mask", lengths, batch.device)
     columns = _kept_columns(moved_mask, width - moved_lengths.unsqueeze(1) if left else 0, width)
     if not symbolic.statically_known_true(width >= size):
         columns = _check_fit(op, columns, "row", lengths, width, "pass a larger size")
     kept = columns < size
     if symbolic.statically_known_true(2 * width < size):
         return _read_or_fill(batch, columns, kept, 1, fill), kept
-    return gathers.read(tensors.with_spare(batch, (1,), fill), [columns], 1, 1), kept
+    return gathers.read(tensors.pad_one(batch, (1,), fill), [columns], 1, 1), kept
 
 
 def _check_fit(
@@ -149,8 +149,8 @@ def _check_fit(
 
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
     """Put packed values at the positions that ``mask`` keeps. Return the batch and its mask."""
-    count, mask = values.shape[0], masks.boolean(op, mask, mask.device)
-    keep = arguments.on_device(op, "mask", mask, values.device) != 0  # a fresh tensor
+    count, mask = values.shape[0], masks.to_bool(op, mask, mask.device)
+    keep = arguments.to_device(op, "mask", mask, values.device) != 0  # a fresh tensor
     source = bounds.require_for(
         keep.flatten().long().cumsum(0).view(keep.shape) - 1,
         mask.sum() == count,
@@ -187,7 +187,7 @@ def pad_by_segments(
     if lookup is None and not moved._ordered:
         lookup = segments.order(moved)
     if lookup is not None:
-        source = tensors.with_spare(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
+        source = tensors.pad_one(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
     return _read_or_fill(values, source, mask, dim, fill), mask
 
 
@@ -196,10 +196,10 @@ def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> tupl
 
     ``mask`` has the shape of the segments' lengths and a last dim.
     """
-    dim, width, mask = mask.ndim - 2, mask.shape[-1], masks.boolean(op, mask, mask.device)
+    dim, width, mask = mask.ndim - 2, mask.shape[-1], masks.to_bool(op, mask, mask.device)
     moved, keep = (
         segments.on_device(op, user_segments, batch.device),
-        arguments.on_device(op, "mask", mask, batch.device),
+        arguments.to_device(op, "mask", mask, batch.device),
     )
     on_host = mask.is_cpu and user_segments._lengths.is_cpu
     kept, lengths = (
@@ -215,7 +215,7 @@ def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> tupl
         ),
     )
     # A spare row and a spare column take the positions in no segment, and those that were cut off.
-    columns = tensors.with_spare(_kept_columns(keep, 0, width), (dim, dim + 1), width)
+    columns = tensors.pad_one(_kept_columns(keep, 0, width), (dim, dim + 1), width)
     ranks = moved.positions.clamp(0, width)
     column = columns.flatten(-2).gather(-1, slots * (width + 1) + ranks)
     flat = batch.flatten(dim, dim + 1)

@@ -12,7 +12,7 @@ from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class StackPlan(kernels.Plan):
+class StackPlan(kernels.CallPlan):
     """What the elements' shapes and the options of ``stack_padded`` decide."""
 
     dims: Dims  # the elements' padded dims, ascending
@@ -60,7 +60,7 @@ def plan_part(plan: StackPlan, elements: Sequence[Tensor]) -> StackPlan:
     )
 
 
-def _describe(elements: Sequence[Tensor]) -> kernels.Described:
+def _describe(elements: Sequence[Tensor]) -> kernels.CallInfo:
     # The elements share a device, and what surrounds the call is the same for all of them.
     with_grad = next((element for element in elements if element.requires_grad), None)
     return kernels.describe(elements[0], with_grad)

@@ -34,7 +34,7 @@ def stack(elements: Sequence[Tensor], mask: Tensor, plan: StackPlan) -> Tensor:
     is the longest.
     """
     first, dims, dim = elements[0], plan.dims, plan.dims[0]
-    pieces = [tensors.merged(element, dims) for element in elements]
+    pieces = [tensors.flatten_dims(element, dims) for element in elements]
     filler = first.new_full(shapes.resized(pieces[0].shape, (dim,), (1,)), plan.fill)
     with runtime.without_autocast(first):
         joined = torch.cat([filler, *pieces], dim)
@@ -43,4 +43,4 @@ def stack(elements: Sequence[Tensor], mask: Tensor, plan: StackPlan) -> Tensor:
     batch = flat.unflatten(dim, mask.shape).movedim(
         tuple(range(dim, dim + mask.ndim)), (0, *[d + 1 for d in dims])
     )
-    return tensors.restored(batch.contiguous(), first.dtype)
+    return tensors.view_as_dtype(batch.contiguous(), first.dtype)

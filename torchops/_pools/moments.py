@@ -97,7 +97,9 @@ def divisors(groups: Groups, weights: Tensor | None, correction: float) -> Divis
         rounding = torch.finfo(dtype).eps * (1 if dtype in dtypes.HALVES else 64)
         mass, threshold = groups.mass(weights), correction + abs(correction) * rounding
     valid = (mass != 0) & (mass > threshold)
-    return Divisors(valid, bounds.or_one(mass, valid), bounds.or_one(mass - correction, valid))
+    return Divisors(
+        valid, bounds.safe_divisor(mass, valid), bounds.safe_divisor(mass - correction, valid)
+    )
 
 
 def sqrt_flat_at_zero(values: Tensor) -> Tensor:
@@ -273,8 +275,8 @@ def _by_var_mean(
     else:
         center = tensors.to(_center(groups, values, None, mass), input.dtype)
     filled = values if mask is None else torch.where(mask, values, center)
-    smallest, largest = torch.aminmax(tensors.merged(filled, dims), dim=dims[0], keepdim=True)
-    unit = _unit(tensors.unmerged(largest - smallest, dims), units, mass.dtype)
+    smallest, largest = torch.aminmax(tensors.flatten_dims(filled, dims), dim=dims[0], keepdim=True)
+    unit = _unit(tensors.unsqueeze_dims(largest - smallest, dims), units, mass.dtype)
     center = center * unit
     deviations, length = torch.addcmul(-center, filled, unit), input.numel() // unit.numel()
     del filled

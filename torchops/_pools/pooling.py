@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, bounds, steps, tensors
+from torchops._core import arguments, bounds, plan_cache, tensors
 from torchops._core.arguments import Integer, Integers, Number, Scalar, TensorLike
 from torchops._core.dtype_rules import DtypeRule
 from torchops._core.plain_rows import refuse_plain_positions
@@ -84,7 +84,7 @@ def pool(
     options = dtype, dim, batch_dims, keepdim, empty, sparse_grad, return_indices, shortcut_name
     is_jagged = getattr(input, "is_nested", False)
     if not is_jagged:
-        plan, operands = steps.lookup(_plan, _convert, operands, (op, dtype_rule, *options))
+        plan, operands = plan_cache.lookup(_plan, _convert, operands, (op, dtype_rule, *options))
         # A shortcut does the whole pool in a few operator calls, or returns None.
         result = SHORTCUTS.run(plan, plan, operands[0], operands[1]) if plan.kind else None
         if result is not None:
@@ -97,7 +97,7 @@ def pool(
 
         def pool_packed(packed: Operands, packed_dim: int) -> Any:
             options = dtype, packed_dim, batch_dims, False, empty, sparse_grad, return_indices, ""
-            plan, operands = steps.lookup(_plan, _convert, packed, (op, dtype_rule, *options))
+            plan, operands = plan_cache.lookup(_plan, _convert, packed, (op, dtype_rule, *options))
             return take_statistic(selection.make_groups(plan, operands), **extras)
 
         keepdim = arguments.flag(op, "keepdim", keepdim)
@@ -244,9 +244,9 @@ def refuse_empty_rows(op: str, valid: Tensor, dims: Dims) -> None:
     noun = "row" if dims else "segment"
     rule = 'keeps too little to pool, and empty="raise". Check the mask, or pass a number as empty.'
 
-    def complaint(at: list[int]) -> Exception:
+    def make_error(at: list[int]) -> Exception:
         free = [dim for dim in range(valid.ndim) if dim not in dims]
         row = [at[dim] for dim in free if (dims and dim == free[0]) or valid.shape[dim] > 1] or [0]
         return ValueError(f"{op}: {noun} {row[0] if len(row) == 1 else tuple(row)} {rule}")
 
-    bounds.require(valid, f"{op}: a {noun} {rule}", complaint)
+    bounds.require(valid, f"{op}: a {noun} {rule}", make_error)

@@ -28,7 +28,9 @@ def _product_backward(groups: Groups, grad: Tensor, input: Tensor, product: Tens
     """
     scaled = grad * product.conj()
     # A plain division is right if no value is special, and `scaled` has not left the dtype's range.
-    if bounds.is_known_ordinary(product) and bounds.is_known_ordinary(scaled + (grad == 0)):
+    if bounds.is_known_finite_nonzero(product) and bounds.is_known_finite_nonzero(
+        scaled + (grad == 0)
+    ):
         return [groups.fill(tensors.to(groups.broadcast(scaled) / input.conj(), input.dtype))]
 
     # Zeros and NaN become 1, and infinities become their signs.

@@ -97,7 +97,7 @@ class _Mean(torch.autograd.Function):
 
 def _small_mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
     """Return each row's mean, or ``NotImplemented`` if an empty row or the padding made a NaN."""
-    mask = masks.boolean(plan.op, mask, plan.device)
+    mask = masks.to_bool(plan.op, mask, plan.device)
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
     if plan.grad:
@@ -128,7 +128,7 @@ def _small_extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
     For a maximum, the input is clamped to at most +inf where it is kept, and to at most -inf in the
     padding. The CPU vectorises clamping, but not ``torch.where``.
     """
-    mask = masks.boolean(plan.op, mask, plan.device)
+    mask = masks.to_bool(plan.op, mask, plan.device)
     signs = mask.type(plan.dtype).sub_(0.5)
     if plan.kind == "max":
         result = torch.minimum(input, signs.mul_(math.inf).unsqueeze_(2)).amax(1)
@@ -142,7 +142,7 @@ def _first_or_last(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
 
     Its work grows only with the mask and the result, so it serves a large input too.
     """
-    is_kept = layout.array(masks.boolean(plan.op, mask, plan.device))
+    is_kept = layout.to_numpy(masks.to_bool(plan.op, mask, plan.device))
     batch, length, channels = plan.shape
     if plan.kind == "last":
         row_ends = np.arange(length - 1, batch * length, length)
@@ -162,28 +162,28 @@ SHORTCUTS: Table[Plan] = Table(
         name="unmasked",
         run=_unmasked,
         routes=("cpu", "device"),
-        jobs=tuple(_OPERATORS),
+        kinds=tuple(_OPERATORS),
         can=_unmasked_can,
         pays=_unmasked_pays,
     ),
     Kernel(
         name="small_mean",
         run=_small_mean,
-        jobs=("mean",),
+        kinds=("mean",),
         can=_small_mean_can,
         pays=_small_mean_pays,
     ),
     Kernel(
         name="small_extreme",
         run=_small_extreme,
-        jobs=("max", "min"),
+        kinds=("max", "min"),
         can=_is_usual_batch_without_grad,
         pays=lambda plan: math.prod(plan.shape) < table.MIN_SPARSE_NUMEL,
     ),
     Kernel(
         name="small_end",
         run=_first_or_last,
-        jobs=("first", "last"),
+        kinds=("first", "last"),
         can=_is_usual_batch_without_grad,
     ),
     portable=lambda plan, input, mask: None,  # The pool then takes its statistic.

@@ -87,7 +87,7 @@ def _fused_forward(
     if groups.plan.route == "cpu" and not tensors.may_hold_nan(result.select(dim, 0)):
         return result, groups
     has_scores = scores.amax(dim, True) != -torch.inf
-    groups = groups.with_mask(bounds.both(groups.mask(), has_scores))
+    groups = groups.with_mask(bounds.intersect_masks(groups.mask(), has_scores))
     return groups.fill(result, -torch.inf if log else 0), groups
 
 

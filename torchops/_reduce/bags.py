@@ -37,7 +37,7 @@ class Bags(NamedTuple):
 def _per_position(job: Job, tensor: Tensor) -> np.ndarray:
     """Flatten a tensor that is constant along the channels to one entry for each position."""
     row_layout = job.rows
-    array = layout.array(tensor).transpose(row_layout.position_dims + row_layout.channel_dims)
+    array = layout.to_numpy(tensor).transpose(row_layout.position_dims + row_layout.channel_dims)
     if array.size != math.prod(row_layout.position_sizes):
         without_channels = array.reshape(array.shape[: len(row_layout.position_dims)])
         array = np.broadcast_to(without_channels, row_layout.position_sizes)

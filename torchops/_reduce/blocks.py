@@ -72,7 +72,7 @@ def _crop_and_reduce(
 
     # All views are made first, since Python is several times slower once a block fills the cache.
     inner_length = math.prod([input.shape[inner_dim] for inner_dim in inner_dims])
-    rows = tensors.split(operands, batch_dim, input.shape[batch_dim], 1)
+    rows = tensors.split_together(operands, batch_dim, input.shape[batch_dim], 1)
     kept_ranges = _kept_ranges(input, mask, batch_dim, dim)
     cropped_rows = []
     for row, (start, length, keeps_all) in zip(rows, kept_ranges, strict=True):
@@ -104,7 +104,7 @@ def _kept_ranges(
         For each row, the range's start, its length, and whether the mask keeps all of the range.
     """
     other_dims = tuple(other for other in range(mask.ndim) if other not in (batch_dim, dim))
-    is_kept = layout.array(mask).view(np.uint8) != 0  # A true bool may be any byte but 0.
+    is_kept = layout.to_numpy(mask).view(np.uint8) != 0  # A true bool may be any byte but 0.
     any_kept = np.asarray(is_kept.any(other_dims))
     all_kept = np.asarray(is_kept.all(other_dims))
     if dim < batch_dim:
@@ -155,7 +155,9 @@ def _reduce_in_blocks(reduction: _Reduction, operands: Operands, start: int) -> 
         )
     block_results = [
         _reduce_in_blocks(reduction, block, start + number * positions_per_block)
-        for number, block in enumerate(tensors.split(operands, dim, shape[dim], block_size))
+        for number, block in enumerate(
+            tensors.split_together(operands, dim, shape[dim], block_size)
+        )
     ]
     results = _concatenate(block_results, dim)
     return reduction.combine(results, dim) if dim in dims else results
@@ -250,7 +252,7 @@ def _extreme_with_position(input: Tensor, dims: Dims, largest: bool) -> tuple[Te
     ``Tensor.max`` finds positions one value at a time, while ``max_pool2d`` is vectorised over the
     channels. So a wide input is pooled as a channels-last image that is one pixel wide.
     """
-    flat = tensors.merged(input, dims)
+    flat = tensors.flatten_dims(input, dims)
     dim = dims[0]
     channels = flat.shape[dim + 1 :].numel()
     if channels >= _MIN_POOLED_CHANNELS and flat.is_floating_point() and flat.is_contiguous():

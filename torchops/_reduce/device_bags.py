@@ -41,7 +41,11 @@ def _bag_order(job: Job, groups: Groups) -> Tensor | None:
         order = groups.sequence()
         return None if order is None else _as_lines(job, order, job.shape)
     mask = groups.given_mask()
-    return None if mask is None else sorting.stable_order(_as_lines(job, ~mask, job.shape).int(), 1)
+    return (
+        None
+        if mask is None
+        else sorting.stable_argsort_ids(_as_lines(job, ~mask, job.shape).int(), 1)
+    )
 
 
 def _in_bag_order(job: Job, values: Tensor, order: Tensor | None) -> Tensor:

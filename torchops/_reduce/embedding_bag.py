@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
-from torchops._core.runs import add_bags, add_in_runs
+from torchops._core.bag_sums import add_bags, add_in_runs
 from torchops._reduce.bags import Bags, as_result, make_bags, row_weights
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import Job

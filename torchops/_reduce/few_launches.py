@@ -38,7 +38,7 @@ def _write_deviations(
         torch.sub(input, center, out=out)
     else:
         (dim,) = job.dims
-        centers = tensors.with_spare(center.expand(job.reduced), (dim,))
+        centers = tensors.pad_one(center.expand(job.reduced), (dim,))
         torch.gather(centers, dim, groups.slots().expand(job.shape), out=out)
         torch.sub(input, out, out=out)
 

@@ -21,7 +21,7 @@ from torchops._reduce.job import How, Job, Terms
 
 
 @dataclass(kw_only=True)
-class Plan(kernels.Plan):
+class Plan(kernels.CallPlan):
     """All that the metadata of a call on groups tells. It holds no tensor, so it can be cached.
 
     ``shape`` is the input's shape, after broadcasting with the batch dims of the segments.
@@ -242,7 +242,7 @@ class Groups:
         """
         if bounds.is_known_true(valid):
             return self
-        return self.with_mask(bounds.both(self.given_mask(), self.broadcast(valid)))
+        return self.with_mask(bounds.intersect_masks(self.given_mask(), self.broadcast(valid)))
 
     def for_backward(self, mask: Tensor | None, *grads: Tensor) -> "Groups":
         """Return these groups with their saved ``mask``, on the route of this backward pass.

@@ -119,7 +119,7 @@ class MatrixLayout(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Job(kernels.Plan):
+class Job(kernels.CallPlan):
     """One reduction of one tensor, described by metadata alone.
 
     Attributes:

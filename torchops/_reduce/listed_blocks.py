@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchops._core import accuracy, dtypes, runtime, tensors
-from torchops._core.runs import add_in_runs
+from torchops._core.bag_sums import add_in_runs
 from torchops._reduce.bags import Bags, as_result, flatten_positions, make_bags
 from torchops._reduce.groups import Groups
 from torchops._reduce.job import DEVIATIONS, Job
@@ -53,7 +53,7 @@ def _blocks(job: Job, bags: Bags) -> Iterator[_Block]:
         bag_ids = np.arange(stop_bag - first_bag).repeat(offsets[1:] - offsets[:-1])
         values = tensors.indexable(bags.table).index_select(0, rows[start:stop])
         yield _Block(
-            values=tensors.restored(values, job.dtype).view(-1, *channel_sizes),
+            values=tensors.view_as_dtype(values, job.dtype).view(-1, *channel_sizes),
             bags=slice(first_bag, stop_bag),
             offsets=offsets,
             bag_ids=torch.from_numpy(bag_ids),

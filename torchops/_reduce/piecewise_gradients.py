@@ -124,8 +124,8 @@ def _center_and_grads(backward: SumsBackward, dim: int) -> tuple[Tensor | None, 
         center = None
     center = None if center is None else tensors.to(center, job.acc_dtype)
     if job.segments is not None:
-        center = None if center is None else tensors.with_spare(center, (dim,))
-        grads = [tensors.with_spare(grad, (dim,)) for grad in grads]
+        center = None if center is None else tensors.pad_one(center, (dim,))
+        grads = [tensors.pad_one(grad, (dim,)) for grad in grads]
     return center, grads
 
 
@@ -145,14 +145,14 @@ def _pieces(
     # A padded batch's centers and gradients broadcast, so they are cut with the other tensors.
     # Those of segments are read at each piece's segment ids.
     per_group = (center, *grads) if job.segments is None else (groups.slots(),)
-    for parts in tensors.split((*per_position, *per_group), dim, size, piece_size):
+    for parts in tensors.split_together((*per_position, *per_group), dim, size, piece_size):
         out_input, out_weights, input, weights, mask, *group_parts = parts
         if job.segments is None:
             centers, *piece_grads = group_parts
         else:
             (slots,) = group_parts
-            centers = None if center is None else scatter.read(center, slots, dim)
-            piece_grads = [scatter.read(grad, slots, dim) for grad in grads]
+            centers = None if center is None else scatter.gather(center, slots, dim)
+            piece_grads = [scatter.gather(grad, slots, dim) for grad in grads]
         input = input if centers is None else input - centers
         yield _Piece(out_input, out_weights, input, weights, mask, piece_grads)
 

@@ -124,9 +124,9 @@ def _extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 
 def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
     """The extreme of an unmasked tensor, and its first position."""
-    flat = tensors.merged(input, dims)
+    flat = tensors.flatten_dims(input, dims)
     values, position = flat.max(dims[0], True) if largest else flat.min(dims[0], True)
-    return tensors.unmerged(values, dims), tensors.unmerged(position, dims)
+    return tensors.unsqueeze_dims(values, dims), tensors.unsqueeze_dims(position, dims)
 
 
 def fix_argmax_on_padding(job: Job, groups: Groups, position: Tensor) -> Tensor:

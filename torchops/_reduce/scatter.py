@@ -12,12 +12,12 @@ from torchops._core import accuracy, dtypes, runtime, shapes, symbolic, tensors
 from torchops._reduce.job import Job
 
 
-def read(values: Tensor, index: Tensor, dim: int) -> Tensor:
+def gather(values: Tensor, index: Tensor, dim: int) -> Tensor:
     """Return ``values.gather(dim, index)``, where both tensors broadcast in the other dims."""
     if runtime.route(values) == "cpu" and index.numel() == index.shape[dim]:
         # index_select copies whole rows, where gather would read one element at a time.
         rows = tensors.indexable(values).index_select(dim, index.flatten())
-        return tensors.restored(rows, values.dtype)
+        return tensors.view_as_dtype(rows, values.dtype)
     sizes = zip(values.shape, index.shape, strict=True)
     shape = [index_size if size == 1 else size for size, index_size in sizes]
     source = values.expand(*shapes.resized(shape, (dim,), (values.shape[dim],)))
@@ -26,7 +26,7 @@ def read(values: Tensor, index: Tensor, dim: int) -> Tensor:
 
 def broadcast(values: Tensor, slots: Tensor, dim: int) -> Tensor:
     """Return each segment's value at each of its positions, and 0 at positions in no segment."""
-    return read(tensors.with_spare(values, (dim,)), slots, dim)
+    return gather(tensors.pad_one(values, (dim,)), slots, dim)
 
 
 def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, initial: float) -> Tensor:
@@ -71,7 +71,7 @@ def _positions(slots: Tensor, dim: int) -> Tensor:
 
     That halves the bytes that a scatter moves, and MPS cannot reduce int64 in a scatter.
     """
-    positions = tensors.steps(slots.ndim, dim, slots.shape[dim], slots.device)
+    positions = tensors.arange_along(slots.ndim, dim, slots.shape[dim], slots.device)
     return positions.int() if not runtime.is_traced() and slots.shape[dim] < 2**31 else positions
 
 

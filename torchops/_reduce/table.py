@@ -224,29 +224,29 @@ def _call_operator(
 _ANY_DEVICE: tuple[Route, ...] = ("cpu", "device")
 
 _EMBEDDING_BAG = Kernel(
-    name="embedding_bag", run=embedding_bag.sum_or_mean, jobs=SUMS, can=_embedding_bag_can
+    name="embedding_bag", run=embedding_bag.sum_or_mean, kinds=SUMS, can=_embedding_bag_can
 )
 _SPARSE_MM: Kernel[Job] = Kernel(
     name="sparse_mm",
     run=sparse_mm.extreme,
-    jobs=EXTREMES + ARG_EXTREMES,
+    kinds=EXTREMES + ARG_EXTREMES,
     can=lambda job: job.dtype.is_floating_point,
 )
 _LISTED_BLOCKS: Kernel[Job] = Kernel(
-    name="listed_blocks", run=listed_blocks.reduce, jobs=SUMS + EXTREMES + ARG_EXTREMES
+    name="listed_blocks", run=listed_blocks.reduce, kinds=SUMS + EXTREMES + ARG_EXTREMES
 )
 _DEVICE_BAGS = Kernel(
     name="device_bags",
     run=device_bags.sum_or_mean,
     routes=("device",),
-    jobs=SUMS,
+    kinds=SUMS,
     can=_device_bags_can,
 )
 _OPERATOR = Kernel(
     name="operator",
     run=_call_operator,
     routes=("traced",),
-    jobs=SUMS + EXTREMES + ARG_EXTREMES,
+    kinds=SUMS + EXTREMES + ARG_EXTREMES,
     can=_operator_can,
     pays=_operator_pays,
 )
@@ -257,12 +257,12 @@ LISTED = _EMBEDDING_BAG, _SPARSE_MM, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
 REDUCE: Table[Job] = Table(
     "reduce",
     replace(_EMBEDDING_BAG, pays=_embedding_bag_pays),
-    Kernel(name="bmm", run=bmm.sum_or_mean, jobs=SUMS, can=_bmm_can, pays=_bmm_pays),
+    Kernel(name="bmm", run=bmm.sum_or_mean, kinds=SUMS, can=_bmm_can, pays=_bmm_pays),
     replace(_SPARSE_MM, pays=_sparse_mm_pays),
     Kernel(
         name="blocks",
         run=blocks.reduce,
-        jobs=SUMS + EXTREMES + ARG_EXTREMES,
+        kinds=SUMS + EXTREMES + ARG_EXTREMES,
         can=lambda job: not job.is_listed and _is_real(job),
         pays=_blocks_pay,
     ),
@@ -274,7 +274,7 @@ REDUCE: Table[Job] = Table(
         name="masked_sum",
         run=few_launches.masked_sum,
         routes=_ANY_DEVICE,
-        jobs=SUMS,
+        kinds=SUMS,
         can=_masked_sum_can,
         pays=_on_accelerator,
     ),
@@ -282,7 +282,7 @@ REDUCE: Table[Job] = Table(
         name="one_buffer",
         run=few_launches.sum_in_one_buffer,
         routes=_ANY_DEVICE,
-        jobs=("sum",),
+        kinds=("sum",),
         can=lambda job: job.dtype.is_floating_point,
         pays=_one_buffer_pays,
     ),
@@ -293,7 +293,7 @@ REDUCE: Table[Job] = Table(
 # by the job that would sum the values.
 FILL: Table[Job] = Table(
     "fill",
-    Kernel(name="bitwise", run=bitwise.where, jobs=("sum",), can=_is_real, pays=_bitwise_pays),
+    Kernel(name="bitwise", run=bitwise.where, kinds=("sum",), can=_is_real, pays=_bitwise_pays),
     portable=tensors.where,
 )
 

@@ -26,7 +26,7 @@ class Order(NamedTuple):
     @staticmethod
     def of(groups: Groups) -> "Order":
         (dim,), sequence = groups.plan.dims, groups.sequence()
-        places = None if sequence is None else sorting.inverse(sequence, dim)
+        places = None if sequence is None else sorting.invert_permutation(sequence, dim)
         return Order(groups, dim, sequence, places)
 
     def arranged(self, values: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Order(NamedTuple):
         groups, dim, places = self.groups, self.dim, self.places
         if places is None:
             shape = groups.plan.shape
-            places = tensors.steps(len(shape), dim, shape[dim], groups.plan.device)
+            places = tensors.arange_along(len(shape), dim, shape[dim], groups.plan.device)
         if groups.plan.segmented:
             return places, places - groups.broadcast(starts(groups))
         return places, places if self.places is not None else places - groups.end(last=False)[0]
@@ -82,7 +82,7 @@ def links_or_whole_rows(linked: Tensor | None, like: Tensor, dim: int, reverse: 
     if linked is not None:
         return linked
     size = like.shape[dim]
-    return tensors.steps(like.ndim, dim, size, like.device) != (size - 1 if reverse else 0)
+    return tensors.arange_along(like.ndim, dim, size, like.device) != (size - 1 if reverse else 0)
 
 
 def starts(groups: Groups) -> Tensor:
@@ -94,8 +94,12 @@ def starts(groups: Groups) -> Tensor:
 def kept_first(mask: Tensor, dim: int) -> Tensor:
     """Return the positions that ``mask`` keeps, in order, followed by those that it drops."""
     size, seen = mask.shape[dim], accumulate(torch.cumsum, mask.long(), dim)
-    others = tensors.steps(mask.ndim, dim, size, mask.device) + seen.narrow(dim, size - 1, 1) - seen
-    return sorting.inverse(torch.where(mask, seen - 1, others), dim)
+    others = (
+        tensors.arange_along(mask.ndim, dim, size, mask.device)
+        + seen.narrow(dim, size - 1, 1)
+        - seen
+    )
+    return sorting.invert_permutation(torch.where(mask, seen - 1, others), dim)
 
 
 def last_kept(mask: Tensor, dim: int, reverse: bool, step: int) -> tuple[Tensor, Tensor]:

@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import custom_ops, dtypes, kernels, runtime, steps, tensors
+from torchops._core import custom_ops, dtypes, kernels, plan_cache, runtime, tensors
 from torchops._core.kernels import Kernel, Table
 from torchops._sequences import scaled, scan_kernels
 
 
 @dataclass(kw_only=True)
-class ScanPlan(kernels.Plan):
+class ScanPlan(kernels.CallPlan):
     """What the tables choose a scan's kernel by."""
 
     whole_rows: bool  # Whether each row is one group.
@@ -203,7 +203,7 @@ PRODUCT_GRADIENT: Table[ScanPlan] = Table(
 )
 
 
-@steps.cached
+@plan_cache.cached
 def _run_sum(
     operands: Sequence[Any], constant: float | None, dim: int, reverse: bool
 ) -> Callable[..., Tensor]:
@@ -223,7 +223,7 @@ def _run_sum(
     return run
 
 
-@steps.cached
+@plan_cache.cached
 def _run_product(operands: Sequence[Any], dim: int, reverse: bool) -> Callable[..., Tensor]:
     """Plan the product of ``(factors, linked)``."""
     factors, linked = operands
@@ -231,7 +231,7 @@ def _run_product(operands: Sequence[Any], dim: int, reverse: bool) -> Callable[.
     return lambda operands: PRODUCT.run(plan, *operands, dim, reverse)
 
 
-@steps.cached
+@plan_cache.cached
 def _run_product_gradient(
     operands: Sequence[Any], dim: int, reverse: bool
 ) -> Callable[..., Tensor]:

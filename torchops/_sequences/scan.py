@@ -66,7 +66,7 @@ def initial_terms(
     Added to the values, these make a running sum start from ``initial``.
     """
     (dim,), shape = groups.plan.dims, groups.plan.shape
-    positions = tensors.steps(len(shape), dim, shape[dim], initial.device)
+    positions = tensors.arange_along(len(shape), dim, shape[dim], initial.device)
     first = groups.fill(positions == groups.broadcast(groups.end(last=reverse)[0]))
     before = groups.broadcast(initial)
     if not isinstance(discount, Tensor):

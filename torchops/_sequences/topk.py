@@ -37,7 +37,7 @@ def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Te
     """Sort every group, and take the first ``k`` positions of each."""
     (dim,) = groups.plan.dims
     counts = groups.count()
-    ranks = tensors.steps(input.ndim + 1, dim + 1, k, input.device)
+    ranks = tensors.arange_along(input.ndim + 1, dim + 1, k, input.device)
     group_starts = counts.cumsum(dim) - counts
     places = (group_starts.unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
     keys = _sort_keys(tensors.exportable(input), largest)

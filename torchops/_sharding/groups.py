@@ -153,14 +153,14 @@ def _with_one_padding_position(plan: Plan, part: Operands, empty_dims: Sequence[
     if weights is not None:
         dims = enumerate(mask_dims(weights.ndim, input.ndim, plan.dims))
         empty = [number for number, dim in dims if dim in empty_dims and weights.shape[number] == 0]
-        weights = tensors.with_spare(weights, empty)
+        weights = tensors.pad_one(weights, empty)
     # The counts take the mask's shape, and must have the same shape on every rank.
     mask_shape = [1] * input.ndim if mask is None else mask.shape
     mask_shape = shapes.resized(mask_shape, plan.dims, [1] * len(plan.dims))
     return Operands(
-        tensors.with_spare(input, empty_dims),
+        tensors.pad_one(input, empty_dims),
         mask=input.new_zeros(mask_shape, dtype=torch.bool),
-        segments=None if ids is None else segments.with_spare(ids),
+        segments=None if ids is None else segments.pad_one(ids),
         weights=weights,
     )
 
@@ -193,7 +193,7 @@ def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tens
     """Return the mask as bools of the input's rank. A bad value on one rank fails on all."""
     checking = Ranks(()) if mask.dtype in (torch.bool, torch.uint8) else ranks
     keep = checking.raise_on_all_ranks(
-        plan.op, input, lambda: masks.boolean(plan.op, mask, input.device)
+        plan.op, input, lambda: masks.to_bool(plan.op, mask, input.device)
     )
     dims = mask_dims(mask.ndim, input.ndim, plan.dims)
     return keep.view(shapes.resized([1] * input.ndim, dims, mask.shape))
@@ -202,8 +202,8 @@ def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tens
 def _mask_of_lengths(plan: Plan, input: Tensor, lengths: Tensor, split: Split) -> Tensor | None:
     mask = None
     for dim, ends in zip(plan.lengths_dims, selection.checked_lengths(plan, lengths), strict=True):
-        positions = tensors.steps(input.ndim, dim, input.shape[dim], input.device)
-        mask = bounds.both(mask, positions < ends - split.start_and_size(dim)[0])
+        positions = tensors.arange_along(input.ndim, dim, input.shape[dim], input.device)
+        mask = bounds.intersect_masks(mask, positions < ends - split.start_and_size(dim)[0])
     return mask
 
 
@@ -211,7 +211,7 @@ def _part_of_table(plan: Plan, part: Operands, split: Split) -> tuple[Operands, 
     """With a table that is split by rows, give each position to the rank that holds its row."""
     table, mask, lengths, ids, _, index = part
     assert index is not None
-    index = arguments.on_device(plan.op, "indices", index, table.device)
+    index = arguments.to_device(plan.op, "indices", index, table.device)
     whole_table = table.new_empty(()).expand(split.whole_sizes[_TABLE_ROWS], *table.shape[1:])
     plan = _plan_part(plan, part._replace(input=whole_table), across=False)
     groups = selection.groups_of_positions(plan, mask, lengths, ids)
@@ -220,7 +220,9 @@ def _part_of_table(plan: Plan, part: Operands, split: Split) -> tuple[Operands, 
     start, size = split.start_and_size(_TABLE_ROWS)
     is_here = (index >= start) & (index < start + size)
     is_here = is_here.view(*index.shape, *[1] * (table.ndim - 1))
-    keep = bounds.both(selection.groups_of_positions(plan, mask, lengths, None).mask(), is_here)
+    keep = bounds.intersect_masks(
+        selection.groups_of_positions(plan, mask, lengths, None).mask(), is_here
+    )
     shard = GroupShard(split.ranks_along(_TABLE_ROWS), starts=(), local_sizes=(), whole_sizes=())
     return part._replace(mask=keep, lengths=None, indices=index - start), shard
 

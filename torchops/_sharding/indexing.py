@@ -68,8 +68,8 @@ def read_where(op: str, input: Tensor, mask: Tensor, dim: int) -> Tensor:
     def run_on_this_rank(split: Split, input: Tensor, mask: Tensor) -> Tensor:
         if not split.is_split(*indexed):
             return gathers.read_where(op, input, mask, dim)
-        kept = masks.boolean(op, mask, mask.device).nonzero()
-        kept = arguments.on_device(op, "mask", kept, input.device)
+        kept = masks.to_bool(op, mask, mask.device).nonzero()
+        kept = arguments.to_device(op, "mask", kept, input.device)
         part = gather_plans.make_plan(op, describe(input, None), kept.shape[:1], dim, 0, mask.ndim)
         return _read_from_owners(input, kept.unbind(1), part, split)
 
@@ -125,11 +125,11 @@ def _read_from_owners(
     is_owner = torch.ones_like(coordinates[0], dtype=torch.bool)
     for dim, coordinate in zip(indexed, coordinates, strict=True):
         start, size = split.start_and_size(dim)
-        local_coordinate, inside = bounds.resolve(coordinate - start, size, "fill")
+        local_coordinate, inside = bounds.apply_policy(coordinate - start, size, "fill")
         local_coordinates.append(local_coordinate)
         is_owner = is_owner if inside is None else is_owner & inside
     # A rank with an empty shard must join the collective, so it reads one entry of padding.
-    source = tensors.with_spare(input, [dim for dim in indexed if input.shape[dim] == 0])
+    source = tensors.pad_one(input, [dim for dim in indexed if input.shape[dim] == 0])
     part = gathers.read(source, local_coordinates, plan.dim, plan.batch_dims)
     return split.ranks_along(*indexed).select_from_owner(gathers.lined_up(is_owner, plan), part)
 

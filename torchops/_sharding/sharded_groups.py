@@ -107,7 +107,7 @@ class ShardedGroups(Groups):
         part = local.reduce(input, "prod")
         if not dtypes.is_fractional(part.dtype) or 0 in plan.reduced:
             return self._ranks.all_gather(part).prod(0)
-        if bounds.is_known_ordinary(part) or len(plan.dims) > 1 or local.index is not None:
+        if bounds.is_known_finite_nonzero(part) or len(plan.dims) > 1 or local.index is not None:
             mantissa, exponent = [tensor[0] for tensor in scaled.split(part[None], 0)]
         else:
             nonempty, last = local.count() > 0, local.end(last=True)[0]
@@ -130,7 +130,7 @@ class ShardedGroups(Groups):
         is a flat index into the grouped dims.
         """
         shard, position = self._shard, torch.zeros_like(local_position)
-        places = tensors.coordinates(local_position, [max(size, 1) for size in shard.local_sizes])
+        places = tensors.unravel_index(local_position, [max(size, 1) for size in shard.local_sizes])
         for place, start, size in zip(places, shard.starts, shard.whole_sizes, strict=True):
             position = position * size + place + start
         neutral = 0 if last else shapes.product(shard.whole_sizes) - 1
@@ -145,7 +145,7 @@ class ShardedGroups(Groups):
         """Read each group's value at a position in the whole input, on the rank that holds it."""
         shard, local_position = self._shard, torch.zeros_like(position)
         is_owner = torch.ones_like(position, dtype=torch.bool)
-        places = tensors.coordinates(position, shard.whole_sizes)
+        places = tensors.unravel_index(position, shard.whole_sizes)
         for place, start, size in zip(places, shard.starts, shard.local_sizes, strict=True):
             is_owner = is_owner & (place >= start) & (place < start + size)
             local_position = local_position * size + place - start
@@ -167,8 +167,10 @@ class ShardedGroups(Groups):
         if self._shard.has_ordered_segments:
             slots, segments = local.with_mask(None).slots(), self.plan.reduced[dim]
             edge = slots.narrow(dim, 0 if reverse else slots.shape[dim] - 1, 1)
-            parts = [scatter.read(part, edge.clamp_max(segments - 1), dim) for part in parts]
-            at_edge = ranks.all_gather(edge) == tensors.steps(edge.ndim, dim, segments, edge.device)
+            parts = [scatter.gather(part, edge.clamp_max(segments - 1), dim) for part in parts]
+            at_edge = ranks.all_gather(edge) == tensors.arange_along(
+                edge.ndim, dim, segments, edge.device
+            )
         nonempty, *tails = [ranks.all_reduce_grad(ranks.all_gather(part)) for part in parts]
         nonempty = nonempty if at_edge is None else nonempty & at_edge
         for rank in range(rank_count)[:: -1 if reverse else 1]:

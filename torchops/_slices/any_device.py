@@ -30,10 +30,10 @@ def write(
     input: Tensor, starts: Sequence[Tensor], updates: Tensor, plan: WindowPlan, in_place: bool
 ) -> Tensor:
     """Write the windows with one ``scatter``. The call must record no gradient."""
-    target, source = tensors.raw(input), tensors.raw(updates)
+    target, source = tensors.as_bits(input), tensors.as_bits(updates)
     if not in_place:
         result = target.scatter(plan.dims[0], _index(starts[0], plan), source)
-        return tensors.restored(result, input.dtype)
+        return tensors.view_as_dtype(result, input.dtype)
     start = aliasing.copy_if_aliased(starts[0], input) if plan.dtype == torch.int64 else starts[0]
     target.scatter_(plan.dims[0], _index(start, plan), source)
     return input

@@ -33,7 +33,7 @@ def read(plan: WindowPlan, operands: Sequence[Any]) -> Tensor:
 
     positions, inside = _resolve(starts, plan, row_lengths)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
-        input = tensors.with_spare(input, plan.dims)
+        input = tensors.pad_one(input, plan.dims)
     source, coordinates = portable.as_gather(input, positions, plan.dims)
     gathered = gathers.read(source, coordinates, plan.dims[0], 1)
     result = portable.from_gather(gathered, plan.dims, plan.count is not None)
@@ -58,7 +58,7 @@ def _checked_row_lengths(
         row_length = row_length if plan.count is None else row_length.unsqueeze(1)
         if plan.policy != "fill" and plan.has_positions:
             starts = _check_within_row(starts, row_length, plan, number)
-        row_lengths.append(arguments.on_device(plan.op, "lengths", row_length, plan.device))
+        row_lengths.append(arguments.to_device(plan.op, "lengths", row_length, plan.device))
     return starts, row_lengths
 
 
@@ -76,7 +76,7 @@ def _check_within_row(starts: Tensor, row_length: Tensor, plan: WindowPlan, numb
     start = starts if column is None else starts.select(-1, column)
     if start.device != row_length.device:
         start, row_length = (
-            arguments.on_device(plan.op, "lengths", t, plan.device) for t in (start, row_length)
+            arguments.to_device(plan.op, "lengths", t, plan.device) for t in (start, row_length)
         )
     start, row_length = torch.broadcast_tensors(start, row_length)
     return bounds.require_for(
@@ -125,7 +125,7 @@ def _starts_by_dim(user_starts: Tensor, plan: WindowPlan, skip_policy: str | Non
         if skip_policy is not None and plan.has_positions:
             start = _check_start(start, plan, dim, size, column, skip_policy)
         if plan.route != "cpu":
-            start = arguments.on_device(plan.op, "starts", start, plan.device)
+            start = arguments.to_device(plan.op, "starts", start, plan.device)
         starts.append(start if start.ndim else start.unsqueeze(0))
     return starts
 
@@ -155,7 +155,7 @@ def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPla
     (dim,), (size,) = plan.dims, plan.sizes
     input_size = plan.shape[dim]
     lengths = masks.check_lengths(plan.op, user_lengths, size).flatten()
-    moved = arguments.on_device(plan.op, "lengths", lengths, plan.device)
+    moved = arguments.to_device(plan.op, "lengths", lengths, plan.device)
     if plan.policy == "wrap" and plan.has_positions:
         moved = bounds.require_for(
             moved,
@@ -171,7 +171,7 @@ def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPla
     if plan.policy == "raise" and plan.has_positions:
         first, count = starts.flatten(), lengths
         if first.device != count.device:
-            first, count = arguments.on_device(plan.op, "starts", first, plan.device), moved
+            first, count = arguments.to_device(plan.op, "starts", first, plan.device), moved
         first, count = torch.broadcast_tensors(first, count)
         moved = bounds.require_for(
             moved,
@@ -199,7 +199,7 @@ def _resolve(
             near_start = bounds.within_period(start.unsqueeze(-1), row_length, plan.policy)
         else:
             near_start = start.unsqueeze(-1).clamp(-size, padded)
-        usable, in_range = bounds.resolve(
+        usable, in_range = bounds.apply_policy(
             near_start + torch.arange(size, device=start.device), row_length, plan.policy
         )
         positions.append(usable)
@@ -219,10 +219,12 @@ def _write_overlap(operands: Sequence[Any], plan: WindowPlan, in_place: bool) ->
         length = symbolic.sym_min([size, input_size])
         start = start.clamp(-size, input_size)
         (target,) = portable.positions_from([start.clamp(0, input_size - length)], [length])
-        source, in_range = bounds.resolve(target - start.unsqueeze(1), size, "drop")
+        source, in_range = bounds.apply_policy(target - start.unsqueeze(1), size, "drop")
         targets.append(target)
         sources.append(source)
-        inside.append(in_range if lengths is None else bounds.both(in_range, source < lengths))
+        inside.append(
+            in_range if lengths is None else bounds.intersect_masks(in_range, source < lengths)
+        )
     values = portable.read_at(updates, sources, plan.dims)
     keep = portable.inside_all(inside, plan.dims, input.ndim)
     return portable.write_at(input, targets, values, plan.dims, in_place, keep)

@@ -54,7 +54,7 @@ def _checked_offset(op: str, name: str, value: Any, highest: Any, owner: str, ba
     is_scalar_tensor = isinstance(value, Tensor) and value.ndim == 0
     value = full_tensor(value) if is_scalar_tensor else value
     if is_scalar_tensor and not bounds.is_checked_in_python(value):
-        value = arguments.on_device(op, name, arguments.positions(op, name, value), batch.device)
+        value = arguments.to_device(op, name, arguments.positions(op, name, value), batch.device)
     else:
         value = arguments.integer(op, name, value)
     if isinstance(highest, Tensor) or (isinstance(value, Tensor) and highest >= 0):
@@ -97,7 +97,9 @@ def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
                 corner = corner.narrow(dim, 0, rows.shape[dim])
         corner.copy_(rows)
         return result
-    index = [tensors.steps(dst.ndim, dim, size, dst.device) for dim, size in enumerate(rows.shape)]
+    index = [
+        tensors.arange_along(dst.ndim, dim, size, dst.device) for dim, size in enumerate(rows.shape)
+    ]
     return portable.put(dst, (index[0] + offset, *index[1:]), rows, in_place)
 
 
@@ -182,7 +184,7 @@ def write_rows(dst: Tensor, src: Tensor, run: RowRange, in_place: bool) -> Tenso
     steps = (torch.arange(dst_rows, device=dst.device) - dst_offset).view(
         shapes.along(dst.ndim, 0, dst_rows)
     )
-    source = src if src_rows else tensors.with_spare(src, (0,))
+    source = src if src_rows else tensors.pad_one(src, (0,))
     rows = tensors.take(source, [(steps + src_offset).clamp(0, source.shape[0] - 1)], 0)
     result = tensors.where((steps >= 0) & (steps < count), rows, dst)
     return dst.copy_(result) if in_place else result

@@ -24,7 +24,7 @@ def _every_window(
     offsets = layout.offsets(shape[:1], strides[:1])
     offsets = offsets if plan.count is None else offsets[:, None]
     for start, dim in zip(starts, plan.dims, strict=True):
-        offsets = offsets + layout.array(start) * strides[dim]
+        offsets = offsets + layout.to_numpy(start) * strides[dim]
     count = layout.span(shape, strides) - layout.span(window, strides[1:]) + 1
     view = tensors.indexable(input).as_strided((count, *window), (1, *strides[1:]))
     return view, torch.from_numpy(offsets.ravel())
@@ -64,7 +64,7 @@ def _read(
 ) -> Tensor:
     if plan.grad:
         return _Read.apply(input, plan, select, *starts)
-    result = tensors.restored(select(*_every_window(input, starts, plan)), input.dtype)
+    result = tensors.view_as_dtype(select(*_every_window(input, starts, plan)), input.dtype)
     return result if plan.count is None else result.unflatten(0, (plan.shape[0], plan.count))
 
 

@@ -10,7 +10,7 @@ from torchops._core.shapes import Dims, Shape
 
 
 @dataclass
-class WindowPlan(kernels.Plan):
+class WindowPlan(kernels.CallPlan):
     """What the shapes and options of a read or a write of windows decide."""
 
     window: Shape  # the shape of all rows' windows together

@@ -34,7 +34,7 @@ def inside_all(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor
     mask = None
     for per_dim, dim in zip(inside, dims, strict=True):
         if per_dim is not None:
-            mask = bounds.both(mask, _spread(per_dim, dim, rank))
+            mask = bounds.intersect_masks(mask, _spread(per_dim, dim, rank))
     return mask
 
 
@@ -48,7 +48,7 @@ def as_gather(
     if len(dims) == 1:
         return input, list(positions)
     grid = [_spread(along_dim, 1 + i, 1 + len(dims)) for i, along_dim in enumerate(positions)]
-    return tensors.adjacent(input, dims), list(torch.broadcast_tensors(*grid))
+    return tensors.move_together(input, dims), list(torch.broadcast_tensors(*grid))
 
 
 def from_gather(result: Tensor, dims: Dims, several: bool) -> Tensor:
@@ -87,7 +87,7 @@ def write_at(
     index = tuple(
         _spread(along[dim], dim, rank)
         if dim in along
-        else tensors.steps(rank, dim, input.shape[dim], input.device)
+        else tensors.arange_along(rank, dim, input.shape[dim], input.device)
         for dim in range(rank)
     )
     return put(input, index, updates, in_place, keep)
@@ -109,7 +109,7 @@ def put(
         target.index_put_(index, values)
         return input
     with runtime.without_autocast(input):
-        return tensors.restored(target.index_put(index, values), input.dtype)
+        return tensors.view_as_dtype(target.index_put(index, values), input.dtype)
 
 
 def write(

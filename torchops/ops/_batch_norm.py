@@ -91,7 +91,7 @@ def _plan(
 ) -> Call:
     """Check the shapes. Each channel is one group, which spans all other dims."""
     types = dtype_rules.for_scores(OP, input, None)
-    channel = arguments.static(arguments.integer(OP, "channel_dim", channel_dim))
+    channel = arguments.static_int(arguments.integer(OP, "channel_dim", channel_dim))
     channel = channel + input.ndim if channel < 0 else channel
     if not 0 < channel < input.ndim or input.shape[channel] != channels:
         raise ValueError(
@@ -109,7 +109,7 @@ def _plan(
         if lengths.ndim < 2 and columns is not None:  # An empty list shows no columns.
             lengths = lengths.reshape(0, columns)
     elif mask is not None:
-        mask = masks.given(OP, mask)
+        mask = masks.as_tensor(OP, mask)
         _check_mask_shape(mask.shape, input.shape, channel)
     return groupwise.plan(OP, input, Selection(mask, dims, lengths, None), types)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, checks, masks, steps
+from torchops._core import arguments, bounds, checks, masks, plan_cache
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import ReadPolicy
 from torchops._core.dtensors import is_dtensor
@@ -192,7 +192,7 @@ def gathering_where(input: Tensor, mask: TensorLike, dim: Integer = 0) -> Tensor
     op = "gathering_where"
     checks.check_dense(op, "input", input)
     first = arguments.dim(op, dim, input.shape)
-    mask_tensor = masks.given(op, mask)
+    mask_tensor = masks.as_tensor(op, mask)
     if mask_tensor.ndim == 0 or mask_tensor.shape != input.shape[first : first + mask_tensor.ndim]:
         raise ValueError(
             f"{op}: mask {tuple(mask_tensor.shape)} must have the sizes of one or more dims of "
@@ -211,7 +211,7 @@ def _gather(
     options: Sequence[Any],
 ) -> Tensor:
     """Look up or ``make`` the plan of a gather, and run it."""
-    plan, operands = steps.lookup(make, convert, (input, indices), options)
+    plan, operands = plan_cache.lookup(make, convert, (input, indices), options)
     if plan.route == "traced" and is_dtensor(input):
         return sharding.gather(plan, operands, user_indices=indices)
     return call.gather(plan, operands)
@@ -232,7 +232,7 @@ def _convert(operands: Sequence[Any], op: str, dim: object, *_: object) -> tuple
 def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
     (input, index), (dim, batch_dims, policy, fill_value, ignore_index) = operands, options
     plan = make_plan(op, describe(input, None, index), index.shape, dim, batch_dims)
-    plan.ignored = arguments.ignored(op, ignore_index)
+    plan.ignored = arguments.ignore_index(op, ignore_index)
     return _with_policy(plan, index, policy, fill_value)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchops._core import arguments, steps
+from torchops._core import arguments, plan_cache
 from torchops._core.arguments import Integer, TensorLike
 from torchops._core.dtensors import has_dtensor
 from torchops._core.dtype_rules import Dtypes
@@ -60,7 +60,7 @@ def plan(
     if isinstance(ids, Segments) and not takes_spans:
         segments.refuse_spans(op, ids)
     operands, options = (input, mask, lengths, ids, weights, None), (op, dim, *types, weights_name)
-    planned, converted = steps.lookup(_plan, _convert, operands, options)
+    planned, converted = plan_cache.lookup(_plan, _convert, operands, options)
     return Call(planned, Operands(*converted))
 
 

@@ -73,7 +73,7 @@ def _unpad(
         raise ValueError(
             f"{op}: with segments, pass the mask that pad_packed returned, and no lengths."
         )
-    keep = masks.given(op, mask)
+    keep = masks.as_tensor(op, mask)
     if isinstance(segments, Segments) or keep.ndim < 2:
         checked_segments = segmenting.checked(op, segments)
     else:  # the mask says how many there are, so the ids need not be read
@@ -157,7 +157,7 @@ def pad_packed(
         return batch.movedim(1, ragged + 1).contiguous() if ragged else batch, keep
     if segments is not None or mask is None:
         raise ValueError(f"{op}: pass either segments or mask, and not both.")
-    keep = masks.given(op, mask)
+    keep = masks.as_tensor(op, mask)
     if keep.ndim != 2:
         raise ValueError(f"{op}: mask has shape {tuple(keep.shape)}. It needs (B, T).")
     if side != "right" or truncate or (width is not None and width != keep.shape[1]):
@@ -238,7 +238,7 @@ def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
 
 
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
-    mask_tensor = masks.given(op, mask)
+    mask_tensor = masks.as_tensor(op, mask)
     if rows == 0 and mask_tensor.shape == (0,):  # the empty list has no other dims to show
         mask_tensor = mask_tensor.unsqueeze(1)
     shape = mask_tensor.shape

@@ -153,7 +153,7 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
     refuse_jit_trace(op, "the mask")
     checks.check_dense(op, "batch", batch)
     dims = tuple(sorted(arguments.dims(op, dim, batch.shape[1:], "an element")))
-    mask_tensor = masks.given(op, mask)
+    mask_tensor = masks.as_tensor(op, mask)
     expected = (batch.shape[0], *[batch.shape[d + 1] for d in dims])
     if mask_tensor.shape != expected and not (mask_tensor.shape == (0,) and expected[0] == 0):
         raise ValueError(

@@ -194,7 +194,7 @@ def _q_on_device(
     """Return ``q * scale`` as a vector. The product is made before it is given ``dtype``."""
     if isinstance(q, Tensor):
         scaled = q if scale == 1 else q * float(scale)
-        return arguments.on_device(_OP, "q", tensors.to(scaled, dtype), device)
+        return arguments.to_device(_OP, "q", tensors.to(scaled, dtype), device)
     # A CUDA graph can capture fills, but no copy from the host.
     numbers = q if scale == 1 else [int(number * scale) for number in q]
     fills = [torch.full((1,), number, dtype=dtype, device=device) for number in numbers]
@@ -256,7 +256,7 @@ def _quantiles(
     dim = plan.dims[0]
     q_dim = dim + 1
     sorted_positions = groups.ranked(input.detach(), descending=False)
-    flat_input = tensors.unmerged(tensors.merged(input, plan.dims), plan.dims)
+    flat_input = tensors.unsqueeze_dims(tensors.flatten_dims(input, plan.dims), plan.dims)
     counts = groups.count().unsqueeze(q_dim)
     starts = order.starts(groups).unsqueeze(q_dim)
 

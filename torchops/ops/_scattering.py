@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, checks, steps
+from torchops._core import arguments, bounds, checks, plan_cache
 from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.bounds import WritePolicy
 from torchops._core.dtensors import is_dtensor
@@ -141,7 +141,7 @@ def _scatter(
     op: str, operands: Sequence[Any], options: Sequence[Any], reduce: str | None, in_place: bool
 ) -> Tensor:
     """Look up or make the plan of a scatter, and run it."""
-    plan, converted = steps.lookup(_plan, _convert, operands, (op, *options, reduce, in_place))
+    plan, converted = plan_cache.lookup(_plan, _convert, operands, (op, *options, reduce, in_place))
     if plan.route == "traced" and is_dtensor(operands[0]):
         return sharding.scatter(plan, reduce, in_place, converted, user_indices=operands[1])
     return call.scatter(plan, reduce, in_place, converted)
@@ -189,7 +189,7 @@ def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
     if in_place:
         checks.check_writable(op, "input", input)
     plan = make_plan(op, describe(input, updates, index), index.shape, dim, batch_dims)
-    plan.policy, plan.ignored = policy, arguments.ignored(op, ignore_index)
+    plan.policy, plan.ignored = policy, arguments.ignore_index(op, ignore_index)
     if updates_is_tensor:
         check_updates(op, updates.shape, plan)
     check_has_entries(plan, "drop")

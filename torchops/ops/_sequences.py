@@ -154,7 +154,7 @@ def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype)
                 f"{op}: discount is bool. For flags that end an episode, pass gamma * ~done."
             )
         if tensor.dtype in INTEGERS:
-            value = arguments.on_device(op, "discount", tensor, input.device).float()
+            value = arguments.to_device(op, "discount", tensor, input.device).float()
         discount = factors(op, "discount", value, dtype, input.device)
     else:
         discount = arguments.real(op, "discount", value)
@@ -192,7 +192,7 @@ def _checked_initial(
         )
     if not isinstance(value, Tensor):
         tensor = arguments.cast_numbers(op, "initial", tensor, dtype)
-    tensor = arguments.on_device(op, "initial", tensors.to(tensor, dtype), plan.device)
+    tensor = arguments.to_device(op, "initial", tensors.to(tensor, dtype), plan.device)
     usual = reduced if plan.segmented else [*reduced[:dim], *reduced[dim + 1 :]]
     shape = list(tensor.shape) if tensor.ndim else [1] * len(reduced)
     shape = [*shape[:dim], 1, *shape[dim:]] if len(shape) == len(usual) < len(reduced) else shape

@@ -113,7 +113,7 @@ def _mean(groups: Groups, input: Tensor, weights: Tensor | None = None) -> Poole
     valid = mass != 0
     if runtime.may_need_grad(input) or runtime.may_need_grad(weights):
         groups = groups.only(valid)
-    return Pooled(groups.reduce(input, "sum", weights) / bounds.or_one(mass, valid), valid)
+    return Pooled(groups.reduce(input, "sum", weights) / bounds.safe_divisor(mass, valid), valid)
 
 
 @public

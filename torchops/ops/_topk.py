@@ -145,7 +145,7 @@ def _topk(
     if input.shape[dim] == 0:
         # Every entry is missing, but the gather below still needs a position to read.
         positions = input.new_zeros(_result_shape(plan, k), dtype=torch.int64)
-        input = tensors.with_spare(input, (dim,))
+        input = tensors.pad_one(input, (dim,))
         is_kept = positions > 0
     elif k == 0:  # The other kernels need a k-th best value.
         positions, is_kept = topk.by_sorting(groups, input.detach(), 0, largest)

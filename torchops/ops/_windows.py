@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchops._core import arguments, bounds, checks, steps
+from torchops._core import arguments, bounds, checks, plan_cache
 from torchops._core.arguments import Integers, Number, TensorLike
 from torchops._core.bounds import ReadPolicy, WritePolicy
 from torchops._core.dtensors import is_dtensor
@@ -64,7 +64,9 @@ def batch_slice(
                 [60,  0]])
     """
     options = "batch_slice", size, dim, out_of_range, fill_value
-    plan, operands = steps.lookup(_plan_read, _convert, (input, starts, lengths, None), options)
+    plan, operands = plan_cache.lookup(
+        _plan_read, _convert, (input, starts, lengths, None), options
+    )
     if plan.route == "traced" and is_dtensor(input):
         return sharding.read_windows(plan, operands, user_starts=starts)
     return call.read(plan, operands)
@@ -171,7 +173,9 @@ def batch_slice_update_(
 
 def _write(op: str, operands: Sequence[Any], dim: Integers, policy: str, in_place: bool) -> Tensor:
     """Look up or make the plan of a write, and run it."""
-    plan, converted = steps.lookup(_plan_write, _convert, operands, (op, dim, policy, in_place))
+    plan, converted = plan_cache.lookup(
+        _plan_write, _convert, operands, (op, dim, policy, in_place)
+    )
     if plan.route == "traced" and is_dtensor(operands[0]):
         return sharding.write_windows(plan, in_place, converted, user_starts=operands[1])
     return call.write(plan, in_place, converted)
