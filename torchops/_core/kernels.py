@@ -34,7 +34,7 @@ class CallInfo(NamedTuple):
     route: Route
     device: torch.device
     dtype: torch.dtype
-    grad: bool  # Whether autograd may be recording.
+    needs_grad: bool  # Whether autograd may be recording.
     shape: Shape
     strides: Shape
 
@@ -46,7 +46,7 @@ class CallPlan:
     route: Route
     device: torch.device
     dtype: torch.dtype
-    grad: bool
+    needs_grad: bool
     shape: Shape
     strides: Shape
     # Each table remembers its choice here, under its own name.

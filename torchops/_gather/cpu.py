@@ -107,7 +107,7 @@ def gather_rows(
     input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan, sort: bool = False
 ) -> Tensor:
     """Read whole rows. With ``sort``, the backward pass sorts the reads before it adds them."""
-    if not plan.grad:
+    if not plan.needs_grad:
         return _gather_rows(input, coordinates, plan)
     gradient = partial(_gradient, sum_by_embedding_bag if sort else sum_by_scatter_add)
     return any_device.Gather.apply(input, plan, _gather_rows, gradient, *coordinates)

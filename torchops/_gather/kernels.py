@@ -77,7 +77,7 @@ READ: Table[GatherPlan] = Table(
         can=lambda plan: (
             _moves_something(plan)
             and plan.depth == 1
-            and not plan.grad
+            and not plan.needs_grad
             and math.prod(plan.index[: plan.batch_dims]) == 1
         ),
         # index_select has a loop of its own for this case.
@@ -88,13 +88,13 @@ READ: Table[GatherPlan] = Table(
     Kernel(
         "lines",
         cpu.gather_lines,
-        can=lambda plan: _moves_something(plan) and plan.depth == 1 and not plan.grad,
+        can=lambda plan: _moves_something(plan) and plan.depth == 1 and not plan.needs_grad,
         pays=_lines_pay,
     ),
     Kernel(
         "embedding_bag",
         partial(cpu.gather_rows, sort=True),
-        can=lambda plan: _moves_something(plan) and plan.grad and plan.dtype == torch.float32,
+        can=lambda plan: _moves_something(plan) and plan.needs_grad and plan.dtype == torch.float32,
         pays=_sorting_pays,
     ),
     Kernel("index_select", cpu.gather_rows, can=_moves_something, pays=_rows_pay),
@@ -130,9 +130,9 @@ OVERWRITE_IN_PLACE: Table[GatherPlan] = Table(
     Kernel(
         "index_copy",
         cpu.copy_rows_,
-        can=lambda plan: not plan.grad and math.prod(plan.index[: plan.batch_dims]) == 1,
+        can=lambda plan: not plan.needs_grad and math.prod(plan.index[: plan.batch_dims]) == 1,
         pays=lambda plan: plan.width >= MIN_COPIED_WIDTH,
     ),
-    Kernel("scatter", cpu.scatter_, can=lambda plan: not plan.grad),
+    Kernel("scatter", cpu.scatter_, can=lambda plan: not plan.needs_grad),
     portable=portable.scatter_,
 )

@@ -61,7 +61,7 @@ def gather(
 def gradient_dtype(plan: GatherPlan) -> torch.dtype:
     """Return the dtype in which to add up the gradients of reads that may repeat."""
     repeats = len(plan.shared) > 0 or (len(plan.index) > plan.batch_dims and plan.reads != 1)
-    if not (plan.grad and repeats):
+    if not (plan.needs_grad and repeats):
         return plan.dtype
     count = plan.reads * shapes.product([plan.index[dim] for dim in plan.shared])
     return accuracy.for_terms(plan.dtype, plan.device, count)

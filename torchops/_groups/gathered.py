@@ -27,9 +27,9 @@ from torchops._groups.plan import plan_aligned
 from torchops._groups.segmented import Segmented
 from torchops._groups.table_reads import Reads
 from torchops._reduce import gradients
-from torchops._reduce.groups import Groups, Plan
-from torchops._reduce.job import How, Job, is_constant
-from torchops._reduce.table import LISTED, SUMS
+from torchops._reduce.groups import Groups, GroupsPlan
+from torchops._reduce.job import Job, Reduction, broadcasts_along
+from torchops._reduce.table import SUMS, TABLE_KERNELS
 
 # If the table has more rows than this for each read, the reads' gradients are small beside the
 # table's. They are then simply scattered, which saves sorting the reads by row.
@@ -59,39 +59,39 @@ class Gathered(Groups):
         self.index_dims = index_dims
         self._valid_groups = valid
 
-    def given_mask(self) -> Tensor | None:
+    def user_mask(self) -> Tensor | None:
         """Return the caller's mask or lengths, as a mask of the positions."""
-        return self.positions.given_mask()
+        return self.positions.user_mask()
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the members sorted by segment, and each segment's offsets among them."""
         return self.positions.listing()
 
-    def sequence(self) -> Tensor | None:
+    def grouped_order(self) -> Tensor | None:
         """Return the positions with each group's side by side, or None if they are already."""
-        return self.positions.sequence()
+        return self.positions.grouped_order()
 
-    def leaves(self) -> tuple[Tensor | None, Tensor | None]:
+    def segment_tensors(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the segments' slots and lengths, or two Nones for a padded batch."""
-        return self.positions.leaves()
+        return self.positions.segment_tensors()
 
     def count(self) -> Tensor:
         """Return how many positions each group keeps."""
         return self.positions.count()
 
-    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+    def first_or_last(self, last: bool) -> tuple[Tensor, Tensor | None]:
         """Return each group's first or last kept position, and which groups have one."""
-        return self.positions.end(last)
+        return self.positions.first_or_last(last)
 
-    def locate(self, position: Tensor) -> Tensor:
+    def to_input_index(self, position: Tensor) -> Tensor:
         """Return ``position`` as the user counts it."""
-        return self.positions.locate(position)
+        return self.positions.to_input_index(position)
 
-    def mass(self, weights: Tensor) -> Tensor:
+    def total_weight(self, weights: Tensor) -> Tensor:
         """Return the sum of each group's kept weights."""
-        return self.positions.mass(weights)
+        return self.positions.total_weight(weights)
 
-    def only(self, valid: Tensor) -> "Gathered":
+    def restricted_to(self, valid: Tensor) -> "Gathered":
         """Return groups whose weighted sums skip the groups that are not ``valid``.
 
         ``valid`` may vary along the channels, which the mask of these groups cannot, so ``reduce``
@@ -104,7 +104,11 @@ class Gathered(Groups):
         return gathers.read(table, [self.index.view(self.index.shape[: self.index_dims])], 0, 0)
 
     def reduce(
-        self, table: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+        self,
+        table: Tensor,
+        reduction: Reduction,
+        weights: Tensor | None = None,
+        rounded: bool = False,
     ) -> Tensor:
         """Reduce each group's rows of ``table`` with the kernel that suits the call."""
         valid = self._valid_groups
@@ -112,15 +116,19 @@ class Gathered(Groups):
             weights = torch.where(self.positions.broadcast(valid), weights, 0)
         # A job describes the gathered tensor. This view has its shape, and takes no memory.
         stand_in = table[0].expand(*self.index.shape[: self.index_dims], *table.shape[1:])
-        job = self.job(how, stand_in, weights, rounded=rounded, index_dims=self.index_dims)
-        if job.grad and job.route != "traced" and _KERNELS.choose(job) is not _KERNELS.portable:
+        job = self.job(reduction, stand_in, weights, rounded=rounded, index_dims=self.index_dims)
+        if (
+            job.needs_grad
+            and job.route != "traced"
+            and _KERNELS.choose(job) is not _KERNELS.portable
+        ):
             return _GatheredSum.apply(table, weights, job, self)
         return _KERNELS.run(job, job, self, table, weights, None)
 
     def reduce_by_operator(self, job: Job, table: Tensor, weights: Tensor | None) -> Tensor:
         """Run ``job`` in a compiled graph by calling ``torchops::gathered_reduce``."""
-        operands = table, weights, self.index, self.given_mask(), *self.leaves()
-        return _GATHERED_REDUCE(*operands, list(job.dims), job.how, job.operator_dtype)
+        operands = table, weights, self.index, self.user_mask(), *self.segment_tensors()
+        return _GATHERED_REDUCE(*operands, list(job.dims), job.reduction, job.operator_dtype)
 
     def pick(self, table: Tensor, position: Tensor) -> Tensor:
         """Read the table at one position of each group, which may differ between channels."""
@@ -138,7 +146,7 @@ def _gather_then_reduce(
     job: Job, groups: Gathered, table: Tensor, weights: Tensor | None, _center: None
 ) -> Tensor:
     """Build the gathered tensor and reduce it. This works for every dtype and route."""
-    return groups.positions.reduce(groups.read(table), job.how, weights, job.rounded)
+    return groups.positions.reduce(groups.read(table), job.reduction, weights, job.rounded)
 
 
 def _sum_in_pieces(
@@ -146,16 +154,16 @@ def _sum_in_pieces(
 ) -> Tensor:
     """Add up the rows that are read a piece at a time, for dtypes that ``embedding_bag`` lacks."""
     wide_dtype = accuracy.for_terms(job.acc_dtype, job.device, job.length)
-    zeros = table.new_zeros(job.reduced, dtype=wide_dtype)
+    zeros = table.new_zeros(job.reduced_shape, dtype=wide_dtype)
     reads = table_reads.list_reads(groups.positions, groups.index, job.index_dims, zeros, weights)
     table_reads.add_to_groups(reads, table)
-    sums = tensors.to(reads.group_rows.view(job.reduced), job.acc_dtype)
-    return sums / groups.divisor() if job.how == "mean" else sums
+    sums = tensors.to(reads.group_rows.view(job.reduced_shape), job.acc_dtype)
+    return sums / groups.divisor() if job.reduction == "mean" else sums
 
 
 _KERNELS: Table[Job] = Table(
     "gathered",
-    *LISTED,
+    *TABLE_KERNELS,
     Kernel(
         name="device_pieces",
         run=_sum_in_pieces,
@@ -178,7 +186,7 @@ class _GatheredSum(torch.autograd.Function):
         """Run the kernel, and save the table only if the weights need a gradient."""
         positions = gathered.positions
         saved_table = table if ctx.needs_input_grad[1] else None
-        ctx.save_for_backward(saved_table, weights, gathered.index, positions.given_mask())
+        ctx.save_for_backward(saved_table, weights, gathered.index, positions.user_mask())
         ctx.job = job
         # The mask goes through save_for_backward instead, where hooks and version checks see it.
         ctx.groups = positions.with_mask(None)
@@ -191,7 +199,7 @@ class _GatheredSum(torch.autograd.Function):
         table, weights, index, mask = ctx.saved_tensors
         job = ctx.job
         groups = ctx.groups.for_backward(mask, grad)
-        grad_sums = _gradient_of_sums(groups, grad, job.how)
+        grad_sums = _gradient_of_sums(groups, grad, job.reduction)
         reads = table_reads.list_reads(groups, index, job.index_dims, grad_sums, weights)
         grad_table = grad_weights = None
         if ctx.needs_input_grad[0]:
@@ -204,10 +212,10 @@ class _GatheredSum(torch.autograd.Function):
         return grad_table, grad_weights, None, None
 
 
-def _gradient_of_sums(groups: Groups, grad: Tensor, how: How) -> Tensor:
+def _gradient_of_sums(groups: Groups, grad: Tensor, reduction: Reduction) -> Tensor:
     """Turn the gradient of each group's sum or mean into that of its sum, in the sums' dtype."""
     grad = tensors.to(grad, groups.sum_dtype(grad.dtype))
-    return grad / groups.divisor() if how == "mean" else grad
+    return grad / groups.divisor() if reduction == "mean" else grad
 
 
 def _table_gradient(reads: Reads, table_shape: Shape) -> Tensor:
@@ -263,7 +271,7 @@ def gathered_reduce(
     """Reduce rows of a table with the eager kernels. This is ``torchops::gathered_reduce``."""
     positions = _operator_groups(table, weights, index, mask, slots, lengths, dims)
     groups, input, _ = of_table(positions, table, index, weights)
-    result = groups.reduce(input, cast(How, reduction), weights, rounded=dtype == table.dtype)
+    result = groups.reduce(input, cast(Reduction, reduction), weights, rounded=dtype == table.dtype)
     return tensors.to(result, dtype)
 
 
@@ -336,13 +344,13 @@ def may_stay_lazy(groups: Groups, index_dims: int) -> bool:
     """
     plan = groups.plan
     has_kernel = plan.route != "traced" or runtime.may_call_operator()
-    if not (plan.lazy and has_kernel) or 0 in plan.shape or 0 in plan.reduced:
+    if not (plan.skips_gather and has_kernel) or 0 in plan.shape or 0 in plan.reduced_shape:
         return False
     channel_dims = tuple(range(index_dims, len(plan.shape)))
-    return plan.dims[-1] < index_dims and is_constant(groups.mask_shape, channel_dims)
+    return plan.dims[-1] < index_dims and broadcasts_along(groups.mask_shape, channel_dims)
 
 
-def is_worth_copying(plan: Plan, table: Tensor, index: Tensor, row_dim: int = 0) -> bool:
+def is_worth_copying(plan: GroupsPlan, table: Tensor, index: Tensor, row_dim: int = 0) -> bool:
     """Return whether the table is contiguous, or is read often enough to be made so.
 
     If fewer rows are read than the table has, gathering those rows is the smaller copy.
@@ -357,7 +365,7 @@ def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None
     plan = groups.plan
     index_dims = index.ndim - table.ndim + 1
     gathered = Gathered(groups, index, index_dims)
-    if plan.sparse and runtime.records_grad(table):
+    if plan.sparse_grad and runtime.records_grad(table):
         # A sparse gradient is as large as the gathered tensor, so there is no memory to save.
         rows = sparse.read(plan.op, table, index, groups.mask())
     elif may_stay_lazy(groups, index_dims) and is_worth_copying(plan, table, index):

@@ -15,7 +15,7 @@ from torchops._gather.plan import count_batch_dims
 from torchops._groups import gathered
 from torchops._groups.local import Grouped, Local
 from torchops._groups.segmented import Segmented
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 
 
 def checked_batch_dims(op: str, batch_dims: Integer, input: Tensor, index: Tensor | None) -> int:
@@ -90,7 +90,7 @@ def _first_rows(leading: Shape, rank: int, device: torch.device) -> Tensor:
     return starts.view(*batch, *[1] * (rank - len(batch)))
 
 
-def _flattening_pays(plan: Plan, table: Tensor, batch_dims: int, index: Tensor) -> bool:
+def _flattening_pays(plan: GroupsPlan, table: Tensor, batch_dims: int, index: Tensor) -> bool:
     """Return whether the batch dims merge with the rows for free, or are worth a copy."""
     return gathered.is_worth_copying(plan, table, index, batch_dims) or shapes.are_flat(
         table.shape, table.stride(), range(batch_dims + 1)
@@ -120,7 +120,7 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
         value, dim = int(index[tuple(at)]), plan.dims[0]
         if dim < index_dims:  # For spans, go from a member to its position.
             members = tensors.arange_along(index.ndim, dim, index.shape[dim], index.device)
-            at[dim] = int(groups.locate(members).expand_as(index)[tuple(at)])
+            at[dim] = int(groups.to_input_index(members).expand_as(index)[tuple(at)])
         where = bounds.subscript("indices", at[:index_dims])
         return IndexError(f"{plan.op}: {where} is {value}, {_advice(plan, table.shape, value)}")
 
@@ -134,7 +134,7 @@ def checked_index(groups: Local, index: Tensor, table: Tensor) -> Tensor:
     return bounds.require_range(index, symbolic.sym_max([rows - 1, 0]), summary, make_error)
 
 
-def _advice(plan: Plan, table: Shape, value: int) -> str:
+def _advice(plan: GroupsPlan, table: Shape, value: int) -> str:
     """Say why the index ``value`` is out of range, and how that is most likely mended."""
     batch_dims = plan.table_batch_dims
     rows = table[batch_dims]

@@ -13,7 +13,7 @@ from torchops._core import tensors
 from torchops._core.arguments import Scalar
 from torchops._reduce import gradients, table
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import How, Terms
+from torchops._reduce.job import Reduction, Terms
 from torchops._sequences import order, scan
 
 
@@ -37,12 +37,16 @@ class Local(Groups):
         return values
 
     def reduce(
-        self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+        self,
+        input: Tensor,
+        reduction: Reduction,
+        weights: Tensor | None = None,
+        rounded: bool = False,
     ) -> Tensor:
         """Reduce each group of ``input`` with the kernel that the table chooses."""
-        job = self.job(how, input, weights, rounded=rounded)
+        job = self.job(reduction, input, weights, rounded=rounded)
         # A tuned kernel is hidden from autograd, so it needs the hand-written backward pass.
-        if job.grad and table.is_tuned(job):
+        if job.needs_grad and table.is_tuned(job):
             return gradients.Sums.apply(job, self, input, weights, None)
         return table.REDUCE.run(job, job, self, input, weights, None)
 
@@ -51,7 +55,7 @@ class Local(Groups):
     ) -> Sequence[Tensor]:
         """Return each group's weighted sum of each of the ``terms`` of ``input - center``."""
         job = self.job("sum", input, weights, terms)
-        if job.grad and table.is_tuned(job):
+        if job.needs_grad and table.is_tuned(job):
             return gradients.Sums.apply(job, self, input, weights, center)
         return table.REDUCE.run(job, job, self, input, weights, center)
 

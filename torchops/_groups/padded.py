@@ -12,7 +12,7 @@ from torch import Tensor
 from torchops._core import dtypes, masks, runtime, shapes, sorting, tensors
 from torchops._core.arguments import Scalar
 from torchops._groups.local import Local
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 from torchops._sequences import order
 
 # On the CPU, a mask with at least this many elements is counted faster as bytes than as bools.
@@ -25,13 +25,15 @@ class Padded(Local):
     Lengths are turned into a mask only on demand, since they give counts and ends more cheaply.
     """
 
-    def __init__(self, plan: Plan, mask: Tensor | None, lengths: Tensor | None = None) -> None:
+    def __init__(
+        self, plan: GroupsPlan, mask: Tensor | None, lengths: Tensor | None = None
+    ) -> None:
         """Take an aligned bool mask, or aligned lengths, or neither if nothing is padding."""
         self.plan = plan
         self._mask = mask
         self._lengths = lengths
         if lengths is not None:
-            self.mask_shape = plan.mask
+            self.mask_shape = plan.mask_shape
         else:
             self.mask_shape = None if mask is None else mask.shape
 
@@ -45,13 +47,13 @@ class Padded(Local):
         return self._mask
 
     # Only the caller's mask or lengths drop positions from a row, so the two masks are the same.
-    given_mask = mask
+    user_mask = mask
 
-    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Padded":
+    def with_mask(self, mask: Tensor | None, plan: GroupsPlan | None = None) -> "Padded":
         """Return the same rows with ``mask`` in place of their mask or lengths."""
         return Padded(plan or self.plan, mask)
 
-    def locate(self, position: Tensor) -> Tensor:
+    def to_input_index(self, position: Tensor) -> Tensor:
         """Return ``position`` unchanged, since a row counts its positions as the user does."""
         return position
 
@@ -69,7 +71,7 @@ class Padded(Local):
             return values
         return values.expand(*expanded)
 
-    def spanning(self, values: Tensor) -> Tensor:
+    def expand_to_positions(self, values: Tensor) -> Tensor:
         """Expand ``values`` along the grouped dims, and along each dim that the mask has."""
         values = self._expand_grouped_dims(values)
         mask = self.mask()
@@ -118,7 +120,7 @@ class Padded(Local):
             return self._mask.amax(dims, keepdim=True)
         return tensors.to(tensors.exportable(self._mask).any(dims, keepdim=True), torch.bool)
 
-    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+    def first_or_last(self, last: bool) -> tuple[Tensor, Tensor | None]:
         """Return each row's first or last kept position, and which rows have one."""
         if self._lengths is not None or self._mask is None:
             count = self.count()
@@ -163,7 +165,7 @@ class Padded(Local):
             picked = tensors.take(source, coordinates, dims[0])
         return tensors.unsqueeze_dims(picked, dims)
 
-    def leaves(self) -> tuple[None, None]:
+    def segment_tensors(self) -> tuple[None, None]:
         """Return None for the segment ids and the segment lengths, since there are no segments."""
         return None, None
 
@@ -176,12 +178,12 @@ class Padded(Local):
             return None
         return mask
 
-    def sequence(self) -> Tensor | None:
+    def grouped_order(self) -> Tensor | None:
         """Return each row's positions with the kept ones first, or None if it has no holes."""
         mask = self._mask_if_holes()
         return None if mask is None else order.kept_first(mask, self.plan.dims[0])
 
-    def ranked(self, values: Tensor, descending: bool) -> Tensor:
+    def argsort(self, values: Tensor, descending: bool) -> Tensor:
         """Return each row's kept positions in the stable order of ``values``, then its padding."""
         dims = self.plan.dims
         dim = dims[0]
@@ -209,7 +211,7 @@ class Padded(Local):
         moved = tensors.take(values, (sources,), dim)
         return order.selected(self, has_source.logical_and(mask), moved, before)
 
-    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+    def forward_fill(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         """Give every position the last kept value so far in its row, or else ``before``."""
         (dim,) = self.plan.dims
         mask = self.mask()

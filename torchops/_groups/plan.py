@@ -17,7 +17,7 @@ from torchops._core.dtypes import accumulator
 from torchops._core.kernels import CallInfo, describe
 from torchops._core.shapes import Dims, Shape
 from torchops._groups import alignment
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 
 # The ops that follow an order, such as a running sum, pass "along" if the user names no dim. It
 # means dim 1, or dim 0 of a vector, or the default dim of the segments.
@@ -36,7 +36,9 @@ class OperandShapes(NamedTuple):
     weights_name: str = "weights"  # What the op calls its weights, for messages.
 
 
-def make_plan(op: str, call: CallInfo, dtypes: Dtypes, dim: Dim, operands: OperandShapes) -> Plan:
+def make_plan(
+    op: str, call: CallInfo, dtypes: Dtypes, dim: Dim, operands: OperandShapes
+) -> GroupsPlan:
     """Check that the operands' shapes fit the input that ``call`` describes, and plan the op."""
     dim_is_default = dim is None or isinstance(dim, str)
     shape = call.shape
@@ -62,15 +64,15 @@ def make_plan(op: str, call: CallInfo, dtypes: Dtypes, dim: Dim, operands: Opera
             alignment.check_not_channels_first(op, "mask", mask, shape, dims)
         alignment.check_not_channels_first(op, operands.weights_name, weights, shape, dims)
 
-    return Plan(
+    return GroupsPlan(
         *call._replace(shape=shape),
         op=op,
         result_dtype=dtypes.result,
         acc_dtype=dtypes.acc,
         dims=dims,
-        reduced=reduced,
-        mask=mask,
-        weights=weights,
+        reduced_shape=reduced,
+        mask_shape=mask,
+        weights_shape=weights,
         lengths_batch_dim=batch_dim,
         lengths_dims=lengths_dims,
         segmented=operands.segments is not None,
@@ -101,7 +103,7 @@ def plan_aligned(
     mask: Tensor | None,
     segments: Any,
     index: Tensor | None = None,
-) -> Plan:
+) -> GroupsPlan:
     """Plan a reduction whose operands are already checked and aligned, as in a custom operator.
 
     With ``index``, the input is a table, and what is reduced is ``input[index]``. ``segments`` is a
@@ -111,7 +113,7 @@ def plan_aligned(
     return plan
 
 
-def _plan_aligned(operands: Sequence[Any], *dims: int) -> Plan:
+def _plan_aligned(operands: Sequence[Any], *dims: int) -> GroupsPlan:
     """Make the plan that ``plan_aligned`` caches."""
     input, weights, mask, segments, index = operands
     call = describe(input, weights, mask, index)
@@ -123,7 +125,7 @@ def _plan_aligned(operands: Sequence[Any], *dims: int) -> Plan:
         weights=None if weights is None else weights.shape,
     )
     plan = make_plan("", call, Dtypes(input.dtype, accumulator(input.dtype)), dims, operand_shapes)
-    plan.lazy = True
+    plan.skips_gather = True
     return plan
 
 
@@ -144,7 +146,7 @@ def _pooled_dims(op: str, shape: Shape, dim: Integers | None, mask: Shape | None
     )
 
 
-def check_has_positions(plan: Plan) -> None:
+def check_has_positions(plan: GroupsPlan) -> None:
     """Refuse to pool over nothing, unless the result is empty too."""
     empty_dims = [dim for dim, size in enumerate(plan.shape) if size == 0]
     if empty_dims and all([dim in plan.dims for dim in empty_dims]):

@@ -34,15 +34,15 @@ from torchops._groups.local import Local
 from torchops._groups.plan import plan_aligned
 from torchops._groups.segments import Segments
 from torchops._reduce import gradients, scatter
-from torchops._reduce.groups import Plan
-from torchops._reduce.job import How, Job
+from torchops._reduce.groups import GroupsPlan
+from torchops._reduce.job import Job, Reduction
 from torchops._sequences import order
 
 
 class Segmented(Local):
     """Each group is a segment, without the positions that the mask drops."""
 
-    def __init__(self, plan: Plan, grouping: Segments, mask: Tensor | None) -> None:
+    def __init__(self, plan: GroupsPlan, grouping: Segments, mask: Tensor | None) -> None:
         """Take segments on the plan's device, and a bool mask that is aligned with them."""
         self.plan = plan
         self._segments = grouping
@@ -65,7 +65,7 @@ class Segmented(Local):
         """Reshape one of the segments' tensors to broadcast against the input."""
         return aliasing.savable(leaf).reshape(*self._aligned_shape(leaf.shape))
 
-    def given_mask(self) -> Tensor | None:
+    def user_mask(self) -> Tensor | None:
         """Return the caller's mask, which ignores whether a position is in a segment."""
         return self._mask
 
@@ -85,7 +85,7 @@ class Segmented(Local):
             mask = self._in_segment = self.slots() < self._segments.count
         return None if self.plan.route == "cpu" and bounds.is_known_true(mask) else mask
 
-    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Segmented":
+    def with_mask(self, mask: Tensor | None, plan: GroupsPlan | None = None) -> "Segmented":
         """Return the same segments with ``mask`` in place of their mask."""
         return Segmented(plan or self.plan, self._segments, mask)
 
@@ -93,7 +93,7 @@ class Segmented(Local):
         """Return the members sorted by segment, and each segment's offsets among them."""
         return segments.listing(self._segments)
 
-    def spanning(self, values: Tensor) -> Tensor:
+    def expand_to_positions(self, values: Tensor) -> Tensor:
         """Expand ``values`` until each position has a value of its own."""
         expanded, _ = torch.broadcast_tensors(values, self.slots())
         return expanded
@@ -109,7 +109,7 @@ class Segmented(Local):
             )
         return self._count
 
-    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+    def first_or_last(self, last: bool) -> tuple[Tensor, Tensor | None]:
         """Return each segment's first or last kept position, and which segments have one."""
         return scatter.end(self.slots(), self._dim, self._segments.count, last), self.nonempty()
 
@@ -136,7 +136,7 @@ class Segmented(Local):
             return values
         return gathers.read(values, [aliasing.savable(members)], dim, self.batch_dims)
 
-    def locate(self, position: Tensor) -> Tensor:
+    def to_input_index(self, position: Tensor) -> Tensor:
         """Turn a position among the members into a position in the user's input."""
         members = self.members()
         return position if members is None else scatter.gather(members, position, self._dim)
@@ -156,16 +156,16 @@ class Segmented(Local):
         wide_values = tensors.to(values, wide_dtype)
         return tensors.to(scatter.broadcast(wide_values, self.slots(), self._dim), values.dtype)
 
-    def leaves(self) -> tuple[Tensor, Tensor]:
+    def segment_tensors(self) -> tuple[Tensor, Tensor]:
         """Return the segments' slots and lengths, from which a custom operator rebuilds them."""
         return self._segments._slots, self._segments._lengths
 
     def reduce_by_operator(self, job: Job, input: Tensor, weights: Tensor | None) -> Tensor:
         """Run ``job`` in a compiled graph by calling ``torchops::segment_reduce``."""
-        operands = input, weights, self._mask, *self.leaves()
-        return _SEGMENT_REDUCE(*operands, self._dim, job.how, job.operator_dtype)
+        operands = input, weights, self._mask, *self.segment_tensors()
+        return _SEGMENT_REDUCE(*operands, self._dim, job.reduction, job.operator_dtype)
 
-    def sequence(self) -> Tensor | None:
+    def grouped_order(self) -> Tensor | None:
         """Return the positions stably sorted by slot, or None if they are sorted already."""
         slots = self.slots()
         if self._mask is None and self._segments._ordered:
@@ -176,14 +176,14 @@ class Segmented(Local):
             return self._aligned(segments.order(self._segments))
         return sorting.stable_argsort_ids(slots, self._dim)
 
-    def ranked(self, values: Tensor, descending: bool) -> Tensor:
+    def argsort(self, values: Tensor, descending: bool) -> Tensor:
         """Return the positions sorted by slot, and within a segment stably by ``values``."""
         dim = self._dim
         by_value = sorting.stable_argsort(values, dim, descending)
         slots = self.slots().expand_as(by_value).gather(dim, by_value)
         return by_value.gather(dim, sorting.stable_argsort_ids(slots, dim))
 
-    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+    def forward_fill(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         """Give every position the last kept value so far in its segment, or else ``before``."""
         dim = self._dim
         # Dropped positions get a value too, so they must stay in their segments for the sort.
@@ -229,7 +229,7 @@ def segment_reduce(
 ) -> Tensor:
     """Reduce each segment with the eager kernels. This is ``torchops::segment_reduce``."""
     groups = _operator_groups(input, weights, mask, slots, lengths, dim=dim)
-    result = groups.reduce(input, cast(How, reduction), weights, rounded=dtype == input.dtype)
+    result = groups.reduce(input, cast(Reduction, reduction), weights, rounded=dtype == input.dtype)
     return tensors.to(result, dtype)
 
 

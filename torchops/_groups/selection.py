@@ -21,7 +21,7 @@ from torchops._groups.padded import Padded
 from torchops._groups.plan import Dim, OperandShapes, make_plan
 from torchops._groups.segmented import Segmented
 from torchops._groups.segments import Segments
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 
 
 class Operands(NamedTuple):
@@ -77,7 +77,7 @@ def plan_groups(
     *,
     batch_dims: Integer = 0,
     weights_name: str = "weights",
-) -> Plan:
+) -> GroupsPlan:
     """Check that the operands' shapes fit each other. A DTensor's whole shape counts."""
     input, mask, lengths, ids, weights, index = operands
     if weights is not None:
@@ -102,15 +102,15 @@ def plan_groups(
     return plan
 
 
-def make_groups(plan: Plan, operands: Sequence[Any]) -> Grouped:
+def make_groups(plan: GroupsPlan, operands: Sequence[Any]) -> Grouped:
     """Check the operands' values, and return the groups with the input and weights lined up."""
     input, mask, lengths, ids, weights, index = operands
     groups = groups_of_positions(plan, mask, lengths, ids)
-    if weights is not None and plan.weights is not None:
+    if weights is not None and plan.weights_shape is not None:
         # The parts of the weights' gradient cancel, so they are added before they are rounded.
         if runtime.may_need_grad(weights):
             weights = tensors.to(weights, dtypes.real(plan.acc_dtype))
-        weights = groups.at_members(weights.view(*plan.weights))
+        weights = groups.at_members(weights.view(*plan.weights_shape))
     if index is None and isinstance(groups, Segmented):
         return indexed.of_segments(groups, input, weights)
     if index is None:
@@ -127,13 +127,13 @@ def make_groups(plan: Plan, operands: Sequence[Any]) -> Grouped:
 
 
 def groups_of_positions(
-    plan: Plan, mask: Tensor | None, lengths: Tensor | None, ids: Segments | None
+    plan: GroupsPlan, mask: Tensor | None, lengths: Tensor | None, ids: Segments | None
 ) -> Local:
     """Return the padded or segmented groups that a mask, lengths and segments describe."""
     if lengths is not None:
         return _padded_by_lengths(plan, lengths)
-    if mask is not None and plan.mask is not None:
-        mask = masks.to_bool(plan.op, mask, plan.device).view(*plan.mask)
+    if mask is not None and plan.mask_shape is not None:
+        mask = masks.to_bool(plan.op, mask, plan.device).view(*plan.mask_shape)
     if ids is None:
         return Padded(plan, mask)
     ids = segments.on_device(plan.op, ids, plan.device)
@@ -143,7 +143,7 @@ def groups_of_positions(
     return groups if mask is None else groups.with_mask(groups.at_members(mask))
 
 
-def checked_lengths(plan: Plan, lengths: Tensor) -> list[Tensor]:
+def checked_lengths(plan: GroupsPlan, lengths: Tensor) -> list[Tensor]:
     """Return the lengths along each of ``plan.lengths_dims``, with the input's rank."""
     dims, rank = plan.lengths_dims, len(plan.shape)
     is_vector = len(dims) == 1 and lengths.ndim < 2
@@ -161,7 +161,7 @@ def checked_lengths(plan: Plan, lengths: Tensor) -> list[Tensor]:
     return columns
 
 
-def _padded_by_lengths(plan: Plan, lengths: Tensor) -> Padded:
+def _padded_by_lengths(plan: GroupsPlan, lengths: Tensor) -> Padded:
     columns, rank, mask = checked_lengths(plan, lengths), len(plan.shape), None
     if len(plan.dims) == 1:
         return Padded(plan, None, columns[0])

@@ -22,7 +22,10 @@ STACK: Table[StackPlan] = Table(
     "stack",
     # The loop of pad_sequence is in C++, but its backward pass takes quadratic time.
     Kernel(
-        "pad_sequence", any_device.by_pad_sequence, can=_pad_sequence_can, pays=lambda p: not p.grad
+        "pad_sequence",
+        any_device.by_pad_sequence,
+        can=_pad_sequence_can,
+        pays=lambda plan: not plan.needs_grad,
     ),
     Kernel("cat", any_device.by_cat, routes=("cpu", "device"), can=lambda plan: plan.dims == (0,)),
     Kernel("copy", any_device.by_copies),

@@ -14,7 +14,7 @@ from torchops._core.kernels import Kernel, Table
 from torchops._logits import scoring
 from torchops._logits.rows import Operands, Options
 from torchops._pools.softmax import finite_maximum
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops._reduce.job import Terms
 
 # On an accelerator, a smaller entropy gains less from blocks than their launches cost.
@@ -61,12 +61,12 @@ def _entropy_in_blocks(groups: Groups, input: Tensor) -> Tensor:
     return scores.entropy.clone()  # The caller may edit the result before the backward pass.
 
 
-def _blocks_can(plan: Plan) -> bool:
+def _blocks_can(plan: GroupsPlan) -> bool:
     """Return whether each group is a whole row along the last dim, as logits are."""
-    return plan.dims == (len(plan.shape) - 1,) and not (plan.segmented or plan.across)
+    return plan.dims == (len(plan.shape) - 1,) and not (plan.segmented or plan.spans_ranks)
 
 
-_ENTROPY: Table[Plan] = Table(
+_ENTROPY: Table[GroupsPlan] = Table(
     "entropy",
     Kernel(
         name="entropy_blocks",

@@ -21,7 +21,7 @@ from torch import Tensor
 from torchops._core import bounds, dtypes, runtime, shapes, tensors
 from torchops._core.kernels import Kernel, Table
 from torchops._reduce.custom_vjp import CustomVJP
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops._reduce.job import DEVIATIONS, DISTANCES, MOMENTS, SQUARES
 
 # These constants are integers, since torch.compile(dynamic=True) takes a global float for an
@@ -95,7 +95,7 @@ def divisors(groups: Groups, weights: Tensor | None, correction: float) -> Divis
         # Weights that were normalised add up to 1 only within their rounding.
         dtype = groups.plan.weights_dtype or weights.dtype
         rounding = torch.finfo(dtype).eps * (1 if dtype in dtypes.HALVES else 64)
-        mass, threshold = groups.mass(weights), correction + abs(correction) * rounding
+        mass, threshold = groups.total_weight(weights), correction + abs(correction) * rounding
     valid = (mass != 0) & (mass > threshold)
     return Divisors(
         valid, bounds.safe_divisor(mass, valid), bounds.safe_divisor(mass - correction, valid)
@@ -184,9 +184,9 @@ def stored(values: Tensor) -> Tensor:
 def _anchor(groups: Groups, input: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return each group's first value, or the one with the largest weight."""
     if weights is None:
-        position = groups.end(last=False)[0]
+        position = groups.first_or_last(last=False)[0]
     else:
-        position = groups.reduce(groups.spanning(weights.detach().abs()), "argmax")
+        position = groups.reduce(groups.expand_to_positions(weights.detach().abs()), "argmax")
     return stored(tensors.to(groups.pick(input.detach(), position), dtype))
 
 
@@ -256,7 +256,7 @@ def _needs_unit(
     doubtful = (moments.squares < tiny**2) & (groups.count() > 1)
     doubtful &= moments.center.abs() * torch.finfo(input.dtype).eps < tiny
     if weights is not None and doubtful.any():
-        doubtful &= groups.mass(weights.abs()) > 0
+        doubtful &= groups.total_weight(weights.abs()) > 0
     if not doubtful.any():
         return False
     return bool((doubtful & (groups.reduce(input, "amax") > groups.reduce(input, "amin"))).any())
@@ -299,19 +299,19 @@ def _by_var_mean(
     return moments._replace(squares=squares)
 
 
-def _var_mean_can(plan: Plan) -> bool:
-    is_padded = not plan.segmented and plan.weights is None and not plan.across
+def _var_mean_can(plan: GroupsPlan) -> bool:
+    is_padded = not plan.segmented and plan.weights_shape is None and not plan.spans_ranks
     length_fits_float32 = shapes.product([plan.shape[dim] for dim in plan.dims]) <= 2**24
     is_real = plan.dtype.is_floating_point
     return is_padded and length_fits_float32 and is_real and 0 not in plan.shape
 
 
-_MOMENTS: Table[Plan] = Table(
+_MOMENTS: Table[GroupsPlan] = Table(
     "moments",
     Kernel(
         "around_mean",
         _around_plain_mean,
-        can=lambda plan: not (plan.dtype.is_complex or plan.across or 0 in plan.reduced),
+        can=lambda plan: not (plan.dtype.is_complex or plan.spans_ranks or 0 in plan.reduced_shape),
     ),
     Kernel(
         "few_passes",

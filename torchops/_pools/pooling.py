@@ -25,7 +25,7 @@ from torchops._groups.segments import Segments
 from torchops._groups.selection import Operands
 from torchops._pools.jagged import pool_jagged
 from torchops._pools.shortcuts import SHORTCUTS
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 from torchops._sharding.groups import run_on_dtensors
 
 Empty: TypeAlias = Number | Literal["raise"]
@@ -139,7 +139,7 @@ def _plan(
     sparse_grad: bool,
     return_indices: bool,
     shortcut_name: str,
-) -> Plan:
+) -> GroupsPlan:
     """Check everything about a pool that does not depend on its tensors' values."""
     input, mask, lengths, segments, weights, indices = operands
     arguments.flag(op, "return_indices", return_indices)
@@ -156,15 +156,15 @@ def _plan(
     plan.empty = checked_empty(op, empty, plan.result_dtype)
     if not plan.segmented:
         check_has_positions(plan)
-    plan.keepdim, plan.lazy = keepdim, bool(shortcut_name)
-    plan.sparse = sparse_grad and input.shape[0] > 0
+    plan.keepdim, plan.skips_gather = keepdim, bool(shortcut_name)
+    plan.sparse_grad = sparse_grad and input.shape[0] > 0
     has_only_a_mask = lengths is None and segments is None and weights is None and indices is None
     if has_only_a_mask and not return_indices and (mask is None or mask.ndim == 2):
         plan.kind = shortcut_name
     return plan
 
 
-def _check_sparse_grad(plan: Plan) -> None:
+def _check_sparse_grad(plan: GroupsPlan) -> None:
     if plan.has_dtensors:
         reason = "a DTensor has no sparse gradient"
     elif plan.route == "traced":
@@ -203,7 +203,7 @@ def _take_statistic(
 
     if valid is None and (isinstance(empty, str) or empty != 0):
         valid = groups.nonempty()
-    if valid is not None and 0 not in plan.reduced:
+    if valid is not None and 0 not in plan.reduced_shape:
         if isinstance(empty, str):
             refuse_empty_rows(plan.op, valid, () if plan.segmented else plan.dims)
         elif not bounds.is_known_true(valid):
@@ -229,11 +229,11 @@ def _of_empty_batch(
     values = input if weights is None else input * weights
     if values.is_complex() and not plan.result_dtype.is_complex:
         values = values.real
-    values = values.reshape(*leading_shape, *groups.plan.reduced).clone()
+    values = values.reshape(*leading_shape, *groups.plan.reduced_shape).clone()
     for option in extras.values():
         if isinstance(option, Tensor) and option.is_floating_point() and values.is_floating_point():
             values = values + option.sum().to(values)
-    if weights is not None or not plan.lazy:  # The pools that only add or pick are linear.
+    if weights is not None or not plan.skips_gather:  # The pools that only add or pick are linear.
         values = tensors.nonlinear_empty(values, values.dtype)
     positions = torch.zeros_like(values, dtype=torch.int64) if return_indices else None
     return Pooled(values, positions=positions)

@@ -19,53 +19,59 @@ from torchops._core.accuracy import MAX_SEQUENTIAL_TERMS
 from torchops._core.kernels import Kernel, Table
 from torchops._groups.padded import Padded
 from torchops._reduce import blocks, gradients, table
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 
 _OPERATORS: Any = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
-def _is_plain_float(plan: Plan) -> bool:
+def _is_plain_float(plan: GroupsPlan) -> bool:
     """Return whether the input is not empty, and has the result's floating dtype, not float8."""
     is_float = plan.dtype.is_floating_point and plan.dtype.itemsize > 1
     return is_float and plan.dtype == plan.result_dtype and 0 not in plan.shape
 
 
-def _is_usual_batch(plan: Plan) -> bool:
+def _is_usual_batch(plan: GroupsPlan) -> bool:
     """Return whether the call pools dim 1 of a contiguous ``(B, T, C)`` under a ``(B, T)`` mask."""
     if plan.dims != (1,) or len(plan.shape) != 3 or plan.keepdim or not _is_plain_float(plan):
         return False
     batch, length, channels = plan.shape
-    return plan.mask == (batch, length, 1) and plan.strides == (length * channels, channels, 1)
+    return plan.mask_shape == (batch, length, 1) and plan.strides == (
+        length * channels,
+        channels,
+        1,
+    )
 
 
-def _is_usual_batch_without_grad(plan: Plan) -> bool:
+def _is_usual_batch_without_grad(plan: GroupsPlan) -> bool:
     """Return whether the call is on the usual batch, and needs no gradient."""
-    return _is_usual_batch(plan) and not plan.grad
+    return _is_usual_batch(plan) and not plan.needs_grad
 
 
-def _unmasked(plan: Plan, input: Tensor, mask: None) -> Tensor:
+def _unmasked(plan: GroupsPlan, input: Tensor, mask: None) -> Tensor:
     """Pool every position by PyTorch's own reduction."""
     return _OPERATORS[plan.kind](input, plan.dims, plan.keepdim)
 
 
-def _unmasked_can(plan: Plan) -> bool:
+def _unmasked_can(plan: GroupsPlan) -> bool:
     """Return whether PyTorch's own reduction has the accuracy and the gradient of the pool."""
-    if plan.mask is not None or not _is_plain_float(plan):
+    if plan.mask_shape is not None or not _is_plain_float(plan):
         return False
     if plan.kind in ("max", "min"):
-        return not plan.grad  # amax shares a gradient among ties, but a pool gives it to the first.
+        return (
+            not plan.needs_grad
+        )  # amax shares a gradient among ties, but a pool gives it to the first.
     # PyTorch's mean widens half precision, but its sum rounds the partial results.
     adds_in_acc_dtype = plan.kind == "mean" or plan.dtype == plan.acc_dtype
     return adds_in_acc_dtype and shapes.are_flat(plan.shape, plan.strides, plan.dims)
 
 
-def _unmasked_pays(plan: Plan) -> bool:
+def _unmasked_pays(plan: GroupsPlan) -> bool:
     """Return False for a large half-precision mean on the CPU, which would copy all its input."""
     copies_input = plan.route == "cpu" and plan.kind == "mean" and plan.dtype in dtypes.HALVES
     return not copies_input or math.prod(plan.shape) < 2 * blocks.BLOCK_NUMEL
 
 
-def _means_and_counts(plan: Plan, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _means_and_counts(plan: GroupsPlan, input: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Return the ``(B, C)`` means by one ``bmm`` with the mask, and the ``(B, 1, 1)`` counts."""
     is_widened = plan.dtype != plan.acc_dtype
     vectors = mask.type(plan.acc_dtype).unsqueeze_(1)
@@ -79,7 +85,7 @@ class _Mean(torch.autograd.Function):
     """This gives the mean by ``bmm`` a gradient that is 0 in the padding, even beside a NaN."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, mask: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, input: Tensor, mask: Tensor, plan: GroupsPlan) -> Tensor:
         """Return the means, and keep the counts for the backward pass."""
         means, ctx.counts = _means_and_counts(plan, input, mask)
         ctx.save_for_backward(mask)
@@ -95,24 +101,24 @@ class _Mean(torch.autograd.Function):
         return gradients.input_gradient(groups, grad, grad.dtype, divisor=ctx.counts), None, None
 
 
-def _small_mean(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+def _small_mean(plan: GroupsPlan, input: Tensor, mask: Tensor) -> Tensor:
     """Return each row's mean, or ``NotImplemented`` if an empty row or the padding made a NaN."""
     mask = masks.to_bool(plan.op, mask, plan.device)
     if torch.is_autocast_enabled("cpu") or not runtime.has_exact_matmul():
         return NotImplemented
-    if plan.grad:
+    if plan.needs_grad:
         means = _Mean.apply(input, mask, plan)
     else:
         means, _counts = _means_and_counts(plan, input, mask)
     return means if torch.equal(means, means) else NotImplemented
 
 
-def _small_mean_can(plan: Plan) -> bool:
+def _small_mean_can(plan: GroupsPlan) -> bool:
     """Return whether the rows are short enough for ``bmm``, which adds in sequence."""
     return _is_usual_batch(plan) and plan.shape[1] <= MAX_SEQUENTIAL_TERMS
 
 
-def _small_mean_pays(plan: Plan) -> bool:
+def _small_mean_pays(plan: GroupsPlan) -> bool:
     """Return whether the input is below the size at which a tuned reduction becomes faster."""
     numel = math.prod(plan.shape)
     if plan.dtype in dtypes.HALVES:
@@ -122,7 +128,7 @@ def _small_mean_pays(plan: Plan) -> bool:
     return numel < (table.MIN_BAG_NUMEL if suits_bmm else table.SMALL_INPUT_NUMEL)
 
 
-def _small_extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+def _small_extreme(plan: GroupsPlan, input: Tensor, mask: Tensor) -> Tensor:
     """Return each row's maximum or minimum, or ``NotImplemented`` if one is NaN or may be empty.
 
     For a maximum, the input is clamped to at most +inf where it is kept, and to at most -inf in the
@@ -137,7 +143,7 @@ def _small_extreme(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
     return result if result.max().item() < math.inf else NotImplemented
 
 
-def _first_or_last(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
+def _first_or_last(plan: GroupsPlan, input: Tensor, mask: Tensor) -> Tensor:
     """Return each row's first or last kept value, or ``NotImplemented`` if a row is empty.
 
     Its work grows only with the mask and the result, so it serves a large input too.
@@ -156,7 +162,7 @@ def _first_or_last(plan: Plan, input: Tensor, mask: Tensor) -> Tensor:
 
 
 # A kernel of this table is called as `kernel(plan, input, mask)`.
-SHORTCUTS: Table[Plan] = Table(
+SHORTCUTS: Table[GroupsPlan] = Table(
     "pool",
     Kernel(
         name="unmasked",

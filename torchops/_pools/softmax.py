@@ -14,7 +14,7 @@ from torch import Tensor
 from torchops._core import bounds, private_ops, runtime, tensors
 from torchops._core.arguments import Scalar
 from torchops._core.kernels import Kernel, Table
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 
 # The CPU widens half-precision scores in blocks of this many elements, which fit the cache.
 _BLOCK_NUMEL = 2**18
@@ -49,11 +49,11 @@ def _reference_softmax(groups: Groups, input: Tensor, log: bool, fill: Scalar) -
         result = exponentials * groups.broadcast(total.reciprocal())
     # A group of nothing but -inf has its zeros already, but not a logarithm's fill or a gradient.
     if log or runtime.may_need_grad(result):
-        groups = groups.only(has_scores)
+        groups = groups.restricted_to(has_scores)
     return groups.fill(tensors.to(result, groups.plan.result_dtype), fill)
 
 
-def _unmasked_softmax(plan: Plan, log: bool, scores: Tensor, dtype: torch.dtype) -> Tensor:
+def _unmasked_softmax(plan: GroupsPlan, log: bool, scores: Tensor, dtype: torch.dtype) -> Tensor:
     """Return PyTorch's softmax or log-softmax of ``scores``, rounded to ``dtype`` only once."""
     (dim,) = plan.dims
     operator: Any = torch.log_softmax if log else torch.softmax
@@ -122,23 +122,23 @@ def _fused_softmax(groups: Groups, input: Tensor, log: bool, fill: Scalar) -> Te
     """Return the softmax along one dim of a padded batch, by PyTorch's fused kernel."""
     plan = groups.plan
     # The gradient is worked out from the result, so that must not be rounded too coarsely.
-    saves_wide_result = plan.grad and (log or plan.result_dtype != plan.dtype)
+    saves_wide_result = plan.needs_grad and (log or plan.result_dtype != plan.dtype)
     dtype = plan.acc_dtype if saves_wide_result else plan.result_dtype
     result, groups = _fused_forward(groups, log, input.detach(), dtype)
-    if plan.grad:
+    if plan.needs_grad:
         result = _AttachSoftmaxGradient.apply(input, result, log, groups)
         # The backward pass needs the result as it is now, so the caller gets a copy to edit.
         result = result.to(plan.result_dtype, copy=True)
     return result if fill == (-torch.inf if log else 0) else groups.fill(result, fill)
 
 
-_SOFTMAX: Table[Plan] = Table(
+_SOFTMAX: Table[GroupsPlan] = Table(
     "softmax",
     Kernel(
         name="fused_softmax",
         run=_fused_softmax,
         routes=("cpu", "device"),
-        can=lambda plan: len(plan.dims) == 1 and not (plan.segmented or plan.across),
+        can=lambda plan: len(plan.dims) == 1 and not (plan.segmented or plan.spans_ranks),
     ),
     portable=_reference_softmax,
 )

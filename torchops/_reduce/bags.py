@@ -59,12 +59,12 @@ def _segment_positions(
 def _kept_positions(job: Job, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
     """Return the kept positions of one group after another, and each group's offset among them."""
     position_count = math.prod(job.rows.position_sizes)
-    mask = groups.given_mask()
-    if job.segments is None:
+    mask = groups.user_mask()
+    if job.slots_shape is None:
         positions = None  # The groups of a padded batch lie one after another already.
         offsets = np.arange(0, position_count + 1, job.length)
     else:
-        positions, offsets = _segment_positions(groups, math.prod(job.segments), position_count)
+        positions, offsets = _segment_positions(groups, math.prod(job.slots_shape), position_count)
     if mask is None:
         return np.arange(position_count) if positions is None else positions, offsets
     is_kept = _per_position(job, mask)
@@ -105,8 +105,8 @@ def flatten_positions(job: Job, tensor: Tensor, shape: list[int]) -> Tensor:
 def as_result(job: Job, per_bag: Tensor) -> Tensor:
     """Give a table with one row for each bag the shape of the job's result."""
     dims = job.rows.position_dims + job.rows.channel_dims
-    nontrivial_dims = [dim for dim in dims if job.reduced[dim] != 1]
+    nontrivial_dims = [dim for dim in dims if job.reduced_shape[dim] != 1]
     if nontrivial_dims == sorted(nontrivial_dims):
-        return per_bag.view(*job.reduced)
-    permuted = per_bag.view(*[job.reduced[dim] for dim in dims])
+        return per_bag.view(*job.reduced_shape)
+    permuted = per_bag.view(*[job.reduced_shape[dim] for dim in dims])
     return permuted.movedim(tuple(range(len(dims))), dims).contiguous()

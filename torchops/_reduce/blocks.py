@@ -224,13 +224,13 @@ def _sums(
     if job.terms is not None:
         return sums
     (total,) = sums
-    return total.div_(groups.divisor()) if job.how == "mean" else total
+    return total.div_(groups.divisor()) if job.reduction == "mean" else total
 
 
 def _extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
     """Return each group's maximum or minimum."""
-    extreme_of = torch.amax if job.how == "amax" else torch.amin
-    identity = dtypes.identity(job.how, job.dtype)
+    extreme_of = torch.amax if job.reduction == "amax" else torch.amin
+    identity = dtypes.identity(job.reduction, job.dtype)
 
     def reduce_block(input: Tensor, mask: Tensor | None, _start: int) -> Results:
         """Return the extremes of one block."""
@@ -267,8 +267,8 @@ def _extreme_with_position(input: Tensor, dims: Dims, largest: bool) -> tuple[Te
 
 def _arg_extreme(job: Job, groups: Groups, input: Tensor) -> Tensor:
     """Return the first position of each group's maximum or minimum."""
-    largest = job.how == "argmax"
-    identity = dtypes.identity(job.how, job.dtype)
+    largest = job.reduction == "argmax"
+    identity = dtypes.identity(job.reduction, job.dtype)
 
     def reduce_block(input: Tensor, mask: Tensor | None, start: int) -> Results:
         """Return the extremes of one block, and their positions in the whole group."""
@@ -292,8 +292,8 @@ def reduce(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
     """Run any reduction but a product on a padded batch, a block at a time."""
-    if job.how in ("sum", "mean"):
+    if job.reduction in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
-    if job.how in ("amax", "amin"):
+    if job.reduction in ("amax", "amin"):
         return _extreme(job, groups, input)
     return _arg_extreme(job, groups, input)

@@ -58,9 +58,9 @@ def sum_or_mean(
             result = functools.reduce(Tensor.add_, run_sums)
     if tensors.may_hold_nan(result):
         return NotImplemented
-    if job.how == "mean":
+    if job.reduction == "mean":
         result.div_(vectors.sum(2, True).clamp_min_(1))
-    return result.view(*job.reduced)
+    return result.view(*job.reduced_shape)
 
 
 def dot_over_channels(job: Job, input: Tensor, grad: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class _WithCustomVJP(torch.autograd.Function):
     def forward(ctx: Any, vjp: CustomVJP, groups: Groups, *inputs: Tensor | None) -> Tensor:
         """Run the op, and save its tensors where saved-tensor hooks can see them."""
         result, saved = vjp.forward(groups, *inputs)
-        ctx.save_for_backward(groups.given_mask(), *inputs, *saved)
+        ctx.save_for_backward(groups.user_mask(), *inputs, *saved)
         ctx.groups = groups.with_mask(None)
         ctx.input_count = len(inputs)
         # The forward function is not kept, since it may hold tensors that hooks would not see.

@@ -38,9 +38,9 @@ def _as_lines(job: Job, values: Tensor, shape: Shape) -> Tensor:
 def _bag_order(job: Job, groups: Groups) -> Tensor | None:
     """Return each line's positions, one bag after another, or None if they are in that order."""
     if len(job.dims) == 1:
-        order = groups.sequence()
+        order = groups.grouped_order()
         return None if order is None else _as_lines(job, order, job.shape)
-    mask = groups.given_mask()
+    mask = groups.user_mask()
     return (
         None
         if mask is None
@@ -56,7 +56,7 @@ def _in_bag_order(job: Job, values: Tensor, order: Tensor | None) -> Tensor:
 
 def _bag_offsets(job: Job, groups: Groups) -> Tensor:
     """Return where each bag starts. Each line ends with a spare bag for its dropped positions."""
-    ends = _as_lines(job, groups.count(), job.reduced).cumsum(1)
+    ends = _as_lines(job, groups.count(), job.reduced_shape).cumsum(1)
     offsets = torch.nn.functional.pad(ends, (1, 0))
     if len(offsets) > 1:
         offsets = offsets + job.length * torch.arange(len(offsets), device=job.device)[:, None]
@@ -81,7 +81,11 @@ def _without_spare_bags(job: Job, bag_sums: Tensor) -> Tensor:
     batch_sizes = [job.shape[other] for other in range(rank) if other not in job.dims]
     bag_dim = len(batch_sizes)
     lines = bag_sums.view(*batch_sizes, -1, *job.shape[rank:])
-    return lines.narrow(bag_dim, 0, job.reduced[dim]).movedim(bag_dim, dim).reshape(job.reduced)
+    return (
+        lines.narrow(bag_dim, 0, job.reduced_shape[dim])
+        .movedim(bag_dim, dim)
+        .reshape(job.reduced_shape)
+    )
 
 
 def sum_or_mean(
@@ -118,9 +122,9 @@ def sum_or_mean(
         weights = None
         longest_bag = longest_bag // MAX_SEQUENTIAL_TERMS + 2  # Both ends may be partial runs.
     # A half-precision mean is divided inside the operator, before it is rounded.
-    mode = job.how if stays_half else "sum"
+    mode = job.reduction if stays_half else "sum"
     table = embedding_bag(rows, table, offsets, mode=mode, per_sample_weights=weights)
     result = _without_spare_bags(job, table)
-    if job.how == "mean" and not stays_half:
+    if job.reduction == "mean" and not stays_half:
         result = result / groups.divisor()
     return result.contiguous()

@@ -34,7 +34,7 @@ def sum_or_mean(
     per_sample_weights = None if weights is None else row_weights(job, bags, weights)
     add = add_bags if job.length <= MAX_SEQUENTIAL_TERMS else add_in_runs
     result = add(table, rows, offsets, per_sample_weights)
-    if job.how == "mean":
+    if job.reduction == "mean":
         counts = np.maximum(offsets[1:] - offsets[:-1], 1)[:, None]
         result.div_(torch.from_numpy(counts.astype(f"f{table.itemsize}")))
     return as_result(job, result)
@@ -65,7 +65,7 @@ def _half_sum_or_mean(job: Job, bags: Bags) -> Any:
     max_count = int(counts.max())
     if max_count > MAX_HALF_TERMS:
         return NotImplemented
-    if job.how == "sum":
+    if job.reduction == "sum":
         return as_result(job, add_bags(table, rows, offsets, None))
     # Without this power of two, the low part would underflow in float16.
     scale = 2 ** max(max_count.bit_length() - 3, 0) if table.dtype == torch.float16 else 1

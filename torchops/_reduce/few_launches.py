@@ -23,7 +23,7 @@ def divide(values: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
 def masked_sum(job: Job, groups: Groups, input: Tensor, weights: None, center: None) -> Tensor:
     """Return the sum or the mean of each row of a padded batch."""
     total = reference.accurate_sum(groups.fill(input), job.dims, job.acc_dtype)
-    if job.how == "sum":
+    if job.reduction == "sum":
         return total
     return divide(total, groups.divisor(), job.dtype if job.rounded else job.acc_dtype)
 
@@ -34,11 +34,11 @@ def _write_deviations(
     """Write ``input`` minus its group's center, if there is one, into ``out``."""
     if center is None:
         out.copy_(input)
-    elif job.segments is None:
+    elif job.slots_shape is None:
         torch.sub(input, center, out=out)
     else:
         (dim,) = job.dims
-        centers = tensors.pad_one(center.expand(job.reduced), (dim,))
+        centers = tensors.pad_one(center.expand(job.reduced_shape), (dim,))
         torch.gather(centers, dim, groups.slots().expand(job.shape), out=out)
         torch.sub(input, out, out=out)
 
@@ -63,7 +63,7 @@ def sum_in_one_buffer(
             buffer.mul_(weights)
         if is_padding is not None:
             buffer.masked_fill_(is_padding, 0)
-        if job.segments is None:
+        if job.slots_shape is None:
             sums.append(reference.accurate_sum(buffer, job.dims, job.acc_dtype))
         else:
             sums.append(scatter.add(job, buffer, groups.slots(), groups.plan.result_dtype))

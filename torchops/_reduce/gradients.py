@@ -76,9 +76,9 @@ class Sums(torch.autograd.Function):
         result = table.REDUCE.run(job, job, groups, input, weights, center)
         _, _, _, needs_grad_weights, _ = ctx.needs_input_grad
         saved_input = input if center is not None or needs_grad_weights else None
-        divisor = groups.divisor() if job.how == "mean" else None
+        divisor = groups.divisor() if job.reduction == "mean" else None
         # The mask is saved apart from the groups, so that saved-tensor hooks see it.
-        ctx.save_for_backward(saved_input, weights, center, groups.given_mask(), divisor)
+        ctx.save_for_backward(saved_input, weights, center, groups.user_mask(), divisor)
         ctx.job = job
         ctx.groups = groups.with_mask(None)
         # The results are detached, since autograd forbids editing a view that was made in here.
@@ -153,7 +153,7 @@ class Broadcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, groups: Groups) -> Tensor:
         """Return each segment's value at each of its positions."""
-        ctx.save_for_backward(groups.given_mask())
+        ctx.save_for_backward(groups.user_mask())
         ctx.groups = groups.with_mask(None)
         ctx.values_shape = values.shape
         return groups.broadcast(values).detach()

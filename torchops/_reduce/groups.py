@@ -17,11 +17,11 @@ from torch import Tensor
 from torchops._core import bounds, dtypes, kernels, runtime, shapes
 from torchops._core.arguments import Scalar
 from torchops._core.shapes import Dims, Shape
-from torchops._reduce.job import How, Job, Terms
+from torchops._reduce.job import Job, Reduction, Terms
 
 
 @dataclass(kw_only=True)
-class Plan(kernels.CallPlan):
+class GroupsPlan(kernels.CallPlan):
     """All that the metadata of a call on groups tells. It holds no tensor, so it can be cached.
 
     ``shape`` is the input's shape, after broadcasting with the batch dims of the segments.
@@ -31,19 +31,21 @@ class Plan(kernels.CallPlan):
     result_dtype: torch.dtype
     acc_dtype: torch.dtype  # Values are added up in this dtype.
     dims: Dims  # The grouped dims, ascending.
-    reduced: list[int]  # A pool's shape, with the pooled dims kept.
-    mask: Shape | None = None  # The mask's shape, with the input's rank.
-    weights: Shape | None = None  # The weights' shape, with the input's rank.
+    reduced_shape: list[int]  # A pool's shape, with the pooled dims kept.
+    mask_shape: Shape | None = None  # The mask's shape, with the input's rank.
+    weights_shape: Shape | None = None  # The weights' shape, with the input's rank.
     weights_dtype: torch.dtype | None = None  # Their dtype as the user gave them.
     lengths_batch_dim: int | None = None  # The dim that has an entry of the lengths for each row.
     lengths_dims: Dims = ()  # The dims that the lengths count along.
     segmented: bool = False  # Whether the groups are segments.
     has_dtensors: bool = False  # Whether any argument is a DTensor.
-    across: bool = False  # Whether other ranks hold positions of the same groups.
+    spans_ranks: bool = False  # Whether other ranks hold positions of the same groups.
     # The next five fields are for pools alone.
     table_batch_dims: int = 0  # With indices, the dims in which each row has a table of its own.
-    lazy: bool = False  # Whether the pool only reduces and picks, and so needs no gathered tensor.
-    sparse: bool = False  # Whether the table's gradient is sparse.
+    skips_gather: bool = (
+        False  # Whether the pool only reduces and picks, and so needs no gathered tensor.
+    )
+    sparse_grad: bool = False  # Whether the table's gradient is sparse.
     keepdim: bool = False
     empty: Scalar | str = 0  # The result of a group that keeps nothing, or "raise".
     jobs: dict[Hashable, Job] = field(default_factory=dict)  # The cache of `Groups.job`.
@@ -60,19 +62,19 @@ class Groups:
 
     Attributes:
         plan: The plan of the call.
-        mask_shape: The shape of ``given_mask()``, which is known without building that mask.
+        mask_shape: The shape of ``user_mask()``, which is known without building that mask.
         slots_shape: For segments, the shape of their ids, with the input's rank.
         index: If the input is a table, the row that each position reads.
     """
 
-    plan: Plan
+    plan: GroupsPlan
     mask_shape: Shape | None
     slots_shape: Shape | None = None
     index: Tensor | None = None
     _count: Tensor | None = None
     _divisor: Tensor | None = None
 
-    def given_mask(self) -> Tensor | None:
+    def user_mask(self) -> Tensor | None:
         """Return the caller's mask or lengths as a bool mask, or None if there are neither.
 
         Unlike ``mask()``, it does not drop the positions that are in no segment.
@@ -83,8 +85,8 @@ class Groups:
         """Return which positions are in a group, or None if all of them are."""
         raise NotImplementedError
 
-    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "Groups":
-        """Return groups of the same kind, with ``mask`` in place of ``given_mask()``."""
+    def with_mask(self, mask: Tensor | None, plan: GroupsPlan | None = None) -> "Groups":
+        """Return groups of the same kind, with ``mask`` in place of ``user_mask()``."""
         raise NotImplementedError
 
     def slots(self) -> Tensor:
@@ -102,7 +104,7 @@ class Groups:
         """Return how many positions each group keeps, as int64."""
         raise NotImplementedError
 
-    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
+    def first_or_last(self, last: bool) -> tuple[Tensor, Tensor | None]:
         """Return each group's first or last kept position, and the result of ``nonempty()``."""
         raise NotImplementedError
 
@@ -110,15 +112,15 @@ class Groups:
         """Return ``input`` at one position of each group, without reading any other position."""
         raise NotImplementedError
 
-    def sequence(self) -> Tensor | None:
+    def grouped_order(self) -> Tensor | None:
         """Return the positions with each group's side by side, and the dropped positions last.
 
         The result is None if each group's positions lie side by side already.
         """
         raise NotImplementedError
 
-    def ranked(self, values: Tensor, descending: bool) -> Tensor:
-        """Return the positions as ``sequence()`` does, but sorted by ``values`` within each group.
+    def argsort(self, values: Tensor, descending: bool) -> Tensor:
+        """Return the positions as ``grouped_order()`` does, but sorted by ``values`` within each group.
 
         The sort is stable, and NaN is the largest value.
         """
@@ -131,7 +133,7 @@ class Groups:
         """
         raise NotImplementedError
 
-    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+    def forward_fill(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
         """Give every position, even a dropped one, the nearest kept value at or before it.
 
         With ``reverse`` the search runs the other way. If it finds nothing, it gives ``before``.
@@ -151,18 +153,18 @@ class Groups:
         """Return ``y = factors * (the y before)``, whatever the padding holds."""
         raise NotImplementedError
 
-    def leaves(self) -> tuple[Tensor | None, Tensor | None]:
+    def segment_tensors(self) -> tuple[Tensor | None, Tensor | None]:
         """Return the segments' ids and lengths, as a custom operator takes them.
 
         Both are None if the groups are not segments.
         """
         raise NotImplementedError
 
-    def spanning(self, values: Tensor) -> Tensor:
+    def expand_to_positions(self, values: Tensor) -> Tensor:
         """Expand ``values``, which may broadcast, until each position has an entry of its own."""
         raise NotImplementedError
 
-    def locate(self, position: Tensor) -> Tensor:
+    def to_input_index(self, position: Tensor) -> Tensor:
         """Convert positions of these groups into indices along the dim of the user's input.
 
         The two differ for spans, whose positions count the members of all spans end to end.
@@ -178,13 +180,17 @@ class Groups:
         raise NotImplementedError
 
     def reduce(
-        self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+        self,
+        input: Tensor,
+        reduction: Reduction,
+        weights: Tensor | None = None,
+        rounded: bool = False,
     ) -> Tensor:
         """Reduce each group of ``input``, and keep the reduced dims.
 
         Args:
             input: The tensor to reduce. Its padding may hold anything, even NaN.
-            how: The reduction. Only ``"sum"`` and ``"mean"`` are differentiable.
+            reduction: The reduction. Only ``"sum"`` and ``"mean"`` are differentiable.
             weights: A factor for each position. Only ``"sum"`` takes it.
             rounded: Whether a sum or a mean may come in the input's dtype, where that is cheaper.
                 Otherwise it comes in the plan's ``acc_dtype``.
@@ -226,23 +232,23 @@ class Groups:
         """Return the dtype in which this call adds up values of ``dtype``."""
         return self.plan.acc_dtype if dtype.is_complex else dtypes.real(self.plan.acc_dtype)
 
-    def mass(self, weights: Tensor) -> Tensor:
+    def total_weight(self, weights: Tensor) -> Tensor:
         """Return the sum of each group's kept weights."""
-        return self.reduce(self.spanning(weights), "sum")
+        return self.reduce(self.expand_to_positions(weights), "sum")
 
     def fill(self, values: Tensor, padding: Scalar = 0) -> Tensor:
         """Return ``values`` at the kept positions, and ``padding`` elsewhere."""
         mask = self.mask()
         return values if mask is None else self.where(mask, values, padding)
 
-    def only(self, valid: Tensor) -> "Groups":
+    def restricted_to(self, valid: Tensor) -> "Groups":
         """Return these groups with all but the ``valid`` ones emptied.
 
         That keeps the NaN of an invalid group out of the gradients.
         """
         if bounds.is_known_true(valid):
             return self
-        return self.with_mask(bounds.intersect_masks(self.given_mask(), self.broadcast(valid)))
+        return self.with_mask(bounds.intersect_masks(self.user_mask(), self.broadcast(valid)))
 
     def for_backward(self, mask: Tensor | None, *grads: Tensor) -> "Groups":
         """Return these groups with their saved ``mask``, on the route of this backward pass.
@@ -251,13 +257,13 @@ class Groups:
         """
         return self._on_route(mask, runtime.backward_route(*grads))
 
-    def beside(self, other: Tensor) -> "Groups":
+    def for_operand(self, other: Tensor) -> "Groups":
         """Return groups that are also safe for ``other``, an operand that the plan has not seen.
 
         It may be the only operand with a forward-mode tangent, which needs the traced route.
         """
         if runtime.route(other) == "traced" and self.plan.route != "traced":
-            return self._on_route(self.given_mask(), "traced")
+            return self._on_route(self.user_mask(), "traced")
         return self
 
     def _on_route(self, mask: Tensor | None, route: runtime.Route) -> "Groups":
@@ -269,7 +275,7 @@ class Groups:
 
     def job(
         self,
-        how: How,
+        reduction: Reduction,
         input: Tensor,
         weights: Tensor | None = None,
         terms: Terms | None = None,
@@ -289,7 +295,7 @@ class Groups:
         weights_shape = None if weights is None else weights.shape
         mask_shape = self.mask_shape
         key = (
-            how,
+            reduction,
             terms,
             rounded,
             index_dims,
@@ -306,18 +312,20 @@ class Groups:
                 route=plan.route,
                 device=plan.device,
                 dtype=dtype,
-                grad=grad,
+                needs_grad=grad,
                 shape=shape,
                 strides=strides,
-                how=how,
+                reduction=reduction,
                 terms=terms,
                 acc_dtype=self.sum_dtype(dtype),
                 rounded=rounded,
                 dims=plan.dims,
-                mask=mask_shape,
-                weights=weights_shape,
-                segments=self.slots_shape,
-                reduced=shapes.resized(shape, plan.dims, [plan.reduced[dim] for dim in plan.dims]),
+                mask_shape=mask_shape,
+                weights_shape=weights_shape,
+                slots_shape=self.slots_shape,
+                reduced_shape=shapes.resized(
+                    shape, plan.dims, [plan.reduced_shape[dim] for dim in plan.dims]
+                ),
                 index_dims=index_dims,
             )
             if not is_traced:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchops._core import kernels, layout, shapes
 from torchops._core.shapes import Dims, Shape
 
-How: TypeAlias = Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"]
+Reduction: TypeAlias = Literal["sum", "mean", "prod", "amax", "amin", "argmax", "argmin"]
 
 
 class Terms(NamedTuple):
@@ -123,15 +123,15 @@ class Job(kernels.CallPlan):
     """One reduction of one tensor, described by metadata alone.
 
     Attributes:
-        how: The reduction.
+        reduction: The reduction.
         terms: For a sum around a center, the functions of the deviations that are added up.
         acc_dtype: The dtype in which values are added up.
         rounded: Whether a kernel may return the input's dtype in place of ``acc_dtype``.
         dims: The reduced dims, in ascending order.
-        mask: The shape of the mask, with the input's rank, or None if there is no mask.
-        weights: The shape of the weights, with the input's rank, or None.
-        segments: The shape of the segment ids, with the input's rank, or None.
-        reduced: The shape of the result, with the reduced dims kept.
+        mask_shape: The shape of the mask, with the input's rank, or None if there is no mask.
+        weights_shape: The shape of the weights, with the input's rank, or None.
+        slots_shape: The shape of the segment ids, with the input's rank, or None.
+        reduced_shape: The shape of the result, with the reduced dims kept.
         index_dims: If this is not 0, the input is a table that is read at an index with this many
             dims, and ``shape`` is the shape that the gathered rows would have.
         is_listed: Whether the groups are lists of positions (segments, or the rows of a table at
@@ -140,33 +140,35 @@ class Job(kernels.CallPlan):
         length: The number of positions in the reduced dims. A traced job does not have it.
     """
 
-    how: How
+    reduction: Reduction
     terms: Terms | None
     acc_dtype: torch.dtype
     rounded: bool
     dims: Dims
-    mask: Shape | None
-    weights: Shape | None
-    segments: Shape | None
-    reduced: list[int]
+    mask_shape: Shape | None
+    weights_shape: Shape | None
+    slots_shape: Shape | None
+    reduced_shape: list[int]
     index_dims: int
 
     def __post_init__(self) -> None:
         """Work out the attributes that follow from the fields."""
-        self.kind = self.how
-        self.is_listed = self.segments is not None or self.index_dims > 0
+        self.kind = self.reduction
+        self.is_listed = self.slots_shape is not None or self.index_dims > 0
         if self.route != "traced":  # A trace may have symbolic sizes, which must not be compared.
             self.numel = math.prod(self.shape)
             self.length = math.prod(map(self.shape.__getitem__, self.dims))
-            if not self.numel or 0 in self.reduced:
+            if not self.numel or 0 in self.reduced_shape:
                 self.kind = "nothing"  # No kernel serves this kind, so the reference runs.
 
     @property
     def operator_dtype(self) -> torch.dtype:
         """Return the dtype of the result when a custom operator runs this job."""
-        if self.how in ("argmax", "argmin"):
+        if self.reduction in ("argmax", "argmin"):
             return torch.int64
-        return self.acc_dtype if self.how in ("sum", "mean") and not self.rounded else self.dtype
+        return (
+            self.acc_dtype if self.reduction in ("sum", "mean") and not self.rounded else self.dtype
+        )
 
     @cached_property
     def rows(self) -> RowLayout:
@@ -179,7 +181,7 @@ class Job(kernels.CallPlan):
         return None if self.is_listed else _matrix_layout(self)
 
 
-def is_constant(operand: Shape | None, dims: Dims) -> bool:
+def broadcasts_along(operand: Shape | None, dims: Dims) -> bool:
     """Return whether a mask, weights or segment ids of this shape broadcast along ``dims``."""
     return operand is None or all([operand[dim] == 1 for dim in dims])
 
@@ -189,10 +191,10 @@ def _row_layout(job: Job) -> RowLayout:
     channel_dims = _channel_dims(job)
     width = math.prod([job.shape[dim] for dim in channel_dims])
     batch_dims = [dim for dim in range(len(job.shape)) if dim not in channel_dims + job.dims]
-    if job.segments is not None:
+    if job.slots_shape is not None:
         # The dims in which the segment ids vary go last, so that one listing of the segments can
         # be repeated for the other dims.
-        ids_vary = [size != 1 for size in job.segments]
+        ids_vary = [size != 1 for size in job.slots_shape]
         batch_dims.sort(key=ids_vary.__getitem__)
     position_dims = (*batch_dims, *job.dims)
     sizes = [job.shape[dim] for dim in position_dims]
@@ -220,8 +222,8 @@ def _channel_dims(job: Job) -> Dims:
     width = 1
     for number, dim in enumerate(innermost_first):
         # Weights may vary along the innermost dim. A kernel that cannot take that checks for it.
-        operands = (job.mask, job.segments, job.weights if channel_dims else None)
-        if dim in job.dims or not all([is_constant(operand, (dim,)) for operand in operands]):
+        operands = (job.mask_shape, job.slots_shape, job.weights_shape if channel_dims else None)
+        if dim in job.dims or not all([broadcasts_along(operand, (dim,)) for operand in operands]):
             break
         # The row must stay contiguous, and every outer dim must step over whole rows.
         wider = width * shape[dim]
@@ -241,7 +243,10 @@ def _matrix_layout(job: Job) -> MatrixLayout | None:
     if dims[0] == 0 or not are_adjacent or not has_channels_on_one_side:
         return None
     channel_dims = tuple([dim for dim in range(1, len(shape)) if dim not in dims])
-    if not (is_constant(job.mask, channel_dims) and is_constant(job.weights, channel_dims)):
+    if not (
+        broadcasts_along(job.mask_shape, channel_dims)
+        and broadcasts_along(job.weights_shape, channel_dims)
+    ):
         return None
     if not (
         shapes.are_flat(shape, strides, dims) and shapes.are_flat(shape, strides, channel_dims)

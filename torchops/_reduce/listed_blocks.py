@@ -82,7 +82,7 @@ def _sums(
     wide_dtype = accuracy.exact(job.acc_dtype, job.device)
     totals_by_term = [input.new_zeros(shape, dtype=wide_dtype) for _ in functions]
     if center is not None:
-        center = flatten_positions(job, center.to(job.acc_dtype), job.reduced)
+        center = flatten_positions(job, center.to(job.acc_dtype), job.reduced_shape)
     if weights is not None:
         weights = weights.detach().to(dtypes.real(job.acc_dtype))
         weights = flatten_positions(job, weights, list(job.shape))
@@ -99,12 +99,12 @@ def _sums(
     if job.terms is not None:
         return sums
     (total,) = sums
-    return total.div_(groups.divisor()) if job.how == "mean" else total
+    return total.div_(groups.divisor()) if job.reduction == "mean" else total
 
 
 def _extremes(job: Job, bags: Bags) -> Tensor:
     """Return a table with each bag's maximum or minimum."""
-    how = "amax" if job.how in ("amax", "argmax") else "amin"
+    how = "amax" if job.reduction in ("amax", "argmax") else "amin"
     shape = len(bags.offsets) - 1, job.rows.width
     extremes = bags.table.new_full(shape, dtypes.identity(how, job.dtype))
     with runtime.without_autocast(extremes):
@@ -133,10 +133,10 @@ def reduce(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
     """Run any reduction but a product on segments or on the rows of a table."""
-    if job.how in ("sum", "mean"):
+    if job.reduction in ("sum", "mean"):
         return _sums(job, groups, input, weights, center)
     bags = make_bags(job, groups, input)
     extremes = _extremes(job, bags)
-    if job.how in ("amax", "amin"):
+    if job.reduction in ("amax", "amin"):
         return as_result(job, extremes)
     return as_result(job, _first_positions(job, bags, extremes))

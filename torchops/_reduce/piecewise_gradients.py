@@ -95,7 +95,7 @@ def gradients_in_pieces(backward: SumsBackward) -> tuple[Tensor | None, Tensor |
 
 def _dim_to_cut(job: Job) -> int:
     """Return the dim along which the tensors are cut into pieces."""
-    if job.segments is not None:
+    if job.slots_shape is not None:
         return job.dims[0]
     return next((dim for dim, size in enumerate(job.shape) if size >= _MIN_CUT_SIZE), 0)
 
@@ -105,7 +105,7 @@ def _piece_count(backward: SumsBackward) -> int:
     job = backward.job
     if backward.groups.plan.route == "cpu":
         return math.ceil(2 * job.numel / blocks.BLOCK_NUMEL)
-    has_several_temporaries = job.segments is not None or backward.weights is not None
+    has_several_temporaries = job.slots_shape is not None or backward.weights is not None
     return _ACCELERATOR_PIECES if job.dtype in dtypes.HALVES and has_several_temporaries else 1
 
 
@@ -123,7 +123,7 @@ def _center_and_grads(backward: SumsBackward, dim: int) -> tuple[Tensor | None, 
         grads = torch.addcmul(grad_sum, center, grad_squares, value=-2), grad_squares
         center = None
     center = None if center is None else tensors.to(center, job.acc_dtype)
-    if job.segments is not None:
+    if job.slots_shape is not None:
         center = None if center is None else tensors.pad_one(center, (dim,))
         grads = [tensors.pad_one(grad, (dim,)) for grad in grads]
     return center, grads
@@ -144,10 +144,10 @@ def _pieces(
     per_position = grad_input, grad_weights, backward.input, backward.weights, groups.mask()
     # A padded batch's centers and gradients broadcast, so they are cut with the other tensors.
     # Those of segments are read at each piece's segment ids.
-    per_group = (center, *grads) if job.segments is None else (groups.slots(),)
+    per_group = (center, *grads) if job.slots_shape is None else (groups.slots(),)
     for parts in tensors.split_together((*per_position, *per_group), dim, size, piece_size):
         out_input, out_weights, input, weights, mask, *group_parts = parts
-        if job.segments is None:
+        if job.slots_shape is None:
             centers, *piece_grads = group_parts
         else:
             (slots,) = group_parts

@@ -11,15 +11,15 @@ from torchops._core import dtypes, runtime, shapes, symbolic, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import How, Job
+from torchops._reduce.job import Job, Reduction
 
 
 def run(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
-    if job.how not in _FUNCTIONS:
-        raise ValueError(f"There is no reduction named {job.how!r}.")
-    return _FUNCTIONS[job.how](job, groups, input, weights, center)
+    if job.reduction not in _FUNCTIONS:
+        raise ValueError(f"There is no reduction named {job.reduction!r}.")
+    return _FUNCTIONS[job.reduction](job, groups, input, weights, center)
 
 
 def _adds_in_sequence(terms: Tensor) -> bool:
@@ -52,11 +52,11 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
 def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | None) -> Tensor:
     is_cleared = job.terms is not None and job.terms.keeps_zero
     # Padding goes before any product, whose backward would turn its NaN into a gradient.
-    if not is_cleared and (weights is not None or job.segments is None):
+    if not is_cleared and (weights is not None or job.slots_shape is None):
         terms = groups.fill(terms)
     if weights is not None:
         terms = terms * tensors.to(groups.fill(weights), job.acc_dtype)
-    if job.segments is not None:
+    if job.slots_shape is not None:
         return scatter.add(job, terms, groups.slots(), groups.plan.result_dtype)
     if job.terms is not None and job.terms.is_estimate and _adds_in_sequence(terms):
         return terms.sum(job.dims, True)
@@ -81,7 +81,7 @@ def _sum(
 
 
 def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    whole = job.mask is None and job.segments is None
+    whole = job.mask_shape is None and job.slots_shape is None
     same = job.rounded or job.dtype == job.acc_dtype
     if whole and same and native_sum_is_accurate(input, job.dims):
         return input.mean(job.dims, True)
@@ -91,13 +91,13 @@ def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     # CUDA's scatter has no complex or deterministic product, and MPS's none of int64.
     scatters = job.route == "cpu" or (job.route == "traced" and job.device.type == "cpu")
-    if job.segments is None:
+    if job.slots_shape is None:
         product = groups.fill(input, 1)
         for dim in job.dims:
             product = product.prod(dim, True, dtype=job.acc_dtype)
     elif scatters:
         (dim,), factors = job.dims, tensors.to(input, job.acc_dtype)
-        product = scatter.reduce(factors, groups.slots(), dim, job.reduced[dim], "prod", 1)
+        product = scatter.reduce(factors, groups.slots(), dim, job.reduced_shape[dim], "prod", 1)
     else:
         return _last_running_product(job, groups, input)
     # A partial product may have overflowed before a zero or a small factor. The CPU can look.
@@ -110,15 +110,17 @@ def _product(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 def _last_running_product(job: Job, groups: Groups, input: Tensor) -> Tensor:
     """Return each group's product by a scan, in which no partial product leaves the dtype."""
     running = groups.running_product(tensors.to(input, job.acc_dtype), reverse=False)
-    return tensors.where(groups.count() > 0, groups.pick(running, groups.end(last=True)[0]), 1)
+    return tensors.where(
+        groups.count() > 0, groups.pick(running, groups.first_or_last(last=True)[0]), 1
+    )
 
 
 def _extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    if job.segments is not None:
-        return scatter.extreme(job, input, groups.slots(), job.how)
-    if job.mask is not None:
-        input = groups.fill(input, dtypes.identity(job.how, job.dtype))
-    best = torch.amax if job.how == "amax" else torch.amin
+    if job.slots_shape is not None:
+        return scatter.extreme(job, input, groups.slots(), job.reduction)
+    if job.mask_shape is not None:
+        input = groups.fill(input, dtypes.identity(job.reduction, job.dtype))
+    best = torch.amax if job.reduction == "amax" else torch.amin
     return tensors.to(best(tensors.exportable(input), job.dims, True), job.dtype)
 
 
@@ -131,17 +133,23 @@ def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor
 
 def fix_argmax_on_padding(job: Job, groups: Groups, position: Tensor) -> Tensor:
     """Where all that is kept ties with the fill, padding before the first kept position wins."""
-    return position if job.mask is None else torch.maximum(position, groups.end(last=False)[0])
+    return (
+        position
+        if job.mask_shape is None
+        else torch.maximum(position, groups.first_or_last(last=False)[0])
+    )
 
 
 def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    if job.segments is not None:
+    if job.slots_shape is not None:
         return scatter.arg_extreme(job, input, groups.slots())
-    filled = tensors.exportable(groups.fill(input, dtypes.identity(job.how, job.dtype)))
-    return fix_argmax_on_padding(job, groups, first_best(filled, job.dims, job.how == "argmax")[1])
+    filled = tensors.exportable(groups.fill(input, dtypes.identity(job.reduction, job.dtype)))
+    return fix_argmax_on_padding(
+        job, groups, first_best(filled, job.dims, job.reduction == "argmax")[1]
+    )
 
 
-_FUNCTIONS: dict[How, Callable[..., Any]] = {
+_FUNCTIONS: dict[Reduction, Callable[..., Any]] = {
     "sum": _sum,
     "mean": _mean,
     "prod": _product,

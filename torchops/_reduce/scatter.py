@@ -54,7 +54,7 @@ def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Te
     else:
         sum_dtype = accuracy.exact(job.acc_dtype, job.device, length)
     terms = tensors.to(terms, sum_dtype)
-    return tensors.to(reduce(terms, slots, dim, job.reduced[dim], "sum", 0), job.acc_dtype)
+    return tensors.to(reduce(terms, slots, dim, job.reduced_shape[dim], "sum", 0), job.acc_dtype)
 
 
 def extreme(job: Job, input: Tensor, slots: Tensor, how: str) -> Tensor:
@@ -63,7 +63,7 @@ def extreme(job: Job, input: Tensor, slots: Tensor, how: str) -> Tensor:
     # CUDA's scatter_reduce takes no bools.
     terms = input.int() if job.dtype == torch.bool else tensors.exportable(input)
     identity = dtypes.identity(how, terms.dtype)
-    return tensors.to(reduce(terms, slots, dim, job.reduced[dim], how, identity), job.dtype)
+    return tensors.to(reduce(terms, slots, dim, job.reduced_shape[dim], how, identity), job.dtype)
 
 
 def _positions(slots: Tensor, dim: int) -> Tensor:
@@ -85,10 +85,10 @@ def end(slots: Tensor, dim: int, count: int, last: bool) -> Tensor:
 def arg_extreme(job: Job, input: Tensor, slots: Tensor) -> Tensor:
     """Return the first position at which each segment holds its maximum or minimum, or a NaN."""
     (dim,) = job.dims
-    extremes = extreme(job, input, slots, "amax" if job.how == "argmax" else "amin")
+    extremes = extreme(job, input, slots, "amax" if job.reduction == "argmax" else "amin")
     is_extreme = input == broadcast(extremes, slots, dim)
     if input.is_floating_point():
         is_extreme = is_extreme | input.isnan()
     last_position = slots.shape[dim] - 1
     candidates = tensors.where(is_extreme, _positions(slots, dim), last_position)
-    return reduce(candidates, slots, dim, job.reduced[dim], "amin", last_position).long()
+    return reduce(candidates, slots, dim, job.reduced_shape[dim], "amin", last_position).long()

@@ -46,10 +46,10 @@ def extreme(job: Job, groups: Groups, input: Tensor, weights: None, center: None
         table.new_ones(len(rows)),
         (len(offsets) - 1, len(table)),
     )
-    if job.how in ("amax", "amin"):
+    if job.reduction in ("amax", "amin"):
         with runtime.without_autocast(table):
-            return as_result(job, torch.sparse.mm(selection, table, job.how))
-    how = "amax" if job.how == "argmax" else "amin"
+            return as_result(job, torch.sparse.mm(selection, table, job.reduction))
+    how = "amax" if job.reduction == "argmax" else "amin"
     extremes, winners = private_ops.sparse_mm_winners(selection, table, how)
     # Among NaNs the operator picks the last and not the first, and among infinities it picks none.
     if not len(rows) or not math.isfinite(extremes.sum(dtype=job.acc_dtype)):

@@ -29,7 +29,7 @@ from torchops._reduce import (
     sparse_mm,
 )
 from torchops._reduce.groups import Groups
-from torchops._reduce.job import Job, is_constant
+from torchops._reduce.job import Job, broadcasts_along
 
 # Up to this many elements, the kernel with the fewest operator calls is the fastest.
 SMALL_INPUT_NUMEL = 2**15
@@ -77,7 +77,7 @@ def _is_large(job: Job) -> bool:
 
 def _has_mask_or_weights(job: Job) -> bool:
     """Return whether the job is more than a reduction of every position."""
-    return job.mask is not None or job.weights is not None
+    return job.mask_shape is not None or job.weights_shape is not None
 
 
 def _listing_pays(job: Job, min_padded_numel: int, min_segment_width: int = 1) -> bool:
@@ -85,20 +85,20 @@ def _listing_pays(job: Job, min_padded_numel: int, min_segment_width: int = 1) -
 
     ``min_padded_numel`` applies without segments, and ``min_segment_width`` applies with them.
     """
-    if job.segments is None:
+    if job.slots_shape is None:
         return job.numel >= min_padded_numel and job.rows.width >= MIN_LISTED_CHANNELS
     if job.numel < MIN_LISTED_SEGMENTS_NUMEL:
         return False
     # Segments that several rows of the batch share are listed again for each of those rows.
-    is_repeated = job.numel > job.rows.width * math.prod(job.segments)
+    is_repeated = job.numel > job.rows.width * math.prod(job.slots_shape)
     return job.rows.width >= max(min_segment_width, MIN_SPARSE_WIDTH if is_repeated else 1)
 
 
 def _embedding_bag_can(job: Job) -> bool:
     """Return whether the job is a floating sum with at most one weight for each row."""
-    may_stay_half = job.dtype in dtypes.HALVES and job.rounded and job.weights is None
+    may_stay_half = job.dtype in dtypes.HALVES and job.rounded and job.weights_shape is None
     is_float_sum = job.terms is None and (_adds_in_input_dtype(job) or may_stay_half)
-    return is_float_sum and is_constant(job.weights, job.rows.channel_dims)
+    return is_float_sum and broadcasts_along(job.weights_shape, job.rows.channel_dims)
 
 
 def _embedding_bag_pays(job: Job) -> bool:
@@ -131,28 +131,32 @@ def _bmm_pays(job: Job) -> bool:
 
 def _sparse_mm_pays(job: Job) -> bool:
     """Return whether the sparse product beats a scatter on segments, or blocks on padding."""
-    if not job.is_listed and (job.mask is None or job.how in ARG_EXTREMES):
+    if not job.is_listed and (job.mask_shape is None or job.reduction in ARG_EXTREMES):
         return False
-    return _listing_pays(job, MIN_SPARSE_NUMEL, MIN_SPARSE_WIDTH if job.how in EXTREMES else 1)
+    return _listing_pays(
+        job, MIN_SPARSE_NUMEL, MIN_SPARSE_WIDTH if job.reduction in EXTREMES else 1
+    )
 
 
 def _blocks_pay(job: Job) -> bool:
     """Return whether the reference would make a temporary that is worth avoiding."""
-    if _has_mask_or_weights(job) or job.terms is not None or job.how in ARG_EXTREMES:
+    if _has_mask_or_weights(job) or job.terms is not None or job.reduction in ARG_EXTREMES:
         return _is_large(job)
-    return job.how in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
+    return (
+        job.reduction in SUMS and job.dtype != job.acc_dtype and job.numel >= 2 * blocks.BLOCK_NUMEL
+    )
 
 
 def _listed_blocks_pay(job: Job) -> bool:
     """Return whether the job is a large sum, for which a scatter would widen the whole input."""
-    return job.how in SUMS and _is_large(job) and _listing_pays(job, min_padded_numel=0)
+    return job.reduction in SUMS and _is_large(job) and _listing_pays(job, min_padded_numel=0)
 
 
 def _bitwise_pays(job: Job) -> bool:
     """Return whether the filled tensor is large enough to repay the integer views."""
     # The values may be smaller than the mask, as a gradient that broadcasts is.
-    numel = math.prod(map(max, job.shape, job.mask or job.shape))
-    return numel >= (SMALL_INPUT_NUMEL if job.grad else MIN_BITWISE_NUMEL)
+    numel = math.prod(map(max, job.shape, job.mask_shape or job.shape))
+    return numel >= (SMALL_INPUT_NUMEL if job.needs_grad else MIN_BITWISE_NUMEL)
 
 
 def _on_accelerator(job: Job) -> bool:
@@ -162,13 +166,13 @@ def _on_accelerator(job: Job) -> bool:
 
 def _masked_sum_can(job: Job) -> bool:
     """Return whether the job is a plain floating sum or mean of a padded batch with a mask."""
-    is_plain = job.weights is None and job.terms is None and job.dtype.is_floating_point
-    return is_plain and not job.is_listed and job.mask is not None
+    is_plain = job.weights_shape is None and job.terms is None and job.dtype.is_floating_point
+    return is_plain and not job.is_listed and job.mask_shape is not None
 
 
 def _one_buffer_pays(job: Job) -> bool:
     """Return whether the reference would hold several wide temporaries on an accelerator."""
-    is_weighted_half = job.weights is not None and job.dtype in dtypes.HALVES
+    is_weighted_half = job.weights_shape is not None and job.dtype in dtypes.HALVES
     return _on_accelerator(job) and (job.terms is not None or is_weighted_half)
 
 
@@ -178,7 +182,9 @@ def _device_bags_can(job: Job) -> bool:
         return False
     rank = len(job.shape)
     channel_dims = tuple(range(device_bags.position_rank(job), rank))
-    has_whole_rows = is_constant(job.mask, channel_dims) and is_constant(job.weights, channel_dims)
+    has_whole_rows = broadcasts_along(job.mask_shape, channel_dims) and broadcasts_along(
+        job.weights_shape, channel_dims
+    )
     is_table = job.index_dims > 0 or (
         job.is_listed and shapes.are_flat(job.shape, job.strides, range(rank))
     )
@@ -202,8 +208,8 @@ def _operator_can(job: Job) -> bool:
     if not (job.is_listed and job.terms is None and runtime.may_call_operator()):
         return False
     usual_dtypes = job.dtype.is_floating_point and job.acc_dtype == dtypes.accumulator(job.dtype)
-    has_kernel = job.device.type == "cpu" or (job.index_dims > 0 and job.how in SUMS)
-    return usual_dtypes and has_kernel and 0 not in (*job.shape, *job.reduced)
+    has_kernel = job.device.type == "cpu" or (job.index_dims > 0 and job.reduction in SUMS)
+    return usual_dtypes and has_kernel and 0 not in (*job.shape, *job.reduced_shape)
 
 
 def _operator_pays(job: Job) -> bool:
@@ -252,7 +258,7 @@ _OPERATOR = Kernel(
 )
 # These kernels can also pool the rows of a table at an index. There the eager ones always pay,
 # since they save the gathered tensor, so only the rows of REDUCE add thresholds to them.
-LISTED = _EMBEDDING_BAG, _SPARSE_MM, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
+TABLE_KERNELS = _EMBEDDING_BAG, _SPARSE_MM, _LISTED_BLOCKS, _DEVICE_BAGS, _OPERATOR
 
 REDUCE: Table[Job] = Table(
     "reduce",

@@ -25,7 +25,7 @@ class Order(NamedTuple):
 
     @staticmethod
     def of(groups: Groups) -> "Order":
-        (dim,), sequence = groups.plan.dims, groups.sequence()
+        (dim,), sequence = groups.plan.dims, groups.grouped_order()
         places = None if sequence is None else sorting.invert_permutation(sequence, dim)
         return Order(groups, dim, sequence, places)
 
@@ -46,8 +46,8 @@ class Order(NamedTuple):
         if groups.plan.segmented:
             slots = self.arranged(groups.slots())
             same = slots == tensors.shifted(slots, by, self.dim, -1)
-            return same if mask is None else same & (slots < groups.plan.reduced[self.dim])
-        kept = None if mask is None else self.arranged(groups.spanning(mask))
+            return same if mask is None else same & (slots < groups.plan.reduced_shape[self.dim])
+        kept = None if mask is None else self.arranged(groups.expand_to_positions(mask))
         return None if kept is None else kept & tensors.shifted(kept, by, self.dim, 0)
 
     def ranks(self) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,9 @@ class Order(NamedTuple):
             places = tensors.arange_along(len(shape), dim, shape[dim], groups.plan.device)
         if groups.plan.segmented:
             return places, places - groups.broadcast(starts(groups))
-        return places, places if self.places is not None else places - groups.end(last=False)[0]
+        return places, places if self.places is not None else places - groups.first_or_last(
+            last=False
+        )[0]
 
 
 def accumulate(
@@ -147,7 +149,9 @@ def shift(groups: Groups, values: Tensor, by: int, before: Tensor | Scalar) -> T
     else:
         moved = tensors.shifted(values, by, dim, 0 if isinstance(before, Tensor) else before)
     if linked is None and isinstance(before, Tensor):
-        everywhere = groups.spanning(values.new_ones([1] * values.ndim, dtype=torch.bool))
+        everywhere = groups.expand_to_positions(
+            values.new_ones([1] * values.ndim, dtype=torch.bool)
+        )
         linked = tensors.shifted(everywhere, by, dim, 0)
     return moved if linked is None else selected(groups, order.restored(linked), moved, before)
 

@@ -26,7 +26,7 @@ def running_sum(groups: Groups, values: Tensor, discount: Tensor | float, revers
     needs_links = groups.plan.segmented or isinstance(discount, Tensor)
     linked = order.linked(step) if needs_links else None
     if isinstance(discount, Tensor):
-        discount = order.arranged(groups.spanning(discount))
+        discount = order.arranged(groups.expand_to_positions(discount))
     sums = recurrences.running_sum(order.arranged(values), discount, linked, dim, reverse)
     return order.restored(sums)
 
@@ -67,7 +67,7 @@ def initial_terms(
     """
     (dim,), shape = groups.plan.dims, groups.plan.shape
     positions = tensors.arange_along(len(shape), dim, shape[dim], initial.device)
-    first = groups.fill(positions == groups.broadcast(groups.end(last=reverse)[0]))
+    first = groups.fill(positions == groups.broadcast(groups.first_or_last(last=reverse)[0]))
     before = groups.broadcast(initial)
     if not isinstance(discount, Tensor):
         discount = before.new_full((), discount)
@@ -85,7 +85,7 @@ def discount_products(
     with a discount of 0, even beside a discount that is NaN or infinite.
     """
     if isinstance(discount, Tensor):
-        discount = groups.spanning(discount)
+        discount = groups.expand_to_positions(discount)
         has_zero = groups.broadcast(groups.reduce(discount == 0, "sum") > 0)
         discount = torch.where(has_zero & ~discount.isfinite(), 1, discount)
         return scaled_running_product(groups, discount, reverse)

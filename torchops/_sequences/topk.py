@@ -41,7 +41,7 @@ def by_sorting(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[Te
     group_starts = counts.cumsum(dim) - counts
     places = (group_starts.unsqueeze(dim + 1) + ranks).flatten(dim, dim + 1)
     keys = _sort_keys(tensors.exportable(input), largest)
-    sorted_positions = groups.ranked(keys, descending=True)
+    sorted_positions = groups.argsort(keys, descending=True)
     positions = tensors.take(sorted_positions, (places.clamp_max(input.shape[dim] - 1),), dim)
     return positions, (ranks < counts.unsqueeze(dim + 1)).flatten(dim, dim + 1)
 
@@ -78,7 +78,7 @@ def by_two_topk(groups: Groups, input: Tensor, k: int, largest: bool) -> tuple[T
     if may_be_short:  # topk needs at least k positions, so k more of padding are appended.
         pad = (*[0, 0] * (input.ndim - dim - 1), 0, k)
         mask = torch.ones_like(scores, dtype=torch.bool) if mask is None else mask
-        mask = torch.nn.functional.pad(groups.spanning(mask), pad)
+        mask = torch.nn.functional.pad(groups.expand_to_positions(mask), pad)
         worst = scores.new_full((), dtypes.identity("max", scores.dtype))
         scores = torch.where(mask, torch.nn.functional.pad(scores, pad), worst)
     best_scores = scores.topk(k, dim, sorted=False).values

@@ -28,7 +28,7 @@ from torchops._groups.selection import Operands
 from torchops._mesh.ranks import Ranks
 from torchops._mesh.shards import run_on_shards
 from torchops._mesh.split import Split
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 from torchops._sharding.sharded_groups import GroupShard, ShardedGroups
 
 # The label of a table's rows, which are no dim of the gathered tensor.
@@ -38,7 +38,7 @@ _FAR_APART = 2**40
 
 
 def run_on_dtensors(
-    plan: Plan,
+    plan: GroupsPlan,
     operands: Operands,
     arithmetic: Callable[..., Any],
     result_dims: Sequence[int | None],
@@ -86,7 +86,7 @@ def run_on_dtensors(
 
 
 def _labelled_operands(
-    plan: Plan, operands: Operands, labels: Labels, splits_table: bool
+    plan: GroupsPlan, operands: Operands, labels: Labels, splits_table: bool
 ) -> dict[str, tuple[Any, Labels]]:
     input, mask, lengths, ids, weights, index = operands
     input_labels = labels
@@ -110,24 +110,24 @@ def _labelled_operands(
     }
 
 
-def _per_group_labels(plan: Plan, value: Any) -> Labels:
+def _per_group_labels(plan: GroupsPlan, value: Any) -> Labels:
     labels = [None if dim in plan.dims else dim for dim in range(len(plan.shape))]
     if isinstance(value, Tensor) and value.ndim < len(labels):
         return [label for label in labels if label is not None]
     return labels
 
 
-def _plan_part(plan: Plan, part: Operands, across: bool) -> Plan:
+def _plan_part(plan: GroupsPlan, part: Operands, spans_ranks: bool) -> GroupsPlan:
     """Plan this rank's part, with the options that the whole call was planned with."""
     types = Dtypes(plan.result_dtype, plan.acc_dtype)
     local = selection.plan_groups(plan.op, part, plan.dims, types, batch_dims=plan.table_batch_dims)
-    local.across, local.lazy = across, plan.lazy
+    local.spans_ranks, local.skips_gather = spans_ranks, plan.skips_gather
     local.keepdim, local.empty = plan.keepdim, plan.empty
     return local
 
 
 def _run_on_part(
-    plan: Plan,
+    plan: GroupsPlan,
     part: Operands,
     shard: GroupShard | None,
     arithmetic: Callable[[Grouped], Any],
@@ -148,7 +148,9 @@ def _run_on_part(
     return result
 
 
-def _with_one_padding_position(plan: Plan, part: Operands, empty_dims: Sequence[int]) -> Operands:
+def _with_one_padding_position(
+    plan: GroupsPlan, part: Operands, empty_dims: Sequence[int]
+) -> Operands:
     input, mask, _, ids, weights, _ = part
     if weights is not None:
         dims = enumerate(mask_dims(weights.ndim, input.ndim, plan.dims))
@@ -165,7 +167,9 @@ def _with_one_padding_position(plan: Plan, part: Operands, empty_dims: Sequence[
     )
 
 
-def _part_of_grouped_dims(plan: Plan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
+def _part_of_grouped_dims(
+    plan: GroupsPlan, part: Operands, split: Split
+) -> tuple[Operands, GroupShard]:
     """Describe this rank's positions by a bool mask, and say where they lie among all."""
     ids, ranks = part.segments, split.ranks_along(*plan.dims)
     if ids is not None:  # The lengths that they hold count the positions on all ranks.
@@ -189,7 +193,7 @@ def _part_of_grouped_dims(plan: Plan, part: Operands, split: Split) -> tuple[Ope
     return part._replace(mask=mask, lengths=None, segments=ids), shard
 
 
-def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
+def _checked_mask(plan: GroupsPlan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tensor:
     """Return the mask as bools of the input's rank. A bad value on one rank fails on all."""
     checking = Ranks(()) if mask.dtype in (torch.bool, torch.uint8) else ranks
     keep = checking.raise_on_all_ranks(
@@ -199,7 +203,9 @@ def _checked_mask(plan: Plan, input: Tensor, mask: Tensor, ranks: Ranks) -> Tens
     return keep.view(shapes.resized([1] * input.ndim, dims, mask.shape))
 
 
-def _mask_of_lengths(plan: Plan, input: Tensor, lengths: Tensor, split: Split) -> Tensor | None:
+def _mask_of_lengths(
+    plan: GroupsPlan, input: Tensor, lengths: Tensor, split: Split
+) -> Tensor | None:
     mask = None
     for dim, ends in zip(plan.lengths_dims, selection.checked_lengths(plan, lengths), strict=True):
         positions = tensors.arange_along(input.ndim, dim, input.shape[dim], input.device)
@@ -207,13 +213,13 @@ def _mask_of_lengths(plan: Plan, input: Tensor, lengths: Tensor, split: Split) -
     return mask
 
 
-def _part_of_table(plan: Plan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
+def _part_of_table(plan: GroupsPlan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
     """With a table that is split by rows, give each position to the rank that holds its row."""
     table, mask, lengths, ids, _, index = part
     assert index is not None
     index = arguments.to_device(plan.op, "indices", index, table.device)
     whole_table = table.new_empty(()).expand(split.whole_sizes[_TABLE_ROWS], *table.shape[1:])
-    plan = _plan_part(plan, part._replace(input=whole_table), across=False)
+    plan = _plan_part(plan, part._replace(input=whole_table), spans_ranks=False)
     groups = selection.groups_of_positions(plan, mask, lengths, ids)
     indexed.checked_index(groups, index, whole_table)
 
@@ -240,7 +246,7 @@ def run_on_process_group(
     op: str,
     group: Any,
     input: Tensor,
-    plan_call: Callable[[], tuple[Plan, Operands]],
+    plan_call: Callable[[], tuple[GroupsPlan, Operands]],
     arithmetic: Callable[[Grouped], Any],
     *,
     has_bare_ids: bool = False,
@@ -257,7 +263,7 @@ def run_on_process_group(
     """
     ranks = Ranks([group])
 
-    def check_arguments() -> tuple[Plan, Operands]:
+    def check_arguments() -> tuple[GroupsPlan, Operands]:
         plan, operands = plan_call()
         if has_dtensor(*operands):
             raise TypeError(
@@ -268,7 +274,7 @@ def run_on_process_group(
         return plan, operands._replace(mask=mask, lengths=None)
 
     plan, part = ranks.raise_on_all_ranks(op, input, check_arguments)
-    sizes = [size for dim, size in enumerate(plan.reduced) if dim not in plan.dims]
+    sizes = [size for dim, size in enumerate(plan.reduced_shape) if dim not in plan.dims]
     if part.segments is not None:
         count = part.segments.count
         # Agreeing on a count stalls an accelerator, but finding one from ids has done so already.

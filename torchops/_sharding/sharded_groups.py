@@ -17,8 +17,8 @@ from torchops._core.arguments import Scalar
 from torchops._core.shapes import Shape
 from torchops._mesh.ranks import Ranks
 from torchops._reduce import scatter
-from torchops._reduce.groups import Groups, Plan
-from torchops._reduce.job import How, Terms
+from torchops._reduce.groups import Groups, GroupsPlan
+from torchops._reduce.job import Reduction, Terms
 from torchops._sequences import scaled, scan
 from torchops._sequences.scaled import Scaled
 
@@ -46,28 +46,28 @@ class ShardedGroups(Groups):
     def sum_over_ranks(self, *parts: Tensor) -> Sequence[Tensor]:
         return self._ranks.all_reduce_sum(torch.stack(list(parts))).unbind()
 
-    def given_mask(self) -> Tensor | None:
-        return self._local.given_mask()
+    def user_mask(self) -> Tensor | None:
+        return self._local.user_mask()
 
     def mask(self) -> Tensor | None:
         return self._local.mask()
 
-    def with_mask(self, mask: Tensor | None, plan: Plan | None = None) -> "ShardedGroups":
+    def with_mask(self, mask: Tensor | None, plan: GroupsPlan | None = None) -> "ShardedGroups":
         return ShardedGroups(self._local.with_mask(mask, plan), self._shard)
 
-    def only(self, valid: Tensor) -> "ShardedGroups":
-        return ShardedGroups(self._local.only(valid), self._shard)
+    def restricted_to(self, valid: Tensor) -> "ShardedGroups":
+        return ShardedGroups(self._local.restricted_to(valid), self._shard)
 
-    def mass(self, weights: Tensor) -> Tensor:
-        return self._ranks.all_reduce_sum(self._local.mass(weights))
+    def total_weight(self, weights: Tensor) -> Tensor:
+        return self._ranks.all_reduce_sum(self._local.total_weight(weights))
 
-    def spanning(self, values: Tensor) -> Tensor:
-        return self._local.spanning(values)
+    def expand_to_positions(self, values: Tensor) -> Tensor:
+        return self._local.expand_to_positions(values)
 
     def where(self, mask: Tensor, values: Tensor, other: Scalar) -> Tensor:
         return self._local.where(mask, values, other)
 
-    def locate(self, position: Tensor) -> Tensor:
+    def to_input_index(self, position: Tensor) -> Tensor:
         return position
 
     def broadcast(self, values: Tensor) -> Tensor:
@@ -79,23 +79,27 @@ class ShardedGroups(Groups):
         return self._count
 
     def reduce(
-        self, input: Tensor, how: How, weights: Tensor | None = None, rounded: bool = False
+        self,
+        input: Tensor,
+        reduction: Reduction,
+        weights: Tensor | None = None,
+        rounded: bool = False,
     ) -> Tensor:
-        if how in ("sum", "mean"):
+        if reduction in ("sum", "mean"):
             total = self._ranks.all_reduce_sum(self._local.reduce(input, "sum", weights))
-            return total / self.divisor() if how == "mean" else total
-        if how == "prod":
+            return total / self.divisor() if reduction == "mean" else total
+        if reduction == "prod":
             return self._product(input)
-        return self._extreme(input, how)
+        return self._extreme(input, reduction)
 
-    def _extreme(self, input: Tensor, how: How) -> Tensor:
+    def _extreme(self, input: Tensor, reduction: Reduction) -> Tensor:
         """Return each group's maximum or minimum, or the first position that holds it."""
-        part, nonempty = self._local.reduce(input, how), self._local.count() > 0
-        returns_position = how in ("argmax", "argmin")
+        part, nonempty = self._local.reduce(input, reduction), self._local.count() > 0
+        returns_position = reduction in ("argmax", "argmin")
         values = self._local.pick(input, part) if returns_position else part
-        neutral = dtypes.identity(how, values.dtype)
+        neutral = dtypes.identity(reduction, values.dtype)
         of_ranks = self._ranks.all_gather(tensors.where(nonempty, values, neutral))
-        extreme = of_ranks.amax(0) if how.endswith("max") else of_ranks.amin(0)
+        extreme = of_ranks.amax(0) if reduction.endswith("max") else of_ranks.amin(0)
         if not returns_position:
             return extreme
         holds_extreme = (values == extreme) | (values != values)  # A NaN beats every number.
@@ -105,12 +109,12 @@ class ShardedGroups(Groups):
         """Multiply the ranks' parts. They travel scaled, since a part alone may leave the dtype."""
         local, plan = self._local, self.plan
         part = local.reduce(input, "prod")
-        if not dtypes.is_fractional(part.dtype) or 0 in plan.reduced:
+        if not dtypes.is_fractional(part.dtype) or 0 in plan.reduced_shape:
             return self._ranks.all_gather(part).prod(0)
         if bounds.is_known_finite_nonzero(part) or len(plan.dims) > 1 or local.index is not None:
             mantissa, exponent = [tensor[0] for tensor in scaled.split(part[None], 0)]
         else:
-            nonempty, last = local.count() > 0, local.end(last=True)[0]
+            nonempty, last = local.count() > 0, local.first_or_last(last=True)[0]
             running = scan.scaled_running_product(local, tensors.to(input, part.dtype), False)
             mantissa = torch.where(nonempty, local.pick(running.mantissas, last), 1)
             exponent = nonempty * local.pick(running.exponents, last)
@@ -137,8 +141,8 @@ class ShardedGroups(Groups):
         of_ranks = self._ranks.all_gather(torch.where(counts, position, neutral))
         return of_ranks.amax(0) if last else of_ranks.amin(0)
 
-    def end(self, last: bool) -> tuple[Tensor, Tensor | None]:
-        position, nonempty = self._local.end(last)[0], self._local.count() > 0
+    def first_or_last(self, last: bool) -> tuple[Tensor, Tensor | None]:
+        position, nonempty = self._local.first_or_last(last)[0], self._local.count() > 0
         return self._first_or_last_position(position, nonempty, last), self.nonempty()
 
     def pick(self, input: Tensor, position: Tensor) -> Tensor:
@@ -161,11 +165,14 @@ class ShardedGroups(Groups):
         """
         local, ranks, (dim,) = self._local, self._ranks, self.plan.dims
         this_rank, rank_count = ranks.rank_and_count()
-        position, at_edge = local.end(last=not reverse)[0], None
-        parts = [local.count() > 0, *[local.pick(local.spanning(t), position) for t in running]]
+        position, at_edge = local.first_or_last(last=not reverse)[0], None
+        parts = [
+            local.count() > 0,
+            *[local.pick(local.expand_to_positions(t), position) for t in running],
+        ]
         # Of ordered segments, only the one at a rank's edge goes on to the next rank.
         if self._shard.has_ordered_segments:
-            slots, segments = local.with_mask(None).slots(), self.plan.reduced[dim]
+            slots, segments = local.with_mask(None).slots(), self.plan.reduced_shape[dim]
             edge = slots.narrow(dim, 0 if reverse else slots.shape[dim] - 1, 1)
             parts = [scatter.gather(part, edge.clamp_max(segments - 1), dim) for part in parts]
             at_edge = ranks.all_gather(edge) == tensors.arange_along(
@@ -183,7 +190,7 @@ class ShardedGroups(Groups):
         """Return each group's last kept value on the ranks before this one, or else ``before``."""
         if not isinstance(before, Tensor):
             before = values.new_full([1] * values.ndim, before)
-        if 0 in self.plan.reduced:
+        if 0 in self.plan.reduced_shape:
             return before
         for hands_on, tail in self._earlier_ranks(reverse, values):
             before = tensors.where(hands_on, tail, before)
@@ -198,8 +205,8 @@ class ShardedGroups(Groups):
             )
         return values if isinstance(before, Tensor) else self.fill(values, before)
 
-    def nearest(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
-        result = self._local.nearest(
+    def forward_fill(self, values: Tensor, reverse: bool, before: Tensor | Scalar) -> Tensor:
+        result = self._local.forward_fill(
             values, reverse, self._value_from_earlier_ranks(values, reverse, before)
         )
         return result if isinstance(before, Tensor) else self.with_mask(None).fill(result, before)
@@ -213,7 +220,7 @@ class ShardedGroups(Groups):
         and its discount is the product of the part's discounts.
         """
         local = self._local
-        if 0 in self.plan.reduced:
+        if 0 in self.plan.reduced_shape:
             return local.running_sum(values, discount, reverse, initial)
         carry = values.new_zeros([1] * values.ndim) if initial is None else initial
         has_carry = torch.full_like(carry, initial is not None, dtype=torch.bool)
@@ -236,7 +243,7 @@ class ShardedGroups(Groups):
         A part's product may leave the dtype where no result does, so it travels scaled.
         """
         local = self._local
-        if 0 in self.plan.reduced:
+        if 0 in self.plan.reduced_shape:
             return local.running_product(factors, reverse)
         if not dtypes.is_fractional(factors.dtype):
             products = local.running_product(factors, reverse)
@@ -251,6 +258,8 @@ class ShardedGroups(Groups):
             carry = carry * torch.where(hands_on, mantissa, 1)
             carry_exponent = carry_exponent + hands_on * exponent
         # Filling keeps padding, whose gradient is 0, from meeting an infinite or NaN factor.
-        mantissas = local.fill(mantissas) * local.fill(local.spanning(local.broadcast(carry)))
+        mantissas = local.fill(mantissas) * local.fill(
+            local.expand_to_positions(local.broadcast(carry))
+        )
         exponents = exponents + local.broadcast(carry_exponent)
         return tensors.to(scaled.to_plain(Scaled(mantissas, exponents)), factors.dtype)

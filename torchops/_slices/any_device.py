@@ -22,7 +22,7 @@ def _index(start: Tensor, plan: WindowPlan) -> Tensor:
 def read(input: Tensor, starts: Sequence[Tensor], plan: WindowPlan) -> Tensor:
     """Read the windows with one ``gather``."""
     # Callers often advance their starts in place before the backward pass.
-    start = starts[0].clone() if plan.grad and plan.sizes[0] == 1 else starts[0]
+    start = starts[0].clone() if plan.needs_grad and plan.sizes[0] == 1 else starts[0]
     return input.gather(plan.dims[0], _index(start, plan))
 
 

@@ -62,7 +62,7 @@ def _read(
     plan: WindowPlan,
     select: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    if plan.grad:
+    if plan.needs_grad:
         return _Read.apply(input, plan, select, *starts)
     result = tensors.view_as_dtype(select(*_every_window(input, starts, plan)), input.dtype)
     return result if plan.count is None else result.unflatten(0, (plan.shape[0], plan.count))

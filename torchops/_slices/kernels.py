@@ -33,7 +33,7 @@ def _can_copy_blocks(plan: WindowPlan) -> bool:
     The backward pass of such a copy writes each window's gradient and adds nothing up. So a call
     that needs a gradient may have only one window in each row.
     """
-    return _moves_something(plan) and not (plan.grad and plan.count is not None)
+    return _moves_something(plan) and not (plan.needs_grad and plan.count is not None)
 
 
 def _is_one_dim(plan: WindowPlan) -> bool:
@@ -69,16 +69,18 @@ WRITE: Table[WindowPlan] = Table(
     Kernel(
         "index_copy",
         cpu.write,
-        can=lambda plan: _moves_something(plan) and not plan.grad,
+        can=lambda plan: _moves_something(plan) and not plan.needs_grad,
         pays=lambda plan: len(plan.dims) > 1 or math.prod(plan.window) >= MIN_WRITE_NUMEL,
     ),
-    Kernel("index_put", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.grad),
+    Kernel(
+        "index_put", cpu.write_one_dim, can=lambda plan: _is_one_dim(plan) and not plan.needs_grad
+    ),
     Kernel(
         "scatter_windows",
         any_device.write,
         routes=("cpu", "device"),
         # A complex tensor may be a lazy conjugate, which scatter_ would copy whole.
-        can=lambda plan: _is_one_dim(plan) and not plan.grad and not plan.dtype.is_complex,
+        can=lambda plan: _is_one_dim(plan) and not plan.needs_grad and not plan.dtype.is_complex,
     ),
     portable=portable.write,
 )

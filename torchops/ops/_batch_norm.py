@@ -14,7 +14,7 @@ from torchops._core.public import public
 from torchops._core.shapes import Shape
 from torchops._pools import moments
 from torchops._pools.normalize import Epsilons, normalize
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Call, Selection
 
@@ -132,17 +132,17 @@ def _check_mask_shape(mask: Shape, input: Shape, channel: int) -> None:
     raise ValueError(f"{OP}: mask {tuple(mask)} does not fit input {tuple(input)}. {advice}")
 
 
-def _channel_dim(plan: Plan) -> int:
+def _channel_dim(plan: GroupsPlan) -> int:
     return sum(range(len(plan.shape))) - sum(plan.dims)
 
 
-def _widened(plan: Plan, vector: Tensor | None) -> Tensor | None:
+def _widened(plan: GroupsPlan, vector: Tensor | None) -> Tensor | None:
     """Return a parameter or a buffer in the dtype of sums."""
     return None if vector is None else tensors.to(vector, plan.acc_dtype)
 
 
-def _lined_up(plan: Plan, vector: Tensor | None) -> Any:
-    return None if vector is None else vector.view(plan.reduced)
+def _lined_up(plan: GroupsPlan, vector: Tensor | None) -> Any:
+    return None if vector is None else vector.view(plan.reduced_shape)
 
 
 def _is_centered(mean: Tensor, variance: Tensor, eps: float) -> bool:
@@ -209,14 +209,14 @@ def _train_natively(
     return _Normalized(result, mean, variance) if is_accurate else NotImplemented
 
 
-def _native_training_can(plan: Plan) -> bool:
+def _native_training_can(plan: GroupsPlan) -> bool:
     """Return whether PyTorch's CPU kernel is right for an input of this dtype and layout.
 
     It adds up in float64 only for contiguous channels-first input of full precision. Where a dim
     has size 1, its backward pass can mistake the gradient's layout.
     """
     rank = len(plan.shape)
-    is_plain = plan.mask is None and not plan.across and plan.dtype == plan.acc_dtype
+    is_plain = plan.mask_shape is None and not plan.spans_ranks and plan.dtype == plan.acc_dtype
     is_contiguous = plan.strides[-1] == 1 and shapes.are_flat(plan.shape, plan.strides, range(rank))
     is_channels_first = _channel_dim(plan) == 1 and rank > 2
     return is_plain and is_contiguous and is_channels_first and 1 not in plan.shape
@@ -231,7 +231,7 @@ def _by_running_statistics(
     if any([vector is not None and runtime.may_need_grad(vector) for vector in vectors]):
         input = groups.fill(input)  # Otherwise NaN in the padding would reach their gradients.
     for vector in vectors:
-        groups = groups if vector is None else groups.beside(vector)
+        groups = groups if vector is None else groups.for_operand(vector)
     return _EVALUATION.run(groups.plan, groups, input, *vectors, eps)
 
 
@@ -281,12 +281,12 @@ def _evaluate_natively(
     return groups.fill(functional.batch_norm(input, mean, variance, weight, bias, False, 0.0, eps))
 
 
-_TRAINING: Table[Plan] = Table(
+_TRAINING: Table[GroupsPlan] = Table(
     "batch norm",
     Kernel("native_batch_norm", _train_natively, can=_native_training_can),
     portable=_train_on_groups,
 )
-_EVALUATION: Table[Plan] = Table(
+_EVALUATION: Table[GroupsPlan] = Table(
     "batch norm in eval",
     Kernel(
         "native_batch_norm",

@@ -20,7 +20,7 @@ from torchops._groups.local import Grouped
 from torchops._groups.plan import Dim
 from torchops._groups.segments import Segments
 from torchops._groups.selection import Operands
-from torchops._reduce.groups import Plan
+from torchops._reduce.groups import GroupsPlan
 from torchops._sharding import groups as sharding
 
 
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 class Call(NamedTuple):
     """A call whose shapes have been checked."""
 
-    plan: Plan
+    plan: GroupsPlan
     operands: Operands
 
 
@@ -71,7 +71,7 @@ def _convert(operands: Sequence[Any], op: str, *options: Any) -> Operands:
 
 def _plan(
     operands: Operands, op: str, dim: Dim, result: torch.dtype, acc: torch.dtype, weights_name: str
-) -> Plan:
+) -> GroupsPlan:
     return selection.plan_groups(op, operands, dim, Dtypes(result, acc), weights_name=weights_name)
 
 

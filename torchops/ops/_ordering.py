@@ -143,7 +143,7 @@ def _sort(descending: bool, fill: Scalar, groups: Groups, input: Tensor) -> Valu
     if 0 in input.shape:
         return ValuesIndices(input.clone(), torch.zeros_like(input, dtype=torch.int64))
     (dim,) = groups.plan.dims
-    sources = groups.ranked(input.detach(), descending)
+    sources = groups.argsort(input.detach(), descending)
     if groups.plan.segmented or groups.mask() is not None:
         # The sorted groups lie side by side. A group's n-th kept position takes its n-th entry.
         _places, ranks = order.Order.of(groups).ranks()
@@ -203,4 +203,4 @@ def forward_fill(
 
 def _fill_gaps(reverse: bool, fill: Scalar, groups: Groups, input: Tensor) -> Tensor:
     """Give each position the nearest kept value of its group, or ``fill`` if there is none."""
-    return input.clone() if 0 in input.shape else groups.nearest(input, reverse, fill)
+    return input.clone() if 0 in input.shape else groups.forward_fill(input, reverse, fill)

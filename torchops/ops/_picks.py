@@ -455,13 +455,15 @@ def _extreme(which: str, return_indices: bool, groups: Groups, input: Tensor) ->
         return Pooled(groups.reduce(input, "amax" if which == "max" else "amin"), groups.nonempty())
     position = groups.reduce(input.detach(), "argmax" if which == "max" else "argmin")
     # Backward needs the position as it is now, so the caller gets a copy.
-    indices = groups.locate(position).clone() if return_indices else None
+    indices = groups.to_input_index(position).clone() if return_indices else None
     return Pooled(groups.pick(input, position), groups.nonempty(), indices)
 
 
 def _end(which: str, return_indices: bool, groups: Groups, input: Tensor) -> Pooled:
     """Read the "first" or the "last" kept position."""
-    position, valid = groups.end(last=which == "last")
+    position, valid = groups.first_or_last(last=which == "last")
     values = groups.pick(input, position)
-    indices = groups.locate(position).expand(values.shape).clone() if return_indices else None
+    indices = (
+        groups.to_input_index(position).expand(values.shape).clone() if return_indices else None
+    )
     return Pooled(values, valid, indices)

@@ -27,7 +27,7 @@ from torchops._core.dtype_rules import Dtypes
 from torchops._core.public import public
 from torchops._groups.segments import Segments
 from torchops._pools.pooling import Empty, Pooled, pool
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops._sequences import order
 
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
@@ -210,7 +210,7 @@ def _fixed_point_ranks(fixed_q: Tensor, last_rank: Tensor) -> tuple[Tensor, Tens
     return steps // _FRACTION_STEPS, (steps % _FRACTION_STEPS).float() / _FRACTION_STEPS
 
 
-def _ranks(plan: Plan, q: Tensor | list[float], last_rank: Tensor) -> tuple[Tensor, Tensor]:
+def _ranks(plan: GroupsPlan, q: Tensor | list[float], last_rank: Tensor) -> tuple[Tensor, Tensor]:
     """Return the whole part of each ``q * last_rank``, and its differentiable fraction."""
     float_q = _q_on_device(q, plan.acc_dtype, plan.device)
     q_shape = shapes.along(last_rank.ndim, plan.dims[0] + 1, float_q.shape[0])
@@ -251,11 +251,11 @@ def _quantiles(
     """
     plan = groups.plan
     if leading_shape and not runtime.is_traced():
-        result_shape = (*leading_shape, *plan.reduced)
+        result_shape = (*leading_shape, *plan.reduced_shape)
         shapes.check_affordable(_OP, result_shape, 8, "the number of values in q")
     dim = plan.dims[0]
     q_dim = dim + 1
-    sorted_positions = groups.ranked(input.detach(), descending=False)
+    sorted_positions = groups.argsort(input.detach(), descending=False)
     flat_input = tensors.unsqueeze_dims(tensors.flatten_dims(input, plan.dims), plan.dims)
     counts = groups.count().unsqueeze(q_dim)
     starts = order.starts(groups).unsqueeze(q_dim)

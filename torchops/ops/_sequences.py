@@ -12,7 +12,7 @@ from torchops._core.dtypes import INTEGERS, is_fractional, real
 from torchops._core.public import public
 from torchops._groups.segments import Segments
 from torchops._groups.selection import factors
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Selection
 
@@ -113,7 +113,7 @@ def _cumsum(
 
     if start is not None and not isinstance(start, Tensor):
         start = input.new_full([1] * input.ndim, start, dtype=acc_dtype)
-    groups = groups if start is None else groups.beside(start)
+    groups = groups if start is None else groups.for_operand(start)
     factor = constant_discount if weights is None else tensors.to(weights, real(acc_dtype))
     if exclusive:
         # Shifting before the scan keeps each group's last step, which no result depends on, out of
@@ -121,7 +121,7 @@ def _cumsum(
         step, input = -1 if reverse else 1, tensors.to(input, acc_dtype)
         input, start = groups.shift(input, step, 0 if start is None else start), None
         if isinstance(factor, Tensor):
-            factor = groups.shift(groups.spanning(factor), step, 0)
+            factor = groups.shift(groups.expand_to_positions(factor), step, 0)
     values = tensors.to(groups.fill(input), acc_dtype)
     return _fresh_result(groups, groups.running_sum(values, factor, reverse, start))
 
@@ -172,13 +172,13 @@ def _checked_discount(op: str, value: object, input: Tensor, dtype: torch.dtype)
 
 
 def _checked_initial(
-    plan: Plan, value: TensorLike | None, dtype: torch.dtype, cast: bool
+    plan: GroupsPlan, value: TensorLike | None, dtype: torch.dtype, cast: bool
 ) -> Tensor | Scalar | None:
     """Return ``initial`` as None, a number, or a tensor with a value for each group.
 
     A tensor of a narrower kind than ``dtype`` is converted only if ``cast`` allows it.
     """
-    op, (dim,), reduced = plan.op, plan.dims, plan.reduced
+    op, (dim,), reduced = plan.op, plan.dims, plan.reduced_shape
     if not isinstance(value, (Tensor, np.ndarray, list, tuple)):
         return None if value is None else arguments.number(op, "initial", value, dtype)
     tensor = arguments.tensor(op, "initial", value, empty=dtype)
@@ -206,7 +206,7 @@ def _checked_initial(
     return tensor
 
 
-def _lined_up_initial(plan: Plan, initial: Tensor | Scalar | None) -> Tensor | Scalar | None:
+def _lined_up_initial(plan: GroupsPlan, initial: Tensor | Scalar | None) -> Tensor | Scalar | None:
     """Give a checked tensor ``initial`` the input's rank."""
     if not isinstance(initial, Tensor) or initial.ndim == len(plan.shape):
         return initial
@@ -352,5 +352,5 @@ def _shift(
         return _empty_result(input, input.dtype, start)
     if start is None:
         return groups.shift(input, distance, fill)
-    groups = groups.beside(start) if isinstance(start, Tensor) else groups
+    groups = groups.for_operand(start) if isinstance(start, Tensor) else groups
     return groups.fill(groups.shift(input, distance, start), fill)

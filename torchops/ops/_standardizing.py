@@ -96,7 +96,7 @@ def _standardize(correction: float, epsilons: Epsilons, groups: Groups, input: T
     if 0 in input.shape:
         return tensors.nonlinear_empty(input, groups.plan.result_dtype)
     divisors = moments.divisors(groups, None, correction)
-    groups = groups if divisors.valid is None else groups.only(divisors.valid)
+    groups = groups if divisors.valid is None else groups.restricted_to(divisors.valid)
     return normalize(groups, input, divisors, epsilons)[0]
 
 

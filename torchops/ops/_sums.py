@@ -109,10 +109,10 @@ def global_avg_pool(
 def _mean(groups: Groups, input: Tensor, weights: Tensor | None = None) -> Pooled:
     if weights is None:
         return Pooled(groups.reduce(input, "mean", None, groups.plan.result_dtype == input.dtype))
-    mass = groups.mass(weights)
+    mass = groups.total_weight(weights)
     valid = mass != 0
     if runtime.may_need_grad(input) or runtime.may_need_grad(weights):
-        groups = groups.only(valid)
+        groups = groups.restricted_to(valid)
     return Pooled(groups.reduce(input, "sum", weights) / bounds.safe_divisor(mass, valid), valid)
 
 

@@ -13,7 +13,7 @@ from torchops._core.public import public
 from torchops._core.results import ValuesIndices
 from torchops._groups.segments import Segments
 from torchops._pools.pooling import Empty, checked_empty, refuse_empty_rows
-from torchops._reduce.groups import Groups, Plan
+from torchops._reduce.groups import Groups, GroupsPlan
 from torchops._sequences import topk
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Selection
@@ -25,7 +25,7 @@ _MIN_TOPK_LENGTH = 32
 _MAX_TOPK_LENGTH = 2**29
 
 
-def _topk_can(plan: Plan) -> bool:
+def _topk_can(plan: GroupsPlan) -> bool:
     """Return whether the call is on a padded batch, and ``torch.topk`` can be relied on there."""
     # ONNX leaves a NaN's place in a TopK open, and torch.jit.trace would fix the padding's size.
     if runtime.is_exporting() or runtime.is_jit_tracing():
@@ -35,7 +35,7 @@ def _topk_can(plan: Plan) -> bool:
     return not plan.segmented and 0 not in plan.shape
 
 
-def _topk_pays(plan: Plan) -> bool:
+def _topk_pays(plan: GroupsPlan) -> bool:
     """Return whether ``torch.topk`` beats a sort, as it does except on a small CPU input."""
     if plan.route != "cpu":
         return True
@@ -43,7 +43,7 @@ def _topk_pays(plan: Plan) -> bool:
     return has_long_rows and shapes.product(plan.shape) >= _MIN_TOPK_NUMEL
 
 
-_TOPK: Table[Plan] = Table(
+_TOPK: Table[GroupsPlan] = Table(
     "topk",
     Kernel(name="one_topk", run=topk.by_one_topk, can=_topk_can, pays=_topk_pays),
     Kernel(
@@ -129,11 +129,11 @@ def masked_topk(
     )
 
 
-def _result_shape(plan: Plan, k: int) -> list[int]:
+def _result_shape(plan: GroupsPlan, k: int) -> list[int]:
     """Return the input's shape with its grouped dim replaced by ``k``, or by ``(segments, k)``."""
     (dim,) = plan.dims
     k_dim = dim + 1 if plan.segmented else dim
-    return [*plan.reduced[:k_dim], k, *plan.reduced[dim + 1 :]]
+    return [*plan.reduced_shape[:k_dim], k, *plan.reduced_shape[dim + 1 :]]
 
 
 def _topk(
@@ -152,9 +152,9 @@ def _topk(
     else:
         positions, is_kept = _TOPK.run(plan, groups, input.detach(), k, largest)
     values = tensors.take(input, (positions,), dim)
-    indices = groups.locate(positions)
+    indices = groups.to_input_index(positions)
     if plan.segmented:
-        sizes = plan.reduced[dim], k
+        sizes = plan.reduced_shape[dim], k
         values, indices, is_kept = [
             tensor.unflatten(dim, sizes) for tensor in (values, indices, is_kept)
         ]

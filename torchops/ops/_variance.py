@@ -209,7 +209,7 @@ def _variance(
     valid, mass, divisor = moments.divisors(groups, weights, correction)
     operands = [input] if weights is None else [input, weights]
     if valid is not None and any([runtime.may_need_grad(tensor) for tensor in operands]):
-        groups = groups.only(valid)
+        groups = groups.restricted_to(valid)
     units = moments.FOR_DEVIATION if take_root else moments.FOR_VARIANCE
     measured = moments.measure(groups, input, weights, mass, units)
     values, unit = measured.squares / divisor, measured.unit
