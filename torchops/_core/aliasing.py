@@ -12,7 +12,10 @@ _REORDERS_WRITES = torch.__version__ < "2.12"
 
 
 def copy_in_graph(tensor: Tensor) -> Tensor:
-    """A copy that is complete before any later write to ``tensor``. Inductor drops a ``clone``."""
+    """Return a copy that is complete before any later write to ``tensor``.
+
+    Inductor would drop a plain ``clone``.
+    """
     if _REORDERS_WRITES and runtime.may_call_operator():
         return torch.ops.torchops._copy(tensor)
     if runtime.is_exporting() and not tensor.is_floating_point():

@@ -1,11 +1,11 @@
 """Choosing among several implementations of one computation.
 
 A ``Table`` lists kernels in order of preference, and ends with a portable one, made of plain
-operators, that always works. It chooses by a ``CallPlan``, which describes a call without holding its
-data. The plan remembers the choice, so a call whose plan is cached does not choose again.
+operators, that always works. It chooses by a ``CallPlan``, which describes a call without holding
+its data. The plan remembers the choice, so a call whose plan is cached does not choose again.
 
-A plan's route says what a kernel may assume. On ``"cpu"`` it may read values. On ``"device"``, which
-is for accelerators and dispatch modes, it may not. On ``"traced"``, sizes may be symbolic too.
+A plan's route says what a kernel may assume. On ``"cpu"`` it may read values. On ``"device"``,
+which is for accelerators and dispatch modes, it may not. On ``"traced"``, sizes may be symbolic.
 """
 
 from collections.abc import Callable, Iterator, Sequence

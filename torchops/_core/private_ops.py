@@ -13,7 +13,7 @@ from torchops._core.custom_ops import library
 def assert_all(condition: Tensor, message: str) -> None:
     """Fail with ``message`` unless ``condition`` is all true, without reading it in Python."""
     message = message.replace('"', "'")  # Inductor pastes it into a C++ string as it is
-    if runtime.is_transformed():
+    if runtime.are_transforms_active():
         torch._assert_async(torch.ops.torchops._all_samples(condition), message)
     else:
         torch._assert_async(condition.all(), message)
@@ -27,20 +27,23 @@ def without_view_tracking(tensor: Tensor) -> Tensor:
 
 
 def unchecked_csr(bounds: Tensor, columns: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """``torch.sparse_csr_tensor`` sets a global flag around its work, which threads then lose."""
+    """Return a sparse CSR tensor on the CPU, without checking its indices.
+
+    ``torch.sparse_csr_tensor`` sets a global flag around its work, which other threads then lose.
+    """
     return torch.ops.aten._sparse_csr_tensor_unsafe(
         bounds, columns, values, shape, dtype=values.dtype, layout=torch.sparse_csr, device="cpu"
     )
 
 
 def unchecked_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """The same for ``torch.sparse_coo_tensor``."""
+    """Return a sparse COO tensor, without checking its indices or touching a global flag."""
     options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
     return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
 
 
 def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """``torch.sparse.mm``'s extremes, and which entry of ``selection`` gave each."""
+    """Return the maxima or minima of ``torch.sparse.mm``, and the entry that gave each."""
     # The operator finds winners only for a backward pass. Below autograd nothing is saved for
     # one, so no saved-tensor hook is handed a sparse tensor.
     selection.requires_grad_()
@@ -49,16 +52,18 @@ def sparse_mm_winners(selection: Tensor, table: Tensor, reduce: str) -> tuple[Te
 
 
 def softmax_backward(grad: Tensor, result: Tensor, dim: int, log: bool = False) -> Tensor:
-    """The fused gradient of a softmax or its logarithm, which has derivatives of its own."""
+    """Return the fused gradient of a softmax or its logarithm, which is itself differentiable."""
     fused = torch._log_softmax_backward_data if log else torch._softmax_backward_data
     return fused(grad, result, dim, result.dtype)
 
 
 def ragged_dim(jagged: Any) -> int:
+    """Return the dim of a jagged nested tensor whose size varies from row to row."""
     return jagged._ragged_idx
 
 
 def _all_samples_under_vmap(info: Any, in_dims: Any, condition: Tensor) -> tuple[Tensor, None]:
+    """Reduce the condition over all samples, and tell vmap that the result is not batched."""
     return torch.ops.torchops._all_samples(condition), None
 
 

@@ -1,7 +1,7 @@
-"""What PyTorch is doing around a call: tracing, transforming, or just running it.
+"""What PyTorch is doing around a call: tracing it, transforming it, or just running it.
 
-Every private PyTorch name that the package uses is in this file, but for the one collective in
-``_mesh/ranks.py``.
+The answers need private names of PyTorch and checks of its version, which are gathered here. The
+most important answer is a call's *route*, which says what its kernels may assume.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,25 +17,26 @@ from torch.utils import _python_dispatch, checkpoint
 
 # What a kernel may assume of a call:
 # "cpu":    ordinary CPU tensors, whose values and memory it may read.
-# "device":  operators run right now, but on an accelerator or under someone's dispatch mode.
+# "device": operators run right now, but on an accelerator or under someone's dispatch mode.
 # "traced": a graph or a transform, where sizes may be symbolic and strides mean nothing.
 Route: TypeAlias = Literal["cpu", "device", "traced"]
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-LOSES_COPIES_INTO_PARTIAL = torch.__version__ < "2.10"  # of DTensors
+# A compiled copy into a Partial DTensor is lost.
+LOSES_COPIES_INTO_PARTIAL = torch.__version__ < "2.10"
 # A redistribution from Partial takes a Partial gradient for a whole one. It is right by torch 2.13.
 MISREADS_PARTIAL_GRADIENTS = torch.__version__ < "2.13"
 _HAS_MPS_BAGS = torch.__version__ >= "2.10"
 _MODES = torch._C._TorchDispatchModeKey
-_are_transforms_active = torch._C._are_functorch_transforms_active
+are_transforms_active = torch._C._are_functorch_transforms_active
 _is_batched_gradient: Any = torch._C._functorch.is_legacy_batchedtensor
 _CHECKPOINT_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def in_compile_or_export() -> bool:
-    """Whether this thread is under ``torch.compile`` or ``torch.export``."""
+    """Return whether this thread is under ``torch.compile`` or ``torch.export``."""
     # PyTorch's flag is for the whole process. The thread that set it also has fake tensors on.
     return is_dynamo_compiling() or (
         _count_dispatch_modes() > 0
@@ -45,8 +46,8 @@ def in_compile_or_export() -> bool:
 
 
 def route(*tensors: Tensor | None) -> Route:
-    """The route of a call whose data is ``tensors``."""
-    if is_dynamo_compiling() or is_tracing() or _are_transforms_active():
+    """Return the route of a call on these tensors, of which the first is its input."""
+    if is_dynamo_compiling() or is_tracing() or are_transforms_active():
         return "traced"
     if _is_batched_gradient(tensors[0]) or (
         forward_ad._current_level >= 0 and is_transformed(*tensors)
@@ -56,7 +57,7 @@ def route(*tensors: Tensor | None) -> Route:
     if _count_dispatch_modes():
         if is_traced():
             return "traced"
-        result = "device"  # a mode would see, cache or copy our sparse and overlapping views
+        result = "device"  # A mode would see, cache or copy our sparse and overlapping views.
     for tensor in tensors:
         if tensor is None:
             continue
@@ -69,17 +70,17 @@ def route(*tensors: Tensor | None) -> Route:
 
 
 def mode_cache_key(input: object) -> tuple[bool, bool, bool] | None:
-    """The state that a plan depends on, outside Dynamo. None if the route may be "traced"."""
-    if is_tracing() or _are_transforms_active() or forward_ad._current_level >= 0:
+    """Return the global modes that a cached plan depends on, or None if it must not be cached."""
+    if is_tracing() or are_transforms_active() or forward_ad._current_level >= 0:
         return None
-    watched = _count_dispatch_modes() > 0
-    if _is_batched_gradient(input) or (watched and is_traced()):
+    has_mode = _count_dispatch_modes() > 0
+    if _is_batched_gradient(input) or (has_mode and is_traced()):
         return None
-    return watched, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return has_mode, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 def in_dispatch_mode() -> bool:
-    """Whether a dispatch mode sees each operator. Selective checkpointing's counts them."""
+    """Return whether a ``TorchDispatchMode``, such as a FLOP counter, sees each operator."""
     return _count_dispatch_modes() > 0
 
 
@@ -107,6 +108,7 @@ def without_selective_checkpointing() -> Iterator[None]:
 
 
 def _replace_dispatch_modes(modes: Sequence[Any]) -> None:
+    """Make ``modes`` the whole stack of dispatch modes, outermost first."""
     while _count_dispatch_modes():
         _python_dispatch._pop_mode()
     for mode in modes:
@@ -114,12 +116,12 @@ def _replace_dispatch_modes(modes: Sequence[Any]) -> None:
 
 
 def is_jit_tracing() -> bool:
-    """Whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
+    """Return whether ``torch.jit.trace`` is recording. Sizes are then 0-d tensors."""
     return not is_dynamo_compiling() and is_tracing()
 
 
 def is_traced() -> bool:
-    """Whether a graph is being recorded, so that values and strides may differ when it runs."""
+    """Return whether a graph is being recorded, so that values and strides may differ later."""
     if is_dynamo_compiling() or is_tracing():
         return True
     return _count_dispatch_modes() > 0 and any(
@@ -128,7 +130,7 @@ def is_traced() -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether the graph being recorded is for ``torch.export``."""
+    """Return whether a graph is being recorded for ``torch.export``."""
     if not in_compile_or_export():
         return False
     # In torch 2.9 the public function says yes under torch.compile too. By 2.16 the flag is gone.
@@ -138,17 +140,20 @@ def is_exporting() -> bool:
 
 
 def in_torch_compile() -> bool:
-    """Whether the graph being recorded is for ``torch.compile``."""
+    """Return whether a graph is being recorded for ``torch.compile``, and not for export."""
     return is_dynamo_compiling() and not is_exporting()
 
 
 def may_call_operator() -> bool:
-    """Whether a graph may hold an operator of ours: not for export, nor under a transform."""
+    """Return whether the graph being recorded may call a custom operator of ours.
+
+    An exported graph must run without torchops, and ``torch.func`` has no rules for our operators.
+    """
     return in_torch_compile() and not is_transformed()
 
 
 def inductor_drops_assertions() -> bool:
-    """Whether this graph is for ``torch.compile``, whose Triton kernels would assert nothing."""
+    """Return whether this graph is for ``torch.compile``, and its kernels will assert nothing."""
     if not may_call_operator():
         return False
     from torch._inductor import config  # slow to import
@@ -157,8 +162,8 @@ def inductor_drops_assertions() -> bool:
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:
-    """Whether ``torch.func`` is active, or one of ``tensors`` has a forward-mode tangent."""
-    if _are_transforms_active():
+    """Return whether ``torch.func`` is active, or one of ``tensors`` has a forward tangent."""
+    if are_transforms_active():
         return True
     # The level is for the whole process, so it may be another thread's.
     return forward_ad._current_level >= 0 and (
@@ -168,34 +173,38 @@ def is_transformed(*tensors: Tensor | None) -> bool:
 
 
 def is_eager(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is an ordinary tensor, on any device, whose operators run right now."""
-    return not is_traced() and type(tensor) in PLAIN_TYPES and not _are_transforms_active()
+    """Return whether ``tensor`` is an ordinary tensor whose operators run right now."""
+    return not is_traced() and type(tensor) in PLAIN_TYPES and not are_transforms_active()
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether Python can read ``tensor``'s values without a stall or a broken graph."""
+    """Return whether Python can read ``tensor``'s values without a stall or a broken graph."""
     return tensor.is_cpu and is_eager(tensor)
 
 
 def may_overwrite(result: Tensor) -> bool:
-    """Whether an operator's ``result`` is ours alone: no graph, tracer or mode holds on to it."""
+    """Return whether an operator's ``result`` may be edited, since no graph or mode holds it."""
     return not result.requires_grad and route(result) != "traced" and not in_dispatch_mode()
 
 
 def backward_route(*grads: Tensor) -> Route:
-    """The route of a backward pass: "traced" too if it builds a graph, or has batched gradients."""
+    """Return the route of a backward pass that was given ``grads``.
+
+    It is also "traced" if the pass builds a graph for a second derivative, or has batched
+    gradients.
+    """
     if torch.is_grad_enabled() or any(map(_is_batched_gradient, grads)):
         return "traced"
     return route(*grads)
 
 
 def records_grad(tensor: Tensor | None) -> bool:
-    """Whether autograd is recording what happens to ``tensor``."""
+    """Return whether autograd is recording what happens to ``tensor``."""
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
 def may_need_grad(tensor: Tensor) -> bool:
-    """Whether anyone could ask for a derivative with respect to ``tensor``."""
+    """Return whether anyone could ask for a derivative with respect to ``tensor``."""
     if records_grad(tensor) or is_transformed(tensor):
         return True
     # torch.compile guards on requires_grad. Other graphs may be trained after they are recorded.
@@ -203,29 +212,34 @@ def may_need_grad(tensor: Tensor) -> bool:
 
 
 def has_exact_matmul() -> bool:
-    """Whether CPU matrix products keep all the bits of float32."""
+    """Return whether CPU matrix products keep all the bits of float32."""
     # torch.get_float32_matmul_precision raises once any backend has a setting of its own.
     return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def has_embedding_bag(device: torch.device) -> bool:
+    """Return whether ``embedding_bag`` runs on ``device`` in this release of PyTorch."""
     return device.type != "lazy" and (device.type != "mps" or _HAS_MPS_BAGS)
 
 
 def is_capturing() -> bool:
-    """Whether this thread's operators are being captured in a CUDA graph."""
+    """Return whether this thread's operators are being captured in a CUDA graph."""
     if is_dynamo_compiling():
         return False
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_autocasting(tensor: Tensor) -> bool:
+    """Return whether autocast is on for ``tensor``'s device."""
     device = "cpu" if tensor.is_cpu else tensor.device.type
     return device not in ("meta", "lazy") and torch.is_autocast_enabled(device)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Autocast lowers ``bmm``'s precision, and refuses the other half dtype in some operators."""
+    """Return a context that switches autocast off for ``tensor``'s device.
+
+    Autocast would lower ``bmm``'s precision, and refuses the other half dtype in some operators.
+    """
     if is_autocasting(tensor):
         return torch.autocast(tensor.device.type, enabled=False)
     return nullcontext()

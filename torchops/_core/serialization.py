@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def is_loading_legacy_file() -> bool:
-    """Whether ``torch.load`` is reading its old format, whose tensors get their values last."""
+    """Return whether ``torch.load`` is reading its old format, which fills tensors in last."""
     return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 

@@ -10,27 +10,30 @@ from torchops._core import runtime
 
 
 def _compares_sizes_freely() -> bool:
-    """Whether ``max`` and ``min`` leave a graph free for sizes in any order."""
+    """Return whether Python's ``max`` and ``min`` leave a graph valid for sizes in any order."""
     # Dynamo makes them symbolic itself, and in torch 2.9 it refuses sym_max on plain ints.
     return is_dynamo_compiling() or not runtime.is_traced()
 
 
 def sym_max(sizes: Sequence[int]) -> int:
-    """``max`` for sizes that may be symbolic."""
+    """Return the largest of sizes that may be symbolic."""
     if runtime.is_jit_tracing():
         return functools.reduce(lambda a, b: (a + b + abs(a - b)) // 2, sizes)
     return max(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_max, sizes)
 
 
 def sym_min(sizes: Sequence[int]) -> int:
-    """``min`` for sizes that may be symbolic."""
+    """Return the smallest of sizes that may be symbolic."""
     if runtime.is_jit_tracing():
         return -sym_max([-size for size in sizes])
     return min(sizes) if _compares_sizes_freely() else functools.reduce(torch.sym_min, sizes)
 
 
 def holds_or_is_checked(condition: bool) -> bool:
-    """``condition`` on sizes. If a graph's values decide it, it is checked when the graph runs."""
+    """Return whether a condition on sizes holds.
+
+    If it depends on a tensor's values, it is taken to hold, and the graph checks it when it runs.
+    """
     if not runtime.in_compile_or_export():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
@@ -42,7 +45,7 @@ def holds_or_is_checked(condition: bool) -> bool:
 
 
 def statically_known_true(condition: bool) -> bool:
-    """Whether ``condition`` holds for all sizes that a graph may see. It ties the graph to none."""
+    """Return whether ``condition`` holds for all sizes that a graph may see, and add no guard."""
     if not runtime.is_traced():
         return condition
     if runtime.is_jit_tracing():

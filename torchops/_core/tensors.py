@@ -113,7 +113,7 @@ def flatten_dims(tensor: Tensor, dims: Dims) -> Tensor:
 
 
 def unsqueeze_dims(reduced: Tensor, dims: Dims) -> Tensor:
-    """Undo ``flatten_dims`` for a result, by putting back all of ``dims`` but the first with size 1."""
+    """Undo ``flatten_dims`` for a result: put back all but the first of ``dims``, with size 1."""
     for dim in dims[1:]:
         reduced = reduced.unsqueeze(dim)
     return reduced

@@ -120,7 +120,7 @@ class Groups:
         raise NotImplementedError
 
     def argsort(self, values: Tensor, descending: bool) -> Tensor:
-        """Return the positions as ``grouped_order()`` does, but sorted by ``values`` within each group.
+        """Return the positions as ``grouped_order()`` does, with each group sorted by ``values``.
 
         The sort is stable, and NaN is the largest value.
         """
