@@ -20,7 +20,11 @@ OLDEST_MINOR = 9  # of torch 2
 XLA_VERSION = "2.9.0"  # torch_xla needs the torch of its own version
 H100_TORCH = "torch==2.16.0"  # benchmarks/h100_compiler.py uses its private names
 PYTEST = ("pytest", "-q", "-n", "2", "--dist", "worksteal")
-SHORT_CHECK = ("tests/test_accelerator.py", "tests/test_docs.py", "tests/test_compile.py")
+SHORT_CHECK = (
+    "tests/every_op/test_accelerator.py",
+    "tests/project/test_docs.py",
+    "tests/every_op/test_compile.py",
+)
 README_EXAMPLES = """
 import doctest, pathlib, sys
 text = pathlib.Path("README.md").read_text().replace("```", "\\n")
@@ -169,7 +173,7 @@ def fresh(arguments: list[str]) -> None:
         run(python, "-I", "examples/quickstart.py")
         run_with_progress("Installing the tools for the tests", *pip_install, ".[test,lint]")
         run(python, "-m", *PYTEST, "--quick", *arguments)
-        run(python, "-m", *PYTEST, "-m", "slow", "tests/test_packaging.py")
+        run(python, "-m", *PYTEST, "-m", "slow", "tests/project/test_packaging.py")
 
 
 def lint(arguments: list[str]) -> None:
@@ -212,7 +216,7 @@ def xla(arguments: list[str]) -> None:
     """run the table of cases on XLA's CPU backend, which is an install of several GB"""
     python, _ = with_torch("xla", f"torch=={XLA_VERSION}", f"torch_xla=={XLA_VERSION}")
     os.environ["PJRT_DEVICE"] = "CPU"
-    run(python, "-m", *PYTEST, "-m", "xla", "tests/test_xla.py", *arguments)
+    run(python, "-m", *PYTEST, "-m", "xla", "tests/every_op/test_xla.py", *arguments)
 
 
 def sweep(arguments: list[str]) -> None:

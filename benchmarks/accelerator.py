@@ -25,17 +25,14 @@ LAST_ROW, BENCHMARK_END = 500, 570
 # On CUDA, the tests that take a device in these files run too. They use float64, which MPS lacks.
 # test_training.py runs every op under autocast and in deterministic mode.
 CUDA_TESTS = [
-    f"tests/test_{name}.py"
-    for name in (
-        "training",
-        "values",
-        "indexing",
-        "pooling",
-        "segments",
-        "slices",
-        "sequences",
-        "logits",
-    )
+    "tests/every_op/test_training.py",
+    "tests/every_op/test_values.py",
+    "tests/gather/test_indexing.py",
+    "tests/pools/test_pooling.py",
+    "tests/groups/test_segments.py",
+    "tests/slices/test_slices.py",
+    "tests/sequences/test_sequences.py",
+    "tests/logits/test_logits.py",
 ]
 # The printed summary names this many of a kind, and the saved one names all.
 MOST_PRINTED = 20
@@ -92,7 +89,7 @@ def _with_error(outcome: Outcome, error: str | None) -> Outcome:
 def run_tests(device: str, junit_file: Path) -> Outcome:
     junit_file.unlink(missing_ok=True)
     command = ["pytest", "-q", "--tb=short", "--only-accelerator", f"--junitxml={junit_file}"]
-    command += ["--seconds", str(LAST_TEST), "tests/test_accelerator.py"]
+    command += ["--seconds", str(LAST_TEST), "tests/every_op/test_accelerator.py"]
     command += CUDA_TESTS if device == "cuda" else []
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]

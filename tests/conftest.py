@@ -104,7 +104,8 @@ def _is_quick(item):
         "test_differential",
         "test_fuzz",
         "test_gradients",
-        "test_surroundings",
+        "test_checkpointing",
+        "test_tracers",
         "test_training",
         "test_transforms",
     )

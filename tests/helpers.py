@@ -155,7 +155,7 @@ def spoiled(tensors, value):
     return (*tensors[:-1], bad)
 
 
-# Between them these reach every kernel, which tests/test_kernels.py checks.
+# Between them these reach every kernel, which tests/core/test_kernels.py checks.
 KERNELS = {
     "default": (),
     "portable": ("portable",),
@@ -329,3 +329,17 @@ def run_python(*arguments, check=True, timeout=300):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def by_autograd(function, x, slope):
+    x = x.detach().requires_grad_()
+    result = function(x)
+    return result, torch.autograd.grad(result, x, slope.to(result.dtype))[0]
+
+
+def by_func(function, x, slope):
+    result, pullback = torch.func.vjp(function, x)
+    return result, pullback(slope.to(result.dtype))[0]
+
+
+both_ways = pytest.mark.parametrize("vjp", [by_autograd, by_func], ids=["autograd", "func"])

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 
 import torchops
 from tests.helpers import ROOT, for_each, leaves, listed
+from tests.project.test_docs import run_page
 from tests.ranks import Traffic, mesh_of, on_ranks, spread
 from tests.table import DIFFERENTIABLE, Inputs
-from tests.test_docs import run_page
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 

@@ -10,9 +10,9 @@ import torch
 
 import torchops
 from tests import oracle
+from tests.every_op.test_differential import reference
 from tests.helpers import ROUTES, on_route, producers, to_numpy
 from tests.table import Inputs
-from tests.test_differential import reference
 from torchops._reduce import blocks, listed_blocks
 
 SIZES = (2, 3, 4, 5, 2)

@@ -9,6 +9,7 @@ import torch
 import torchops
 from tests.helpers import allocations, listed, on_route, peak
 from tests.table import Inputs
+from torchops import Segments
 
 SHAPE = (16, 1024, 256)
 BYTES = 4 * 16 * 1024 * 256
@@ -228,3 +229,23 @@ def test_top_k_holds_little_more_than_two_inputs():
     x = torch.randn(256, 4096)
     mask = torch.rand_like(x) < 0.6
     assert peak(lambda: torchops.masked_topk(x, mask, k=16)) < 2.1 * x.nbytes
+
+
+def test_a_narrow_padded_batch_does_not_copy_the_input():
+    x, mask = torch.ones(8, 4096, 64), torch.zeros(8, 4096, dtype=torch.bool)
+    spans, runs = Segments.from_spans([0, 9], [4, 11], 8 * 4096), Segments.from_lengths([4096] * 8)
+    for call in (
+        lambda: torchops.pad_packed(x.flatten(0, 1), runs, size=4, truncate=True),
+        lambda: torchops.pad_packed(x.flatten(0, 1), spans),
+        lambda: torchops.repad(x, mask, size=4),
+    ):
+        assert peak(call) < x.nbytes / 8
+
+
+@pytest.mark.parametrize("name", ["sum", "avg", "max"])
+def test_backward_into_a_large_table_allocates_one_gradient(name):
+    table, inputs = torch.ones(200_000, 16, requires_grad=True), Inputs(dtype=torch.float32)
+    weights = {} if name == "max" else {"weights": inputs.weights(10, 10, 16)}
+    pool = getattr(torchops, f"global_{name}_pool")
+    total = pool(table, indices=inputs.index(0, 200_000, 10, 10), **weights).sum()
+    assert peak(total.backward) < 1.1 * table.nbytes

@@ -2,11 +2,13 @@
 
 import copy
 import inspect
+import math
 import pickle
 import re
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import torchops
 from tests.helpers import ROOT
@@ -114,3 +116,23 @@ def test_pickled_segments_load(release):
         name: torchops.global_sum_pool(x, segments=each).tolist() for name, each in stored.items()
     }
     assert sums == {"ids": [4, 1], "lengths": [3, 0], "spans": [3, 6]}
+
+
+INF = math.inf
+
+
+@pytest.mark.parametrize("release", ["0.2", "0.3"])
+def test_a_stored_log_sum_exp_module_keeps_its_own_empty(release):
+    stored = pickle.loads((ROOT / "tests" / "data" / f"modules-{release}.pickle").read_bytes())
+    module = stored["GlobalLogSumExpPool"]
+    assert module(torch.ones(1, 2, 1), lengths=0).item() == vars(module)["empty"] != -INF
+
+
+def test_pairs_of_values_and_indices_have_names():
+    x = torch.tensor([[[1.0], [4.0]]])
+    for name, index in (("max", 1), ("min", 0), ("first", 0), ("last", 1)):
+        for mode in (torch.enable_grad, torch.no_grad):
+            with mode():
+                found = getattr(torchops, f"global_{name}_pool")(x, return_indices=True)
+            assert (found.values.item(), found.indices.item()) == (x[0, index, 0], index)
+    assert_close(pickle.loads(pickle.dumps(found)).values, found.values)

@@ -12,7 +12,16 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
-from tests.helpers import SIMULATED, allocations, leaves, on_target, peak, with_gradients
+from tests.helpers import (
+    SIMULATED,
+    allocations,
+    by_autograd,
+    by_func,
+    leaves,
+    on_target,
+    peak,
+    with_gradients,
+)
 from tests.table import Inputs
 from torchops import Segments, masked_cumprod, masked_cumsum, masked_shift
 from torchops._sequences import recurrences
@@ -91,17 +100,6 @@ def test_state_carries_from_one_piece_to_the_next(cpu_tensors):
 def test_offsets_of_segments(cpu_tensors):
     result = masked_cumsum(torch.tensor([3, 1, 2, 5]), segments=[0, 1, 0, 1], exclusive=True)
     assert result.tolist() == [0, 0, 3, 1]
-
-
-def by_autograd(function, x, slope):
-    x = x.clone().requires_grad_()
-    result = function(x)
-    return result.detach(), torch.autograd.grad(result, x, slope)[0]
-
-
-def by_func(function, x, slope):
-    result, pullback = torch.func.vjp(function, x)
-    return result, pullback(slope)[0]
 
 
 def in_layout(op, layout, x, discount=None, **options):
@@ -338,3 +336,17 @@ X = torch.ones(2, 3)
 def test_bad_input(error, says, call):
     with pytest.raises(error, match=f"^masked_.*{says}"):
         call()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_discount_wears_down_the_lowest_value(packed, target):
+    x = torch.zeros(2049)
+    x[0] = torch.finfo(torch.float32).min
+    options = {"segments": [0] * 2049} if packed else {}
+    exact = x[0].double() * 0.9 ** torch.arange(2049, dtype=torch.float64)
+    found = torchops.masked_cumsum(x, discount=0.9, **options)
+    assert_close(found.double(), exact, rtol=1e-5, atol=1e-30)
+
+
+def test_a_running_sum_with_no_segment(target):
+    assert torchops.masked_cumsum(torch.ones(3), segments=[-1, -1, -1]).tolist() == [0, 0, 0]

@@ -166,3 +166,9 @@ def test_lists_and_arrays_are_stacked():
     assert stack_padded([[0.5], []])[0].dtype == torch.get_default_dtype()
     assert stack_padded([[[1, 2]], []])[0].tolist() == [[[1, 2]], [[0, 0]]]
     assert stack_padded([[], []])[0].shape == (2, 0)
+
+
+def test_the_columns_of_a_window_s_lengths_are_in_the_order_of_dim(target):
+    x = torch.arange(1, 13).view(1, 3, 4)
+    found = torchops.batch_slice(x, [[0, 0]], (4, 3), (2, 1), lengths=[[3, 1]], out_of_range="fill")
+    assert found.tolist() == [[[1, 2, 3, 0], [0] * 4, [0] * 4]]

@@ -1,5 +1,6 @@
 """Label log-probabilities at real sizes, against ``log_softmax`` in float64."""
 
+import functools
 import math
 
 import pytest
@@ -9,7 +10,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 
 import torchops
-from tests.helpers import compiled_twice, on_route, with_gradients
+from tests.helpers import (
+    both_ways,
+    compiled_twice,
+    on_route,
+    with_gradients,
+)
 from tests.table import Inputs
 
 LAYOUTS = {
@@ -170,3 +176,43 @@ def test_rows_that_do_not_count_leave_the_temperature_s_gradient_alone(target):
         torch.autograd.grad(logsumexp, temperature, torch.ones(3)),
         torch.autograd.grad((logits[0, :2] / temperature).logsumexp(0), temperature),
     )
+
+
+@both_ways
+def test_the_entropy_has_no_gradient_at_a_tiny_temperature(vjp, target):
+    def entropy(x):
+        return torchops.gathering_log_softmax(x, [2], temperature=1e-38, return_entropy=True)[1]
+
+    result, grad = vjp(entropy, torch.tensor([[1.0, 2, 3]]), torch.ones(1))
+    assert (result.tolist(), grad.tolist()) == ([0], [[0, 0, 0]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("temperature", [1, 0.7])
+def test_a_log_probability_has_the_same_bits_in_any_batch(dtype, temperature):
+    inputs = Inputs(dtype=dtype)
+    logits, labels = inputs.data(50, 5000), inputs.index(0, 5000, 50)
+    score = functools.partial(torchops.gathering_log_softmax, temperature=temperature)
+    expected, other = score(logits, labels), logits.clone()
+    other[-1] += 500
+    found = [
+        score(other, labels),
+        score(logits, labels, return_entropy=True)[0],
+        score(logits, labels, torch.arange(50) != 49),
+        score(logits.clone().requires_grad_(), labels),
+        torch.cat([score(*row) for row in zip(logits.split(1), labels.split(1), strict=True)]),
+    ]
+    if temperature == 1:
+        found.append(logits.float().log_softmax(1)[torch.arange(50), labels])
+    assert all(torch.equal(each[:-1], expected[:-1]) for each in found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_log_probabilities_and_entropies_of_half_logits_keep_their_digits(dtype, target):
+    logits = Inputs(dtype=dtype, device=target).data(5, 3000)
+    log_p = logits.double().log_softmax(1)
+    expected = [log_p[:, 7].float(), *[-(log_p.exp() * log_p).sum(1).float()] * 2]
+    found = torchops.gathering_log_softmax(logits, [7] * 5, return_entropy=True)
+    assert_close([*found, torchops.masked_entropy(logits)], expected)
+    assert torchops.gathering_log_softmax(logits, [7] * 5, dtype=dtype).dtype == dtype
+    assert torchops.masked_entropy(logits, dtype=dtype).dtype == dtype

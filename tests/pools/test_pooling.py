@@ -1,12 +1,13 @@
 """Pools on the inputs that go wrong elsewhere, with the right values written out."""
 
+import functools
 import math
 
 import pytest
 import torch
 
 import torchops
-from tests.helpers import on_route
+from tests.helpers import both_ways, on_route
 
 NAN, INF = math.nan, math.inf
 NAMES = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
@@ -415,3 +416,27 @@ def test_a_huge_value_of_weight_0_does_not_change_a_deviation(outlier, scale, pa
     deviation = torchops.global_std_pool(x, weights=[0.0, 1, 1], **options)
     torch.testing.assert_close(deviation, torch.tensor([scale / 2]), rtol=1e-6, atol=0)
     torch.testing.assert_close(torch.autograd.grad(deviation, x)[0], torch.tensor([0, -0.5, 0.5]))
+
+
+@both_ways
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("values", "gradient"), [([0, 0] + [2.0] * 200, [0] * 202), ([INF, 2], [2, INF])]
+)
+def test_the_product_s_gradient_beside_an_overflow(values, gradient, packed, vjp, target):
+    options = {"segments": [0] * len(values)} if packed else {"dim": 0, "keepdim": True}
+    product = functools.partial(torchops.global_prod_pool, **options)
+    assert vjp(product, torch.tensor(values), torch.ones(1))[1].tolist() == gradient
+
+
+@pytest.mark.parametrize("form", [{}, {"segments": [[0, 0]]}, {"lengths": [2]}], ids=str)
+def test_returned_indices_may_be_edited_before_backward(form, target):
+    pools = [getattr(torchops, f"global_{name}_pool") for name in ("max", "min", "first", "last")]
+    calls = [functools.partial(pool, return_indices=True) for pool in pools]
+    for call in [*calls, functools.partial(torchops.masked_topk, k=1)]:
+        x = torch.tensor([[[1.0], [4.0]]], requires_grad=True)
+        values, indices = call(x, **form)
+        position = indices.item()
+        indices.fill_(7)
+        values.sum().backward()
+        assert x.grad.flatten().tolist() == [position == 0, position == 1]

@@ -28,7 +28,7 @@ from tests.helpers import (
 )
 from tests.table import BY_NAME, CHECKING, DIFFERENTIABLE, STATIC, Inputs
 from torchops import Segments
-from torchops._core import runtime
+from torchops._core import arguments, runtime
 from torchops._core import tensors as tensor_helpers
 
 
@@ -58,8 +58,8 @@ def test_values_and_gradients_match_the_oracle(case, accelerator):
     slopes = [oracle_slope(case, tensors, *move) for move in zip(floating, directions, strict=True)]
     everything = [t.to(accelerator) for t in tensors]
     only_data = [t.to(accelerator) if t.is_floating_point() else t for t in tensors]
-    for arguments in (everything, only_data):
-        result, gradients = with_gradients(case, arguments)
+    for placed in (everything, only_data):
+        result, gradients = with_gradients(case, placed)
         assert_matches(result, expected(case, tensors))
         for gradient, direction, slope in zip(gradients, directions, slopes, strict=True):
             terms = gradient.cpu() * direction
@@ -420,3 +420,9 @@ def test_cuda_fails_on_a_bad_value(case):
     done = run_python("-c", BAD_VALUE, case.name, check=False)
     assert done.returncode != 0
     assert "device-side assert" in done.stderr
+
+
+def test_a_cuda_graph_refuses_a_copy_from_the_host(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(ValueError, match=r"indices is on the host.*before the capture"):
+        arguments.to_device("gathering", "indices", torch.tensor([0, 1]), torch.device("cuda"))

@@ -10,9 +10,9 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torchops
+from tests.every_op.test_devices import WithoutDeviceGuards
 from tests.helpers import leaves, loss
 from tests.table import Inputs
-from tests.test_devices import WithoutDeviceGuards
 from torchops.nn import MaskedBatchNorm
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import torchops
-from tests.test_docs import run_examples
+from tests.project.test_docs import run_examples
 
 OPS = {name: getattr(torchops, name) for name in torchops.ops.__all__}
 MODULES = {f"nn.{name}": getattr(torchops.nn, name) for name in torchops.nn.__all__}

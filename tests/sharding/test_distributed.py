@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import torchops
+from tests.every_op.test_compile import function_of
 from tests.helpers import ROOT, compiled_twice, leaves, listed, loss, run_python, with_gradients
+from tests.project.test_docs import run_page
 from tests.ranks import Traffic, mesh_of, on_ranks, spread, whole
 from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
-from tests.test_compile import function_of
-from tests.test_docs import run_page
 from torchops import Segments
 from torchops._core import bounds, runtime
 

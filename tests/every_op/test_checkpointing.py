@@ -1,7 +1,6 @@
-"""Every op inside what PyTorch can put around a call: modes, checkpoints and tracers."""
+"""Every op under checkpoints, saved-tensor hooks, inference mode and other dispatch modes."""
 
 import functools
-import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -11,12 +10,35 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
-from tests.helpers import for_each, leaves, listed, loss, producers, run_python, with_gradients
-from tests.table import BY_NAME, CASES, DIFFERENTIABLE, Inputs
-from torchops.ops._batch_norm import batch_norm
+from tests.helpers import (
+    for_each,
+    listed,
+    producers,
+    with_gradients,
+)
+from tests.table import CASES, DIFFERENTIABLE, Inputs
+from torchops import Segments
+
+
+@pytest.mark.parametrize("saved", ["max", "sort"])
+def test_selective_checkpointing_with_segments_that_have_derived_nothing_yet(saved):
+    def model(x, segments):
+        batch = torchops.pad_packed(x, segments)[0]
+        top = batch.detach().max() if saved == "max" else batch.detach().flatten().sort()[0][-1]
+        return (batch - top).exp()
+
+    operators = [torch.ops.aten.max.default, torch.ops.aten.sort.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, operators)
+    for segments in (Segments.from_lengths([2, 3]), Segments.from_ids([1, 0, 1, 0, 1])):
+        x = torch.arange(1.0, 6, requires_grad=True)
+        checkpoint(model, x, segments, use_reentrant=False, context_fn=contexts).sum().backward()
+        assert_close(x.grad, (x.detach() - 5).exp())
+
 
 # Large enough for the tuned kernels.
 REAL = {"B": 6, "T": 40, "C": 300, "dtype": torch.float32}
+
+
 aten = torch.ops.aten
 
 
@@ -127,86 +149,3 @@ def test_pytorch_s_memory_tracker():
     with MemTracker():
         result = torchops.global_max_pool(x, lengths=100)
     assert torch.equal(result, x[:, :100].amax(1))
-
-
-INVARIANTS = """
-from concurrent.futures import ThreadPoolExecutor
-import torch, torchops
-
-torch.sparse.check_sparse_tensor_invariants.enable()
-x, mask = torch.randn(8, 1024, 16), torch.rand(8, 1024) > 0.5
-for layout in (x, x.transpose(0, 1).contiguous().transpose(0, 1)):
-    with ThreadPoolExecutor(4) as threads:
-        results = list(threads.map(lambda _: torchops.global_max_pool(layout, mask), range(200)))
-    assert torch.equal(results[-1], x.masked_fill(~mask[..., None], -torch.inf).amax(1))
-assert torch.sparse.check_sparse_tensor_invariants.is_enabled()
-"""
-
-
-def test_threads_leave_the_sparse_checks_switched_on():
-    assert run_python("-c", INVARIANTS).stderr == ""
-
-
-@for_each(CASES)
-def test_symbolic_trace_makes_one_node(case):
-    tensors, op = case.make(Inputs()), getattr(torchops, case.op, batch_norm)
-    traced = torch.fx.symbolic_trace(
-        lambda tensors: case(*tensors), {"tensors": (torch.fx.PH,) * len(tensors)}
-    )
-    assert [node.target for node in traced.graph.nodes].count(op) == 1
-    others = case.make(Inputs(B=5, T=9, seed=1))
-    assert_close(traced(others), case(*others))
-
-
-def test_symbolic_trace_of_modules():
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torchops.nn.GlobalStdPool(dim=1))
-    x = Inputs(dtype=torch.float32).data()
-    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
-
-
-def jit_trace(function, tensors):
-    if not hasattr(torch.jit, "trace"):
-        pytest.skip("this torch has no jit.trace")
-    with warnings.catch_warnings():
-        # The tracer warns about every comparison of sizes, such as those in our checks.
-        warnings.simplefilter("ignore")
-        return torch.jit.trace(function, tuple(tensors), check_trace=False)
-
-
-@pytest.mark.thorough
-@for_each(CASES)
-@pytest.mark.parametrize("sizes", [{}, {"B": 1, "T": 3, "C": 1}], ids=["usual", "sizes of 1"])
-def test_jit_trace_is_right_unless_it_is_documented_to_refuse(case, sizes):
-    def trace():
-        return jit_trace(lambda *ts: tuple(listed(case(*ts))), case.make(Inputs(**sizes)))
-
-    if "segments" in case.name or case.name in ("pack_padded", "unstack_padded"):
-        with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
-            trace()
-        return
-    traced = trace()
-    for other in ({"B": 5, "T": 9, "C": 7}, {"B": 2, "T": 4, "C": 11}):
-        tensors = case.make(Inputs(seed=1, **other))
-        assert_close(list(traced(*leaves(tensors))), listed(case(*tensors)))
-
-
-@for_each([BY_NAME[name] for name in ("batch_gathering", "batch_slice", "batch_scattering")])
-def test_a_bad_index_still_fails_after_jit_trace(case):
-    tensors = case.make(Inputs())
-    traced = jit_trace(lambda *ts: loss(case(*ts)), tensors)
-    with pytest.raises(RuntimeError):
-        traced(*tensors[:-1], tensors[-1] - 100)
-
-
-def test_jit_trace_follows_a_size_or_refuses_it():
-    traced = jit_trace(
-        lambda x, n: torchops.sequence_mask(n, x.shape[1]), (torch.ones(1, 3), torch.tensor([2]))
-    )
-    assert traced(torch.ones(1, 5), torch.tensor([4])).tolist() == [[True] * 4 + [False]]
-    for call in (
-        lambda x: torchops.batch_slice(x, 0, x.shape[1] - 1),
-        lambda x: torchops.sequence_mask(x[0].long()),
-        lambda x: torchops.global_sum_pool(x, dim=1, lengths=[x.shape[1]]),
-    ):
-        with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
-            jit_trace(call, (torch.ones(1, 3),))

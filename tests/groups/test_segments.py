@@ -10,7 +10,13 @@ from torch.utils.data import DataLoader
 
 import torchops
 from tests import oracle
-from tests.helpers import assert_matches, compiled_twice, to_numpy, with_gradients
+from tests.helpers import (
+    assert_matches,
+    compiled_twice,
+    some,
+    to_numpy,
+    with_gradients,
+)
 from tests.table import Inputs
 from torchops import Segments
 
@@ -262,3 +268,63 @@ def test_a_jagged_tensor_s_options():
     for options in ({"dim": 2}, {"lengths": [1, 0, 1]}, {"mask": [[1, 1]]}):
         with pytest.raises(ValueError, match=r"^global_avg_pool: .*jagged"):
             torchops.global_avg_pool(x, **options)
+
+
+@some("compiled", [False, True], ["False"])
+@pytest.mark.parametrize("name", ["global_avg_pool", "global_max_pool", "masked_softmax"])
+def test_segments_made_in_inference_mode(name, compiled):
+    makers = [
+        lambda: Segments.from_ids(torch.arange(64) % 5),
+        lambda: Segments.from_lengths([60, 3], 64),
+        lambda: torchops.pack_padded(torch.ones(8, 8))[1],
+        lambda: Segments.from_spans([0, 9], [40, 64], 64),
+    ]
+    op, x = getattr(torchops, name), Inputs().data(64, 64)
+    torch.compiler.reset()
+    run = compiled_twice(op, backend="aot_eager", fullgraph=True) if compiled else op
+    for make in makers[: 3 if name == "masked_softmax" else 4][:: 3 if compiled else 1]:
+        with torch.inference_mode():
+            frozen = make()
+            op(x, segments=frozen)  # so that what they derive is made there too
+        assert_close(
+            with_gradients(lambda x, given=frozen: run(x, segments=given), [x]),
+            with_gradients(lambda x, make=make: op(x, segments=make()), [x]),
+        )
+
+
+def test_a_jagged_input_and_mask_that_were_moved_apart():
+    def jagged(values, offsets):
+        return torch.nested.nested_tensor_from_jagged(values, torch.tensor(offsets))
+
+    x, mask = torch.tensor([[1.0], [3], [5]]), torch.tensor([True, False, True])
+    assert torchops.global_sum_pool(jagged(x, [0, 2, 3]), jagged(mask, [0, 2, 3])).tolist() == [
+        [1],
+        [5],
+    ]
+    for offsets in ([0, 1, 3], [0, 3]):
+        with pytest.raises(ValueError, match="input's offsets"):
+            torchops.global_sum_pool(jagged(x, [0, 2, 3]), jagged(mask, offsets))
+    with pytest.raises(TypeError, match=r"values\(\), with Segments.from_offsets"):
+        torchops.masked_softmax(jagged(x, [0, 2, 3]))
+
+
+@pytest.mark.thorough
+def test_spans_do_not_compile_again_for_each_size():
+    def pool(x, starts, ends):
+        return torchops.global_sum_pool(x, segments=Segments.from_spans(starts, ends, x.shape[0]))
+
+    graphs, counts = [], []
+    torch.compiler.reset()
+    compiled = compiled_twice(pool, backend=lambda g, _: graphs.append(g) or g, dynamic=True)
+    for size in (11, 12, 13, 14, 15):
+        given = torch.ones(size, 3), torch.tensor([0, 1]), torch.tensor([4, size])
+        assert_close(compiled(*given), pool(*given))
+        counts.append(len(graphs))
+    assert counts[-1] == counts[1]
+
+
+def test_segments_move_without_a_copy_on_the_host(monkeypatch):
+    segments = Segments.from_lengths([2, 1])
+    monkeypatch.setattr(torch.Tensor, "clone", None)
+    assert segments.to("cpu", non_blocking=True) is segments
+    assert segments.to("meta", non_blocking=True).offsets.is_meta

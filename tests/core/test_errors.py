@@ -382,3 +382,30 @@ def test_lengths_that_fit_another_dim_name_it(call, shape, lengths, dim):
     call(x, lengths=lengths, dim=dim)
     message = refusal(lambda: call(x, lengths=torch.tensor(lengths) + 1))
     assert "dim=" not in message and "shorten the lengths" in message
+
+
+@pytest.mark.parametrize(
+    ("error", "says", "call"),
+    [
+        (TypeError, "dim=", lambda: torchops.global_avg_pool(X, 1)),
+        (TypeError, "dim=", lambda: torchops.masked_softmax(X, -1)),
+        (ValueError, "Pass dim", lambda: torchops.global_avg_pool(X, torch.ones(2, 1, 4))),
+        (ValueError, "Pass dim", lambda: torchops.global_sum_pool(X, weights=X[:, :1])),
+        (ValueError, "Pass dim", lambda: torchops.masked_cumsum(X, torch.ones(2, 1, 4))),
+        (ValueError, "Pass dim", lambda: torchops.masked_standardize(X, torch.ones(2, 1, 4))),
+        (ValueError, "Pass dim=1", lambda: torchops.masked_softmax(X[..., :1], X[..., 0])),
+        (
+            ValueError,
+            "mask[None, None]",
+            lambda: torchops.masked_softmax(torch.ones(2, 3, 5, 5), torch.ones(5, 5).tril()),
+        ),
+        (
+            TypeError,
+            "done.cumsum(1) - done",
+            lambda: torchops.masked_cumsum(X, segments=torch.zeros(2, 3, dtype=torch.bool)),
+        ),
+    ],
+)
+def test_a_likely_mistake_gets_advice_that_keeps_the_model(error, says, call):
+    with pytest.raises(error, match=re.escape(says)):
+        call()

@@ -8,7 +8,11 @@ from torch.testing import assert_close
 
 import torchops
 from tests import oracle
-from tests.helpers import assert_matches, producers, to_numpy
+from tests.helpers import (
+    assert_matches,
+    producers,
+    to_numpy,
+)
 from tests.table import Inputs
 from torchops import Segments
 
@@ -146,3 +150,30 @@ def test_top_k_by_the_tuned_kernel_with_ties_nan_and_short_rows(largest, dtype):
         result = torchops.masked_topk(x, mask, k=8, largest=largest)
     assert ("topk", "one_topk") in seen
     assert_matches(result, oracle.masked_topk(to_numpy(x), to_numpy(mask), k=8, largest=largest))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool], ids=str)
+def test_a_tie_does_not_make_top_k_sort_the_row(dtype, monkeypatch):
+    x, sort, lengths = Inputs(dtype=dtype).data(4, 20_000), torch.Tensor.sort, []
+    expected = x.sort(dim=1, descending=True, stable=True).indices[:, :50]
+    monkeypatch.setattr(
+        torch.Tensor, "sort", lambda t, *a, **k: lengths.append(t.shape[-1]) or sort(t, *a, **k)
+    )
+    assert torch.equal(torchops.masked_topk(x, k=50).indices, expected)
+    assert 0 < max(lengths) < 100
+
+
+@pytest.mark.parametrize(
+    ("dtype", "worst", "best"),
+    [
+        (torch.float16, -INF, INF),
+        (torch.int8, -128, 127),
+        (torch.uint8, 0, 255),
+        (torch.bool, 0, 1),
+    ],
+)
+def test_a_missing_top_k_entry_is_the_worst_value(dtype, worst, best, target):
+    x = torch.ones(1, 2, dtype=dtype)
+    for largest, missing in ((True, worst), (False, best)):
+        found = torchops.masked_topk(x, [[0, 1]], k=2, largest=largest)
+        assert (found.values.tolist(), found.indices.tolist()) == ([[1, missing]], [[1, -1]])
