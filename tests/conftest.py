@@ -112,11 +112,21 @@ def _is_quick(item):
     return item.path.stem not in sampled or zlib.crc32(item.nodeid.encode()) % 4 == 0
 
 
+_THINNED = (
+    "test_one_graph_serves_all_sizes",
+    "test_fixed_sizes_compile_without_a_break",
+    "test_export",
+    "test_onnx",
+    "test_jit_trace_is_right_unless_it_is_documented_to_refuse",
+)
+
+
 def _survives_thinning(item):
-    if item.originalname not in ("test_one_graph_serves_all_sizes", "test_export", "test_onnx"):
+    """Keep each op's plain case, and a third of its others, in the tests that trace every case."""
+    if item.originalname not in _THINNED:
         return True
     case = _parameters(item)["case"]
-    return case.name == case.op or zlib.crc32(item.nodeid.encode()) % 3 == 0
+    return case.name == case.op or zlib.crc32(item.name.encode()) % 3 == 0
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,6 @@ The tuned route is forced throughout, so a transform that failed to rule it out 
 vmap fallback warns, and warnings are errors.
 """
 
-import warnings
-
 import functorch
 import pytest
 import torch
@@ -21,16 +19,6 @@ pytestmark = pytest.mark.real_devices
 def tuned():
     with on_route("listed"):
         yield
-
-
-@pytest.fixture(
-    params=[torch.func, pytest.param(functorch, marks=pytest.mark.thorough)],
-    ids=["torch.func", "functorch"],
-)
-def func(request):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "We've integrated functorch into PyTorch")
-        yield request.param
 
 
 def of_floats(case, tensors):
@@ -50,7 +38,7 @@ def of_floats(case, tensors):
 
 
 @for_each(DIFFERENTIABLE)
-def test_derivatives(case, func, device):
+def test_derivatives(case, device, func=torch.func):
     function, floats = of_floats(case, case.make(Inputs(B=2, T=4, C=2, device=device)))
     every, plain = tuple(range(len(floats))), torch.autograd.functional
 
@@ -85,7 +73,7 @@ def check_vmap(vmap, function, calls, mapped):
 
 
 @for_each(STATIC)
-def test_vmap_over_each_argument_and_all(case, func, device):
+def test_vmap_over_each_argument_and_all(case, device, func=torch.func):
     calls = samples(case, device)
     count = len(calls[0])
     for mapped in [*[{i} for i in range(count)], set(range(count))]:
@@ -93,12 +81,12 @@ def test_vmap_over_each_argument_and_all(case, func, device):
 
 
 @for_each([case for case in DIFFERENTIABLE if not case.static])
-def test_vmap_over_the_data_of_ops_with_dynamic_shapes(case, func, device):
+def test_vmap_over_the_data_of_ops_with_dynamic_shapes(case, device, func=torch.func):
     check_vmap(func.vmap, case, samples(case, device), {0})
 
 
 @for_each([case for case in DIFFERENTIABLE if case.static])
-def test_per_sample_gradients(case, func, device):
+def test_per_sample_gradients(case, device, func=torch.func):
     calls = samples(case, device)
     gradient = func.grad(lambda *tensors: loss(case(*tensors)))
     check_vmap(func.vmap, gradient, calls, set(range(len(calls[0]))))
@@ -125,3 +113,12 @@ def test_a_bad_value_fails_under_vmap(case, value):
         torch.vmap(case)(*inputs)
     with pytest.raises(RuntimeError, match=f"{case.op}: |out of bounds"):
         torch.vmap(torch.vmap(case))(*[tensor[None] for tensor in inputs])
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:We've integrated functorch into PyTorch")
+@for_each([BY_NAME[n] for n in ("batch_gathering", "global_std_pool", "batch_slice")])
+def test_functorch_s_older_names_for_the_same_transforms(case):
+    test_derivatives(case, "cpu", functorch)
+    test_vmap_over_each_argument_and_all(case, "cpu", functorch)
+    test_per_sample_gradients(case, "cpu", functorch)
