@@ -111,7 +111,8 @@ def with_gradients(function, tensors):
     tensors = leaves(tensors)
     result = function(*tensors)
     wanted = [t for t in tensors if t.requires_grad]
-    return result, torch.autograd.grad(loss(result), wanted) if wanted else ()
+    is_differentiable = wanted and any(each.is_floating_point() for each in listed(result))
+    return result, torch.autograd.grad(loss(result), wanted) if is_differentiable else ()
 
 
 def edited_in_place(result):

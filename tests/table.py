@@ -62,6 +62,7 @@ class Case(NamedTuple):
     kinds: str = "fcib"  # floating, complex, integer, bool
     checks: type | None = None  # raised if the last tensor holds a value that is out of range
     static: bool = True  # whether the result's shape is independent of values
+    returns_bools: bool = False  # whatever its input's dtype, so that it has no derivative
 
     @property
     def op(self):
@@ -259,9 +260,15 @@ def _pools():
         passing(size=7, side="left"),
         "f",
         ValueError,
+        returns_bools=True,
     )
     yield Case(
-        "sequence_mask", lambda i: (i.index(0, 8, i.B, 2),), passing(size=7), "f", ValueError
+        "sequence_mask",
+        lambda i: (i.index(0, 8, i.B, 2),),
+        passing(size=7),
+        "f",
+        ValueError,
+        returns_bools=True,
     )
 
 
@@ -776,6 +783,6 @@ FAMILIES = (
 )
 CASES = [case for family in FAMILIES for case in family()]
 STATIC = [case for case in CASES if case.static]
-DIFFERENTIABLE = [case for case in CASES if case.op != "sequence_mask"]
+DIFFERENTIABLE = [case for case in CASES if not case.returns_bools]
 CHECKING = [case for case in CASES if case.checks]
 BY_NAME = {case.name: case for case in CASES}

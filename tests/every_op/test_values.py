@@ -18,7 +18,7 @@ POSITIONAL = [c for c in CASES if not c.make(Inputs())[-1].is_floating_point()]
 
 
 def result_dtype(case, dtype):
-    if case.op == "sequence_mask":
+    if case.returns_bools:
         return torch.bool
     if "dtype" in case.name:
         return torch.float64
