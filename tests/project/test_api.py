@@ -77,7 +77,7 @@ def test_modules_pass_on_dtype_and_return_indices():
     assert [t.item() for t in torchops.nn.GlobalMaxPool(return_indices=True)(x)] == [4, 1]
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4", "0.5"])
 def test_every_call_that_a_release_took_still_binds(release):
     """Positional parameters keep their places, and all keep their names and defaults."""
     now = dict(line.rstrip(")").split("(", 1) for line in public_api())
@@ -91,7 +91,7 @@ def test_every_call_that_a_release_took_still_binds(release):
         assert set(old.split(", ")) - changed <= set(now[name].split(", "))
 
 
-@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
+@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4", "0.5"])
 def test_pickled_modules_keep_their_newer_options_and_functions_their_paths(release):
     stored = pickle.loads((DATA / f"modules-{release}.pickle").read_bytes())
     x = torch.tensor([[[1.0], [4.0]]])
@@ -99,7 +99,12 @@ def test_pickled_modules_keep_their_newer_options_and_functions_their_paths(rele
     assert [t.item() for t in stored["GlobalMaxPool"](x)] == [4, 1]
     assert stored["GlobalLastPool"](x[0], indices=[[1, 0]]).tolist() == [[1]]
     assert all(each is getattr(torchops, each.__name__) for each in stored.pop("functions"))
-    if release == "0.4":
+    if release >= "0.5":
+        assert stored.pop("with batch_dims")(x, indices=[[1, 1]]).tolist() == [[8]]
+        assert stored["MaskedBatchNorm"].bias is None
+    if release >= "0.4":
+        assert stored["MaskedBatchNorm"].process_group is None
+        assert stored["MaskedBatchNorm"](x).round().tolist() == [[[-1], [1]]]
         assert (
             stored["GlobalQuantilePool"](x).item() == 1 and stored["MaskedBatchNorm"].momentum == 1
         )
@@ -108,7 +113,7 @@ def test_pickled_modules_keep_their_newer_options_and_functions_their_paths(rele
     )
 
 
-@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
+@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4", "0.5"])
 def test_pickled_segments_load(release):
     stored = pickle.loads((DATA / f"segments-{release}.pickle").read_bytes())
     x = torch.tensor([1, 2, 4])
