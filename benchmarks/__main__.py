@@ -1,16 +1,20 @@
 """Time torchops beside the plain PyTorch code that it replaces.
 
-With --op, this times one op at a shape of your own, in seconds. Without, it runs every workload of
-the performance page, and writes benchmarks/results/DEVICE.json.
+With --op, this times one op at a shape of your own, which takes a few seconds. Without, it runs
+every workload of the performance page, and writes benchmarks/results/DEVICE.json.
 """
 
 import argparse
 import math
+import re
 import sys
 from pathlib import Path
 
 from benchmarks import harness, single_op, suite
 from benchmarks.workloads import WORKLOADS
+
+# On the CPU and on MPS, a failed allocation is a plain RuntimeError that only its text identifies.
+_FAILED_ALLOCATION = "allocate memory|(out of|not enough) memory|buffer size|calculation overflowed"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -40,12 +44,18 @@ def time_one_op(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
     if options.only or options.parts or options.quick or options.output:
         parser.error("--only, --parts, --quick and --output do not go with --op")
     try:
+        single_op.check_name(options.op)
         shape = single_op.parse_shape(options.op, options.shape)
     except ValueError as error:
         parser.exit(2, f"{error}\n")
     arguments = options.op, shape, options.dtype or "float32", options.device
-    with harness.worker() as process:
-        print(process.submit(single_op.compare, *arguments).result())
+    try:
+        with harness.worker() as process:
+            print(process.submit(single_op.compare, *arguments).result())
+    except RuntimeError as error:
+        if not re.search(_FAILED_ALLOCATION, str(error)):
+            raise
+        parser.exit(2, f"The shape {shape} does not fit in memory. Pass a smaller --shape.\n")
 
 
 def time_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:

@@ -232,7 +232,11 @@ def h100_counts() -> str:
 
 def machine_line(machine: Row) -> str:
     versions = ", ".join(f"{name} {machine['versions'][name]}" for name in ("python", "torch"))
-    return f"Measured on {machine['device']} with {machine['threads']} threads; {versions}."
+    return f"Measured on {machine['device']} with {_threads(machine)}; {versions}."
+
+
+def _threads(machine: Row) -> str:
+    return "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
 
 
 def draw(rows: list[Row], machine: Row, path: Path) -> None:
@@ -254,9 +258,7 @@ def draw(rows: list[Row], machine: Row, path: Path) -> None:
     axes.set_yticks(places, [row["workload"] for row in chosen], fontsize=9)
     axes.set_ylim(len(chosen) - 0.4, -0.6)
     axes.set_xlabel("fastest idiom's time / torchops' time")
-    axes.set_title(
-        f"float32 forward, {machine['device']}, {machine['threads']} threads", fontsize=11
-    )
+    axes.set_title(f"float32 forward, {machine['device']}, {_threads(machine)}", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower left", frameon=False)
     figure.savefig(path, dpi=100)

@@ -6,6 +6,7 @@ code that is timed. An expression reads the input ``x``, and may read any of ``I
 
 import difflib
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ import torchops
 from benchmarks import harness, report
 from benchmarks.measure import with_copies
 from benchmarks.problem import Function, Problem, Shape, lengths, values
+from benchmarks.workloads import WORKLOADS
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Each entry has what the name means, and makes it from the sizes B, T and C. Floating tensors
 # become data, which has the requested dtype and gets a gradient.
 INPUTS: dict[str, tuple[str, Callable[[int, int, int], Any]]] = {
     "mask": (
-        "(B, T), True for the first T/8 to T positions of a row",
+        "(B, T), each row has a random length from T/8 to T",
         lambda b, t, c: torch.arange(t) < lengths(b, t).clamp_min(2)[:, None],
     ),
     "indices": (
@@ -119,23 +121,40 @@ OPS = {
     "pack_padded": Op("x, mask", "x[mask]", pick="[0]"),
 }
 # With less than two positions, the idiom for the standard deviation has a NaN for its gradient.
-_SMALLEST = (1, 2, 1)
+_MIN_LENGTH = 2
+# Other libraries' words for our pools. By spelling alone, "mean" is closer to "min" than to "avg".
+_SYNONYMS = {"mean": "avg", "average": "avg", "add": "sum", "median": "quantile"}
+
+
+def check_name(op: str) -> None:
+    """Raise a ``ValueError`` that says what to do instead, unless ``op`` can be timed alone."""
+    if op in OPS:
+        return
+    choices = f"--op takes {', '.join(OPS)}."
+    if op in torchops.ops.__all__:
+        names = [shlex.quote(workload.name) for workload in WORKLOADS if workload.op == op]
+        hint = f" To time it at fixed shapes, pass --only {' '.join(names)}." if names else ""
+        raise ValueError(f"{op} cannot be timed at your own shape.{hint} {choices}")
+    in_our_words = "_".join(_SYNONYMS.get(word, word) for word in op.split("_"))
+    close = difflib.get_close_matches(in_our_words, OPS, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise ValueError(f"--op has no {op}.{hint} {choices}")
 
 
 def parse_shape(op: str, text: str | None) -> Shape:
     """Return the sizes in ``text``, or raise a ``ValueError`` that says what would fit."""
-    if op not in OPS:
-        close = difflib.get_close_matches(op, OPS, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise ValueError(f"--op has no {op}.{hint} It takes {', '.join(OPS)}.")
     words = re.split(r"\s*[,x]\s*", (text or "").strip("()[] "))
     shape = tuple(map(int, words)) if all(word.isdecimal() for word in words) else ()
-    if len(shape) == 3 and all(size >= least for size, least in zip(shape, _SMALLEST, strict=True)):
+    if len(shape) == 3 and min(shape) > 0 and shape[1] >= _MIN_LENGTH:
         return shape
+    advice = {
+        2: " With no channels, pass B,T,1.",
+        3: f" It needs a length of at least {_MIN_LENGTH}, and no size of 0.",
+        4: " For images, the length is height times width.",
+    }
     raise ValueError(
-        f"{op} is timed on an input of shape (batch, length, channels), with sizes of at least "
-        f"{_SMALLEST}, such as --shape 6,70,40. {f'Got {text}.' if text else 'Got no --shape.'} "
-        "With no channels, pass B,T,1. For images, the length is height times width."
+        f"{op} is timed on an input of shape (batch, length, channels), such as --shape 6,70,40. "
+        f"Got {text or 'no --shape'}.{advice.get(len(shape), '')}"
     )
 
 

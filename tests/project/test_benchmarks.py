@@ -99,11 +99,20 @@ def test_an_idiom_that_disagrees_is_not_timed(monkeypatch):
             for shape in ([], ["--shape", "6,70"], ["--shape", "6,0,4"], ["--shape", "6,-7,a"])
         ],
         (["--op", "global_mx_pool", "--shape", "6,70,40"], "Did you mean global_max_pool?"),
+        (["--op", "global_mean_pool"], "Did you mean global_avg_pool?"),
+        (["--op", "masked_softmax"], "own shape. To time it at fixed shapes, pass --only 'masked"),
+        (["--op", "gathering"], "Got no --shape.\n"),
+        (["--op", "gathering", "--shape", "6,70"], "pass B,T,1.\n"),
+        (["--op", "gathering", "--shape", "6,0,4"], "length of at least 2, and no size of 0.\n"),
+        (["--op", "gathering", "--shape", "1000000,1000000,1000"], "does not fit in memory"),
+        (["--op", "gathering", "--shape", f"{2**30},{2**30},{2**30}"], "does not fit in memory"),
         (["--shape", "6,70,40"], "need --op"),
         (["--only", "no such workload"], "matches none"),
     ],
 )
-def test_bad_arguments_get_a_message_that_says_what_fits(arguments, message, capsys):
+def test_bad_arguments_get_a_message_that_says_what_fits(
+    arguments, message, in_this_process, capsys
+):
     with pytest.raises(SystemExit, match="2"):
         command_line.main(arguments)
     assert message in capsys.readouterr().err
