@@ -77,8 +77,8 @@ def global_max_pool(
             :ref:`segments-concept`. Default: ``None``.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
-            neither read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. On the CPU, that tensor is usually not built. An index that is not
+            kept is neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.
@@ -184,8 +184,8 @@ def global_min_pool(
             :ref:`segments-concept`. Default: ``None``.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
-            neither read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. On the CPU, that tensor is usually not built. An index that is not
+            kept is neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.
@@ -290,8 +290,8 @@ def global_first_pool(
             :ref:`segments-concept`. Default: ``None``.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
-            neither read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. On the CPU, that tensor is usually not built. An index that is not
+            kept is neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.
@@ -397,8 +397,8 @@ def global_last_pool(
             :ref:`segments-concept`. Default: ``None``.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. On the CPU, that tensor is never built. An index that is not kept is
-            neither read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. On the CPU, that tensor is usually not built. An index that is not
+            kept is neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.

@@ -55,8 +55,8 @@ def global_avg_pool(
             Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. That tensor is never built. An index that is not kept is neither
-            read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. That tensor is usually not built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.
@@ -158,8 +158,8 @@ def global_sum_pool(
             Unlike a mask, a weight of 0 does not hide a NaN. By default, every weight is 1.
         indices: Integers ``(B, K)`` that name entries of ``input``, which is then a table
             ``(N, C)``. What is pooled, and what the other arguments describe, is
-            ``input[indices]``. That tensor is never built. An index that is not kept is neither
-            read nor checked. See :ref:`indices`. Default: ``None``.
+            ``input[indices]``. That tensor is usually not built. An index that is not kept is
+            neither read nor checked. See :ref:`indices`. Default: ``None``.
         batch_dims: How many leading dims ``indices`` shares with ``input``. With 1, each row has
             its own table, so ``(B, N, C)`` at ``(B, M, K)`` pools a tensor ``(B, M, K, C)``.
             Default: 0.
