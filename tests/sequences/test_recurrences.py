@@ -69,6 +69,28 @@ def test_nothing_crosses_a_discount_of_zero(every_kernel):
     assert masked_cumsum(torch.ones(1), discount=torch.zeros(1), initial=nan).item() == 1
 
 
+@pytest.mark.parametrize("layout", ["plain", "reversed", "mask"])
+@pytest.mark.parametrize(("first_discount", "initial", "expected"), [(1, 0.0, inf), (0, 1.0, 0)])
+def test_a_zero_at_the_first_step_stops_an_overflowed_gradient(
+    first_discount, initial, expected, layout, every_kernel
+):
+    discount, initial = leaves(
+        [torch.tensor([[first_discount, 1e30, 1e30]]), torch.tensor(initial)]
+    )
+    x = torch.tensor([[1e-30, 0, 0]])
+    result = in_layout(masked_cumsum, layout, x, discount, initial=initial)
+    grad_discount, grad_initial = torch.autograd.grad(result.sum(), [discount, initial])
+    close([*grad_discount[0].tolist(), grad_initial.item()], [0.0, 1.0, 1.0, float(expected)])
+
+
+def test_a_sum_may_cancel_an_initial_value_that_its_dtype_cannot_hold():
+    for initial in (200, [200]):
+        x = torch.tensor([[-100, -100]], dtype=torch.int8)
+        assert masked_cumsum(x, initial=initial, dtype=torch.int8).tolist() == [[100, 0]]
+    for initial in (70_000.0, [70_000.0]):
+        assert masked_cumsum(torch.tensor([[-60_000.0]]).half(), initial=initial).item() == 10_000
+
+
 def test_derivatives_at_zeros(cpu_tensors):
     x = torch.tensor([[2.0, 0, 3, 0, 5], [0, 0, 0, 1, 2]], dtype=torch.float64)
     options = {"segments": [[0, 0, 0, 0, 1]], "reverse": True}
@@ -76,6 +98,7 @@ def test_derivatives_at_zeros(cpu_tensors):
         (masked_cumprod, leaves([x])),
         (lambda x: masked_cumprod(x, exclusive=True, **options), leaves([x])),
         (lambda x, a: masked_cumsum(x, discount=a, initial=1.5), leaves([x + 1, x])),
+        (lambda a, y: masked_cumsum(x, discount=a, initial=y), leaves([x, x[:, 3]])),
     ):
         assert gradcheck(function, given, check_forward_ad=True)
         assert gradgradcheck(function, given, check_fwd_over_rev=True)
@@ -310,6 +333,11 @@ X = torch.ones(2, 3)
             ValueError,
             r"initial\[0\] is 100000.0, which torch.float16 cannot hold",
             lambda: masked_shift(X.half(), by=1, initial=[1e5, inf]),
+        ),
+        (
+            ValueError,
+            r"initial\[0\] is 1e\+40, which torch.float32 cannot hold",
+            lambda: masked_cumsum(X.half(), initial=[1e40, 0]),
         ),
         (TypeError, r"gamma \* ~done", lambda: masked_cumsum(X, discount=X > 0)),
         (TypeError, "integers take none", lambda: masked_cumsum(X.long(), discount=X)),

@@ -72,6 +72,17 @@ def running_product(factors: Tensor, linked: Tensor | None, dim: int, reverse: b
     return tensors.to(_RunningProduct.apply(wide, linked, dim, reverse), factors.dtype)
 
 
+def discounted(previous: Tensor, discount: Tensor) -> Tensor:
+    """Return ``previous * discount``, as one step of a running sum takes it.
+
+    In eager mode an exact 0 in either stops an infinite gradient, as it does at the other steps.
+    """
+    needs_grad = runtime.records_grad(previous) or runtime.records_grad(discount)
+    if needs_grad and runtime.route(previous, discount) != "traced":
+        return _Discounted.apply(previous, discount)
+    return previous * discount
+
+
 def _calls_operator(input: Tensor) -> bool:
     """Inductor takes long to compile a scan's steps, and its CPU loops run them slowly."""
     return input.is_cpu and runtime.may_call_operator()
@@ -134,6 +145,12 @@ def _gradient_of_factors(grad_values: Tensor, previous: Tensor, discount: Tensor
     if discount is not None:
         stopped = stopped | (discount == 0)
     return torch.where(stopped & ~gradient.isfinite(), 0, gradient)
+
+
+def _gradient_of_discount(grad_values: Tensor, previous: Tensor, discount: Tensor) -> Tensor:
+    """Return ``g[t] * y[t - 1]`` in the discount's shape. It is real if the discount is."""
+    gradient = _gradient_of_factors(grad_values, previous, discount)
+    return (gradient if discount.is_complex() else gradient.real).sum_to_size(discount.shape)
 
 
 def _gradient_of_product(
@@ -270,9 +287,7 @@ def _sum_backward(scan: Callable[..., Tensor], ctx: Any, grad: Tensor) -> tuple[
     grad_discount = None
     if sums is not None:
         previous = _previous(sums, linked, ctx.dim, ctx.reverse, start=0)
-        grad_discount = _gradient_of_factors(grad_values, previous, discount)
-        grad_discount = grad_discount if discount.is_complex() else grad_discount.real
-        grad_discount = grad_discount.sum_to_size(discount.shape)
+        grad_discount = _gradient_of_discount(grad_values, previous, discount)
     return grad_values, grad_discount, None, None, None, None
 
 
@@ -286,6 +301,23 @@ class _RunningSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _sum_backward(running_sum, ctx, grad)
+
+
+class _Discounted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, previous: Tensor, discount: Tensor) -> Tensor:
+        ctx.save_for_backward(previous, discount)
+        return previous * discount
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        previous, discount = ctx.saved_tensors
+        grad_previous = grad_discount = None
+        if ctx.needs_input_grad[0]:
+            grad_previous = _gradient_of_factors(grad, discount, None).sum_to_size(previous.shape)
+        if ctx.needs_input_grad[1]:
+            grad_discount = _gradient_of_discount(grad, previous, discount)
+        return grad_previous, grad_discount
 
 
 def _sum_by_operator(values: Tensor, discount: Tensor | float, *others: Any) -> Tensor:

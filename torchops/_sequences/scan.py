@@ -73,7 +73,8 @@ def initial_terms(
         discount = before.new_full((), discount)
     discount = tensors.where(first, discount, 0)
     crosses = first & (before.isfinite() | (discount != 0))
-    return tensors.where(first, tensors.where(crosses, before, 0) * discount, 0)
+    terms = recurrences.discounted(tensors.where(crosses, before, 0), discount)
+    return tensors.where(first, terms, 0)
 
 
 def discount_products(
