@@ -340,6 +340,35 @@ def test_the_product_times_its_gradient_may_overflow_on_the_cpu(options):
     assert x.grad.tolist() == pytest.approx([1e21, 1e24])
 
 
+@pytest.mark.parametrize("options", [{"dim": 1}, {"segments": [[0, 0, 0]]}], ids=str)
+@pytest.mark.parametrize(
+    ("values", "slope", "gradient", "dtype"),
+    [
+        ([1e30, 1e30, 0], 0, [0, 0, 0], torch.float32),
+        ([1e300, 1e300, 0], 0, [0, 0, 0], torch.float64),
+        ([INF, 2, 3], 0, [0, 0, 0], torch.float32),
+        ([1e30, 1e30, 0], 1e-30, [0, 0, 1e30], torch.float32),
+        ([1e20, 1e20, 1e20], 1e-20, [1e20, 1e20, 1e20], torch.float32),
+        ([1e30, 1e-30, 1e30], 1e-30, [1e-30, 1e30, 1e-30], torch.float32),
+        ([1e-20, 1e-17, 1], 1e-10, [1e-27, 1e-30, 0], torch.float32),
+    ],
+)
+def test_a_small_gradient_undoes_a_product_s_overflow_on_the_cpu(
+    values, slope, gradient, dtype, options
+):
+    x = torch.tensor([values, [0, 2, 3]], dtype=dtype, requires_grad=True)
+    product = torchops.global_prod_pool(x, **options).flatten()
+    product.backward(torch.tensor([slope, 1], dtype=dtype))
+    expected = torch.tensor([gradient, [6, 0, 0]], dtype=dtype)
+    torch.testing.assert_close(x.grad, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"dim": 0}, {"segments": [0] * 200}], ids=["dim", "segments"])
+def test_double_precision_saves_a_partial_product_from_underflow(options):
+    x = torch.tensor([0.25] * 100 + [4.0] * 100)
+    assert torchops.global_prod_pool(x, dtype=torch.float64, **options).item() == 1
+
+
 def test_the_product_s_gradient_at_zeros(pool_line):
     assert pool_line("prod", [0, 3, 5, NAN], [1, 1, 1, 0]) == (0, [15, 0, 0, 0])
     assert pool_line("prod", [0, 3, 0]) == (0, [0, 0, 0])

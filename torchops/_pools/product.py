@@ -7,10 +7,12 @@ The eager backward pass does that by hand. For graphs, transforms and second der
 product is rewritten as an expression that autograd differentiates correctly.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from torchops._core import bounds, tensors
+from torchops._core import accuracy, bounds, tensors
 from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups
 
@@ -45,11 +47,26 @@ def _product_backward(groups: Groups, grad: Tensor, input: Tensor, product: Tens
         at_special = groups.broadcast(torch.where(has_one_special, for_only_special, usual))
         return torch.where(is_special, at_special, groups.broadcast(usual))
 
-    if groups.plan.route == "cpu":  # Dividing first costs a pass, but `scaled` may have overflowed.
-        others = per_position(product.conj(), without_special) / divisor.conj()
-        return [groups.fill(tensors.to(others * groups.broadcast(grad), input.dtype))]
-    dividend = per_position(scaled, grad * without_special)
-    return [groups.fill(torch.div(dividend, divisor.conj(), out=torch.empty_like(divisor)))]
+    if groups.plan.route != "cpu":
+        dividend = per_position(scaled, grad * without_special)
+        return [groups.fill(torch.div(dividend, divisor.conj(), out=torch.empty_like(divisor)))]
+
+    # If a product overflows in double precision too, then so does any single-precision gradient.
+    wide = accuracy.exact(groups.plan.acc_dtype, input.device)
+    if wide != groups.plan.acc_dtype and not without_special.isfinite().all():
+        wide_plan = dataclasses.replace(groups.plan, acc_dtype=wide, jobs={})
+        groups, wide_input = groups.with_mask(groups.user_mask(), wide_plan), input.to(wide)
+        wide_product = groups.reduce(wide_input, "prod")
+        (gradient,) = _product_backward(groups, grad.to(wide), wide_input, wide_product)
+        return [gradient.to(input.dtype)]
+    # `grad` multiplies before the division if that stays in the dtype's range, and else after it.
+    size = (grad * without_special).abs()
+    goes_first = (size >= torch.finfo(size.dtype).tiny) & (size < torch.inf)
+    early, late = torch.where(goes_first, grad, 1), torch.where(goes_first, 1, grad)
+    # A group whose `grad` is 0 passes on 0, even if its product is infinite.
+    dividends = [torch.where(grad == 0, 0, early * p) for p in (product.conj(), without_special)]
+    gradient = per_position(*dividends) / divisor.conj() * groups.broadcast(late)
+    return [groups.fill(tensors.to(gradient, input.dtype))]
 
 
 def _product_of_zeros(groups: Groups, values: Tensor, is_zero: Tensor, count: Tensor) -> Tensor:
