@@ -63,6 +63,18 @@ def test_a_bad_index_still_fails_after_jit_trace(case):
         traced(*tensors[:-1], tensors[-1] - 100)
 
 
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_traced_gather_refuses_another_batch_for_an_input_that_was_shared(rows):
+    traced = jit_trace(
+        lambda x, indices: torchops.batch_gathering(x, indices, ignore_index=1),
+        (torch.ones(1, 5, 2), torch.zeros(3, 4).long()),
+    )
+    indices = torch.zeros(rows, 7).long()
+    assert traced(torch.ones(1, 4, 2), indices).shape == (rows, 7, 2)
+    with pytest.raises(RuntimeError, match="is invalid for input of size"):
+        traced(torch.ones(rows, 4, 2), indices)
+
+
 def test_jit_trace_follows_a_size_or_refuses_it():
     traced = jit_trace(
         lambda x, n: torchops.sequence_mask(n, x.shape[1]), (torch.ones(1, 3), torch.tensor([2]))

@@ -46,7 +46,8 @@ def gather(
         moved = [
             coordinate.movedim(shared, _ending_at(batch_dims, count)) for coordinate in coordinates
         ]
-        input = input.squeeze(shared)
+        # If a graph meets another size than 1 here, this fails, where `squeeze` would keep the dim.
+        input = input.reshape([size for d, size in enumerate(input.shape) if d not in shared])
         inner = make_plan(
             "", describe(input, None), moved[0].shape, dim - count, batch_dims - count, plan.depth
         )
