@@ -156,7 +156,9 @@ def test_host_segments_are_moved_and_sorted_once(name, accelerator):
         mock.patch.object(
             tensor_helpers, "stable_order", wraps=tensor_helpers.stable_argsort_ids
         ) as sort,
-        mock.patch.object(Segments, "_mapped", autospec=True, side_effect=Segments._mapped) as move,
+        mock.patch.object(
+            Segments, "_map_tensors", autospec=True, side_effect=Segments._map_tensors
+        ) as move,
     ):
         results = [call(x.to(accelerator), segments).cpu() for _ in range(3)]
     assert (move.call_count, sort.call_count) == (1, 1)

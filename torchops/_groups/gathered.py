@@ -227,7 +227,7 @@ def _table_gradient(reads: Reads, table_shape: Shape) -> Tensor:
     # Swap the roles: the reads of one row form a segment, and the sums' gradients are the table.
     grad_sums, weights = reads.group_rows, reads.weights
     slots = reads.rows if reads.kept is None else reads.rows.where(reads.kept, table_rows)
-    reads_by_row = segments.of_slots(slots, table_rows)
+    reads_by_row = segments.from_slots(slots, table_rows)
     plan = plan_aligned(
         grad_sums, (0,), weights=weights, mask=None, segments=reads_by_row, index=reads.group_ids
     )
@@ -246,7 +246,9 @@ def _operator_groups(
     dims: list[int],
 ) -> Local:
     """Rebuild the groups of positions from the tensors that the custom operator was given."""
-    rebuilt = None if slots is None or lengths is None else segments.of_members(slots, lengths)
+    rebuilt = (
+        None if slots is None or lengths is None else segments.from_operator_inputs(slots, lengths)
+    )
     rows = _without_channels(index, table)
     plan = plan_aligned(table, dims, weights=weights, mask=mask, segments=rebuilt, index=rows)
     return Padded(plan, mask) if rebuilt is None else Segmented(plan, rebuilt, mask)

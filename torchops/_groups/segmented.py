@@ -91,7 +91,7 @@ class Segmented(Local):
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the members sorted by segment, and each segment's offsets among them."""
-        return segments.listing(self._segments)
+        return segments.indices_and_offsets(self._segments)
 
     def expand_to_positions(self, values: Tensor) -> Tensor:
         """Expand ``values`` until each position has a value of its own."""
@@ -173,7 +173,7 @@ class Segmented(Local):
         if self.plan.route == "cpu" and bounds.is_known_true(slots.diff(dim=self._dim) >= 0):
             return None
         if self._mask is None:  # The segments cache their order, but a mask changes it.
-            return self._aligned(segments.order(self._segments))
+            return self._aligned(segments.argsort(self._segments))
         return sorting.stable_argsort_ids(slots, self._dim)
 
     def argsort(self, values: Tensor, descending: bool) -> Tensor:
@@ -212,7 +212,7 @@ def _operator_groups(
     dim: int,
 ) -> Segmented:
     """Rebuild the groups from the tensors that the custom operator was given."""
-    rebuilt_segments = segments.of_members(slots, lengths)
+    rebuilt_segments = segments.from_operator_inputs(slots, lengths)
     plan = plan_aligned(input, (dim,), weights=weights, mask=mask, segments=rebuilt_segments)
     return Segmented(plan, rebuilt_segments, mask)
 

@@ -1,4 +1,19 @@
-"""``Segments``: which positions of one dim belong together."""
+"""The ``Segments`` class, which says which positions of one dim belong together.
+
+However segments are made, they are stored as a list of *members* for each row. A member is one
+position's part in one segment. Usually the members are just the positions, in order. Spans may
+overlap, so they list their members one span after another, and ``_members`` holds their positions.
+
+A member's *slot* is the number of its segment, which is where a scatter puts its value. A member
+that is in no segment has the slot ``count``. A scatter into ``count + 1`` places, whose last place
+is then cut off, thus needs no mask. For example, with two segments::
+
+    ids [1, 0, 1, -1]         slots [1, 0, 1, 2]                           lengths [1, 2]
+    spans [0, 2) and [1, 3)   slots [0, 0, 1, 1]   members [0, 1, 1, 2]    lengths [2, 2]
+
+``segment_tensors.py`` computes these tensors from a user's arguments. This file holds the class,
+and the functions by which the ops move it, sort it and cache what they derive from it.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -11,7 +26,6 @@ from torch import Tensor
 from torchops._core import (
     aliasing,
     arguments,
-    bounds,
     checks,
     layout,
     masks,
@@ -25,15 +39,15 @@ from torchops._core.arguments import Integer, Number, TensorLike
 from torchops._core.dtensors import Labels, TensorBundle, is_dtensor
 from torchops._core.public import public, refuse_jit_trace
 from torchops._gather import call as gathers
-from torchops._groups import sharded_segments, stored
+from torchops._groups import segment_tensors, sharded_segments, stored
 from torchops._groups.plan import segment_dim
+from torchops._groups.segment_tensors import arange_like, checked_size
 from torchops._groups.sharded_segments import largest
 
 Derived = TypeVar("Derived")
 
-# Lengths are added up before their total is checked. Below this, the sum cannot overflow.
-_MAX_LENGTH = 2**36
-_BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
+# A custom operator gets only the tensors of CPU segments. This leads back from their slots' id().
+_SEGMENTS_BY_SLOTS: WeakValueDictionary[int, "Segments"] = WeakValueDictionary()
 
 
 class Segments(TensorBundle):
@@ -61,15 +75,16 @@ class Segments(TensorBundle):
     __module__ = "torchops"
 
     # Every size is the size of a tensor's dim, so that one graph serves them all.
+    # M is the number of members in a row, which equals `size` unless the segments are spans.
     _slots: Tensor  # (*batch, M): each member's segment, or `count` for none
-    _lengths: Tensor  # (*batch, count)
-    _members: Tensor | None = None  # (*batch, M): for spans, each member's position. Else M = size
-    _extent: Tensor | None = None  # (*batch, size, 0), for spans
+    _lengths: Tensor  # (*batch, count): the number of members of each segment
+    _members: Tensor | None = None  # (*batch, M): each member's position, only for spans
+    _extent: Tensor | None = None  # (*batch, size, 0): the holder of `size`, only for spans
     _ordered = False  # whether `_slots` is known never to fall
     _unchecked = False  # whether it was loaded before its tensors had their values
     _made_in_capture = False  # whether a CUDA graph computes its tensors, and all that is derived
     _is_graph_input = False  # whether a CUDA graph reads its tensors, which may then be overwritten
-    _derived: dict[str, Any]
+    _cache: dict[str, Any]  # what has been derived from the tensors, by name
 
     def __init__(self) -> None:
         raise TypeError(
@@ -126,10 +141,10 @@ class Segments(TensorBundle):
             tensor([ 0,  0,  2, -1])
         """
         op = "Segments.from_lengths"
-        given = _checked(op, "lengths", lengths)
-        size = _optional_size(op, "size", size, given)
+        lengths = _integer_rows(op, "lengths", lengths)
+        size = _optional_size(op, "size", size, lengths)
         return sharded_segments.construct(
-            op, _build_from_lengths, {"lengths": given}, size, _size_of, given.ndim - 1
+            op, _build_from_lengths, {"lengths": lengths}, size, _size_of, lengths.ndim - 1
         )
 
     @staticmethod
@@ -153,12 +168,12 @@ class Segments(TensorBundle):
             tensor([0, 0, 2])
         """
         op = "Segments.from_offsets"
-        given = _checked(op, "offsets", offsets)
-        if given.shape[-1] == 0:
+        offsets = _integer_rows(op, "offsets", offsets)
+        if offsets.shape[-1] == 0:
             raise ValueError(f"{op}: offsets is empty. For no segments, pass [0].")
-        size = _optional_size(op, "size", size, given)
+        size = _optional_size(op, "size", size, offsets)
         return sharded_segments.construct(
-            op, _build_from_offsets, {"offsets": given}, size, _size_of, given.ndim - 1
+            op, _build_from_offsets, {"offsets": offsets}, size, _size_of, offsets.ndim - 1
         )
 
     @staticmethod
@@ -185,16 +200,16 @@ class Segments(TensorBundle):
             tensor([3, 6])
         """
         op = "Segments.from_spans"
-        first, last = _checked(op, "starts", starts), _checked(op, "ends", ends)
-        extent = _size(op, "size", size, first)
-        if first.shape != last.shape:
+        starts, ends = _integer_rows(op, "starts", starts), _integer_rows(op, "ends", ends)
+        size = checked_size(op, "size", size, starts)
+        if starts.shape != ends.shape:
             raise ValueError(
-                f"{op}: starts {tuple(first.shape)} and ends {tuple(last.shape)} must have one "
+                f"{op}: starts {tuple(starts.shape)} and ends {tuple(ends.shape)} must have one "
                 "shape. Give each span both."
             )
         # Rows are padded to the most members that any row has, so no dim stays sharded.
         return sharded_segments.construct(
-            op, _build_from_spans, {"starts": first, "ends": last}, extent, _size_of, 0
+            op, _build_from_spans, {"starts": starts, "ends": ends}, size, _size_of, 0
         )
 
     @staticmethod
@@ -228,17 +243,17 @@ class Segments(TensorBundle):
             tensor([ 0,  0, -1, -1])
         """
         op = "Segments.from_position_ids"
-        given = _checked(op, "position_ids", position_ids)
+        position_ids = _integer_rows(op, "position_ids", position_ids)
         keep = None if mask is None else masks.as_tensor(op, mask)
-        if keep is not None and keep.shape != given.shape:
+        if keep is not None and keep.shape != position_ids.shape:
             raise ValueError(
                 f"{op}: mask has shape {tuple(keep.shape)}. Give it the shape of position_ids, "
-                f"{tuple(given.shape)}."
+                f"{tuple(position_ids.shape)}."
             )
-        count = _optional_size(op, "count", count, given)
-        operands = {"position_ids": given, "mask": keep}
+        count = _optional_size(op, "count", count, position_ids)
+        operands = {"position_ids": position_ids, "mask": keep}
         return sharded_segments.construct(
-            op, _build_from_position_ids, operands, count, _count_of, given.ndim - 1
+            op, _build_from_position_ids, operands, count, _count_of, position_ids.ndim - 1
         )
 
     @property
@@ -282,7 +297,7 @@ class Segments(TensorBundle):
             >>> torchops.Segments.from_lengths([2, 0, 3]).max_length
             3
         """
-        return _kept(self, "max_length", lambda: largest("Segments.max_length", self._lengths))
+        return _cached(self, "max_length", lambda: largest("Segments.max_length", self._lengths))
 
     @property
     @public
@@ -350,7 +365,7 @@ class Segments(TensorBundle):
         """
         op, batch = "Segments.broadcast", self._slots.shape[:-1]
         checks.check_dense(op, "values", values)
-        refuse_spans(op, checked(op, self))
+        refuse_spans(op, from_argument(op, self))
         fill = arguments.number(op, "fill_value", fill_value, values.dtype)
         along = segment_dim(op, values.shape, dim, batch, self.count, "count")
         if not runtime.is_traced():
@@ -379,7 +394,9 @@ class Segments(TensorBundle):
             >>> torchops.Segments.from_lengths([2, 1]).to("meta").lengths.device
             device(type='meta')
         """
-        return self._mapped(lambda leaf: leaf.to(torch.device(device), non_blocking=non_blocking))
+        return self._map_tensors(
+            lambda leaf: leaf.to(torch.device(device), non_blocking=non_blocking)
+        )
 
     def pin_memory(self) -> "Segments":
         """Copy the segments into pinned memory, as a ``DataLoader`` with ``pin_memory=True`` does.
@@ -392,24 +409,28 @@ class Segments(TensorBundle):
             >>> if torch.cuda.is_available():
             ...     segments = segments.pin_memory().to("cuda", non_blocking=True)
         """
-        return self._mapped(Tensor.pin_memory)
+        return self._map_tensors(Tensor.pin_memory)
 
-    def _mapped(self, move: Callable[[Tensor], Tensor]) -> "Segments":
-        moved = {name: move(leaf) for name, leaf in _leaves(_verified(self)).items()}
-        return self if moved["_slots"] is self._slots else new(moved, self._ordered)
+    def _map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Segments":
+        """Apply ``move`` to every tensor. If that changes nothing, return this object."""
+        moved = {name: move(leaf) for name, leaf in _leaves(_check_if_loaded(self)).items()}
+        return self if moved["_slots"] is self._slots else from_tensors(moved, self._ordered)
 
     def _labelled_tensors(self, labels: Labels) -> dict[str, tuple[Tensor, Labels]]:
         along = labels if self._members is None else labels[:-1]
-        return {n: (t, along if n == "_slots" else labels[:-1]) for n, t in _leaves(self).items()}
+        return {
+            name: (leaf, along if name == "_slots" else labels[:-1])
+            for name, leaf in _leaves(self).items()
+        }
 
     def _with_tensors(self, replacements: dict[str, Tensor]) -> "Segments":
-        same = not runtime.in_compile_or_export() and all(
-            [t is getattr(self, n) for n, t in replacements.items()]
+        is_unchanged = not runtime.in_compile_or_export() and all(
+            [leaf is getattr(self, name) for name, leaf in replacements.items()]
         )
-        return self if same else new(replacements, self._ordered)
+        return self if is_unchanged else from_tensors(replacements, self._ordered)
 
     def _metadata(self) -> Hashable:
-        """Their part in the key of a cached call."""
+        """Return the segments' part of a plan's cache key, or raise if they cannot have one."""
         if self._unchecked or type(self._slots) is not Tensor:
             raise TypeError
         spans = None if self._extent is None else self._extent.shape
@@ -419,10 +440,10 @@ class Segments(TensorBundle):
         return {**_leaves(self), "_ordered": self._ordered}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(new(stored.leaves(state), state.get("_ordered", False))))
+        vars(self).update(vars(from_tensors(stored.leaves(state), state.get("_ordered", False))))
         self._unchecked = True
         if not serialization.is_loading_legacy_file():
-            _verified(self)
+            _check_if_loaded(self)
 
     def __repr__(self) -> str:
         batch = tuple(self._lengths.shape[:-1])
@@ -438,61 +459,73 @@ def _ids(segments: Segments) -> Tensor:
 
 
 def _positions(segments: Segments) -> Tensor:
-    _notice_capture(segments)
-    slots, places = segments._slots, order(segments)
+    """Return each position's place in the sorted row, less the place where its segment starts."""
+    _forget_if_captured(segments)
+    slots, places = segments._slots, argsort(segments)
     places = places if segments._ordered else sorting.invert_permutation(places, slots.ndim - 1)
     rank = places - _offsets(segments).gather(-1, slots)
     return torch.where(slots < segments.count, rank, -1)
 
 
 def _leaves(segments: Segments) -> dict[str, Tensor]:
+    """Return the tensors that pytrees and pickles hold, by the names of their attributes."""
     leaves = {"_slots": segments._slots, "_lengths": segments._lengths}
     if segments._members is not None and segments._extent is not None:
         leaves |= {"_members": segments._members, "_extent": segments._extent}
     return leaves
 
 
-def _verified(segments: Segments) -> Segments:
+def _check_if_loaded(segments: Segments) -> Segments:
+    """Check the values of segments that came from a pickle, as soon as they can be read."""
     if segments._unchecked and not (runtime.is_traced() or is_dtensor(segments._slots)):
         stored.check_values(_leaves(segments), segments._ordered)
-        segments._unchecked = runtime.in_dispatch_mode()  # as in _kept
+        # A dispatch mode may have faked the values, so the check is repeated outside it.
+        segments._unchecked = runtime.in_dispatch_mode()
     return segments
 
 
-def new(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
-    """Segments that autograd may save, even if they are made in ``inference_mode``."""
+def from_tensors(leaves: dict[str, Tensor], ordered: bool = False) -> Segments:
+    """Wrap tensors as segments that autograd may save, even if made in ``inference_mode``.
+
+    Nothing is checked. Pass ``ordered=True`` if the slots never fall along a row.
+    """
     if not runtime.in_compile_or_export() and any(
         [leaf.is_inference() for leaf in leaves.values()]
     ):
         with torch.inference_mode(False):
-            leaves = {name: _normal_copy(leaf) for name, leaf in leaves.items()}
+            leaves = {name: _non_inference_copy(leaf) for name, leaf in leaves.items()}
     segments = _from_leaves(leaves, ordered)
     segments._made_in_capture = runtime.is_capturing()
     if not runtime.in_compile_or_export() and segments._slots.is_cpu:
-        _BY_SLOTS[id(segments._slots)] = segments
+        _SEGMENTS_BY_SLOTS[id(segments._slots)] = segments
     return segments
 
 
-def of_members(slots: Tensor, lengths: Tensor) -> Segments:
-    """From the tensors that a compiled graph was given, with all that their owner has derived."""
+def from_operator_inputs(slots: Tensor, lengths: Tensor) -> Segments:
+    """Rebuild segments inside a custom operator, which receives only their tensors.
+
+    If the original object still exists, the two share one cache, so ids are sorted only once.
+    """
     segments = _from_leaves({"_slots": slots, "_lengths": lengths})
-    owner = _BY_SLOTS.get(id(slots))
+    owner = _SEGMENTS_BY_SLOTS.get(id(slots))
     if owner is not None and owner._slots is slots and owner._lengths is lengths:
-        segments._ordered, segments._derived = owner._ordered, owner._derived
+        segments._ordered, segments._cache = owner._ordered, owner._cache
     return segments
 
 
-def _normal_copy(leaf: Tensor) -> Tensor:
+def _non_inference_copy(leaf: Tensor) -> Tensor:
+    """Copy an inference tensor into an ordinary one, which is pinned if the original is."""
     if not leaf.is_inference():
         return leaf
     return leaf.clone().pin_memory() if leaf.is_cpu and leaf.is_pinned() else leaf.clone()
 
 
 def _from_leaves(leaves: dict[str, Any], ordered: bool = False) -> Segments:
+    """Wrap ``leaves`` without looking at them, since a pytree's leaves need not be tensors."""
     segments = object.__new__(Segments)
     segments._slots, segments._lengths = leaves["_slots"], leaves["_lengths"]
     segments._members, segments._extent = leaves.get("_members"), leaves.get("_extent")
-    segments._ordered, segments._derived = ordered, {}
+    segments._ordered, segments._cache = ordered, {}
     return segments
 
 
@@ -500,58 +533,18 @@ serialization.register_pytree(Segments, _leaves, _from_leaves)
 torch.serialization.add_safe_globals([Segments])
 
 
-def _checked(op: str, name: str, value: TensorLike) -> Tensor:
+def _integer_rows(op: str, name: str, value: TensorLike) -> Tensor:
+    """Return a constructor's argument as an int64 tensor that has at least one dim."""
     refuse_jit_trace(op, "the segments' sizes")
     hint = " For flags that end an episode, the ids are done.cumsum(1) - done, of done.long()."
-    given = arguments.positions(op, name, value, hint if name == "ids" else "")
-    if given.ndim == 0:
+    integers = arguments.positions(op, name, value, hint if name == "ids" else "")
+    if integers.ndim == 0:
         raise ValueError(f"{op}: {name} is a scalar. Give it a last dim, as in [{name}].")
-    return given
-
-
-def _require(op: str, name: str, values: Tensor, condition: Tensor, rule: str) -> Tensor:
-    return bounds.require_for(
-        values,
-        condition,
-        f"{op}: {rule}.",
-        lambda at: ValueError(
-            f"{op}: {bounds.subscript(name, at)} is {int(values[tuple(at)])}, but {rule}."
-        ),
-    )
-
-
-def _size(op: str, name: str, value: Any, like: Tensor) -> int:
-    """``count`` or ``size``, if each row of ``like`` can afford that many positions."""
-    size = arguments.size(op, name, value)
-    if not runtime.is_traced():
-        shapes.check_affordable(op, (*like.shape[:-1], size), 8, f"{name} and the values given")
-    return size
+    return integers
 
 
 def _optional_size(op: str, name: str, value: Integer | None, like: Tensor) -> int | None:
-    return None if value is None else _size(op, name, value, like)
-
-
-def _steps(like: Tensor) -> Tensor:
-    return torch.arange(like.shape[-1], device=like.device).expand(like.shape)
-
-
-def _runs(op: str, lengths: Tensor, ends: Tensor, size: int | None) -> Segments:
-    total = _size(op, "size", largest(op, ends), ends) if size is None else size
-    fits, summary = ends <= total, f"{op}: the segments end beyond size."
-    lengths = bounds.require_for(
-        lengths,
-        fits,
-        summary,
-        lambda at: ValueError(
-            f"{op}: segment {at[-1]} ends at {int(ends[tuple(at)])}, but size is {total}. "
-            "Nothing is truncated: pass a larger size."
-        ),
-    )
-    # A position's segment is the number of segments that end at or before it.
-    ends = bounds.after_check(ends.clamp(0, total), fits, summary)
-    slots = sorting.histogram(ends, total).cumsum(-1)
-    return new({"_slots": slots, "_lengths": lengths}, ordered=True)
+    return None if value is None else checked_size(op, name, value, like)
 
 
 def _count_of(segments: Segments) -> int:
@@ -562,165 +555,95 @@ def _size_of(segments: Segments) -> int:
     return segments.size
 
 
+def _build_from_ids(op: str, ids: Tensor, count: int | None) -> Segments:
+    return from_tensors(segment_tensors.from_ids(op, ids, count))
+
+
 def _build_from_lengths(op: str, lengths: Tensor, size: int | None) -> Segments:
-    lengths = _require(
-        op,
-        "lengths",
-        lengths,
-        (lengths >= 0) & (lengths < _MAX_LENGTH),
-        "a length must be at least 0, and fit in memory",
-    )
-    return _runs(op, lengths.clone(), lengths.cumsum(-1), size)
+    return from_tensors(segment_tensors.from_lengths(op, lengths, size), ordered=True)
 
 
 def _build_from_offsets(op: str, offsets: Tensor, size: int | None) -> Segments:
-    count = offsets.shape[-1] - 1
-    first, starts = offsets.narrow(-1, 0, 1), offsets.narrow(-1, 0, count)
-    ends = offsets.narrow(-1, 1, count)
-    rule = "offsets must start at 0 and never fall"
-    offsets = _require(op, "offsets", offsets, torch.cat([first == 0, ends >= starts], -1), rule)
-    ends = offsets.narrow(-1, 1, count)
-    return _runs(op, ends - starts, ends, size)
+    return from_tensors(segment_tensors.from_offsets(op, offsets, size), ordered=True)
 
 
-def _build_from_spans(op: str, first: Tensor, last: Tensor, extent: int) -> Segments:
-    if first.is_cpu:
-        first = arguments.to_device(op, "starts", first, last.device)
-    elif last.is_cpu:
-        last = arguments.to_device(op, "ends", last, first.device)
-    checks.check_same_device(op, "ends", last, "starts", first.device)
-    rule = "a span needs 0 <= start <= end <= size"
-    first = _require(op, "starts", first, first >= 0, rule)
-    last = _require(op, "ends", last, (first <= last) & (last <= extent), rule)
-    totals = (last - first).cumsum(-1)
-    runs = _runs(op, last - first, totals, None)
-    shift = tensors.pad_one(last - totals, (-1,)).gather(-1, runs._slots)
-    members = torch.where(runs._slots < runs.count, _steps(shift) + shift, 0)
-    room = first.new_empty((*first.shape[:-1], extent, 0))
-    return new({**_leaves(runs), "_members": members, "_extent": room}, ordered=True)
+def _build_from_spans(op: str, starts: Tensor, ends: Tensor, size: int) -> Segments:
+    return from_tensors(segment_tensors.from_spans(op, starts, ends, size), ordered=True)
 
 
 def _build_from_position_ids(
     op: str, ids: Tensor, keep: Tensor | None, count: int | None
 ) -> Segments:
-    if keep is not None:
-        ids = ids if keep.is_cpu else arguments.to_device(op, "ids", ids, keep.device)
-        keep = masks.to_bool(op, keep, ids.device)
-    seen = _steps(ids) + 1 if keep is None else keep.long().cumsum(-1)
-    # The kept ids in sequence, from place 1. Place 0 takes the others.
-    places = seen if keep is None else seen * keep
-    sequence = tensors.pad_one(ids, (-1,)).scatter(-1, places, ids)
-    previous = sequence.gather(-1, (seen - 1).clamp_min(0))
-    repeats = (places > 1) & (ids == previous) & (ids != 0)
-    rule = (
-        "only an id of 0 may repeat the kept id before it. Leave padding out with mask=. If "
-        "tokens share an id, as an image's do, use Segments.from_offsets"
-    )
-    ids = _require(op, "position_ids", ids, ~repeats, rule)
-    starts = (seen == 1) | (ids != previous + 1)
-    numbers = (starts if keep is None else starts & keep).long().cumsum(-1)
-    total = _size(op, "count", largest(op, numbers), ids) if count is None else count
-    slots = bounds.require_for(
-        (numbers - 1).clamp_max(total),
-        numbers <= total,
-        f"{op}: the position ids hold more than count sequences.",
-        lambda at: ValueError(
-            f"{op}: {bounds.subscript('position_ids', at)} starts sequence {total + 1}, but "
-            f"count is {total}. Pass a larger count, and a mask if there is padding."
-        ),
-    )
-    slots = slots if keep is None else torch.where(keep, slots, total)
-    return of_slots(slots, total, ordered=keep is None)
+    leaves = segment_tensors.from_position_ids(op, ids, keep, count)
+    return from_tensors(leaves, ordered=keep is None)
 
 
-def _without_none(ids: Any) -> Any:
+def _replace_none(ids: Any) -> Any:
+    """Replace each ``None`` in nested lists of ids with -1."""
     if isinstance(ids, (list, tuple)):
-        return [each if type(each) is int else _without_none(each) for each in ids]
+        return [entry if type(entry) is int else _replace_none(entry) for entry in ids]
     return -1 if ids is None else ids
 
 
 def from_ids(op: str, ids: TensorLike, count: Integer | None = None) -> Segments:
-    given = _checked(op, "ids", _without_none(ids) if isinstance(ids, (list, tuple)) else ids)
-    count = _optional_size(op, "count", count, given)
-    return sharded_segments.construct(
-        op, _build_from_ids, {"ids": given}, count, _count_of, given.ndim
-    )
+    """Do what ``Segments.from_ids`` does, but name ``op`` in any error."""
+    ids = _integer_rows(op, "ids", _replace_none(ids) if isinstance(ids, (list, tuple)) else ids)
+    count = _optional_size(op, "count", count, ids)
+    return sharded_segments.construct(op, _build_from_ids, {"ids": ids}, count, _count_of, ids.ndim)
 
 
-def _build_from_ids(op: str, given: Tensor, count: int | None) -> Segments:
-    if runtime.route(given) == "cpu" and given.ndim == 1 and given.numel():
-        least, most = map(int, torch.aminmax(given))
-        total = _size(op, "count", max(most + 1, 0), given) if count is None else count
-        if least >= 0 and most < total:  # the usual case, in fewer passes
-            return new({"_slots": given.clone(), "_lengths": given.bincount(minlength=total)})
-    if count is None:
-        count = _size(op, "count", largest(op, given.clamp_max(2**62) + 1), given)
-    total = count
-    rule = "an id must be within -1..count - 1, where -1 is in no segment"
-    ids_from_one = bounds.require_range(
-        given + 1,
-        total,
-        f"{op}: {rule}.",
-        lambda at: IndexError(
-            f"{op}: {bounds.subscript('ids', at)} is {int(given[tuple(at)])}, but count is "
-            f"{total}, and {rule}."
-        ),
-    )
-    # A compiled graph may run ahead of the check, and must not write out of bounds.
-    return of_slots(torch.where(ids_from_one == 0, total, given.clamp(0, total)), total)
+def from_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
+    """Make segments from each position's segment, or ``count`` for none. Nothing is checked."""
+    return from_tensors({"_slots": slots, "_lengths": sorting.histogram(slots, count)}, ordered)
 
 
-def of_slots(slots: Tensor, count: int, ordered: bool = False) -> Segments:
-    """From each position's segment, or ``count`` for none. Nothing is checked."""
-    return new({"_slots": slots, "_lengths": sorting.histogram(slots, count)}, ordered)
-
-
-def checked(op: str, given: "Segments | TensorLike") -> Segments:
-    """An op's ``segments`` argument."""
+def from_argument(op: str, value: "Segments | TensorLike") -> Segments:
+    """Return an op's ``segments`` argument as a checked ``Segments``. It may also be ids."""
     refuse_jit_trace(op, "the segments")
-    return _verified(given) if isinstance(given, Segments) else from_ids(op, given)
+    return _check_if_loaded(value) if isinstance(value, Segments) else from_ids(op, value)
 
 
 def on_device(op: str, segments: Segments, device: torch.device) -> Segments:
     """Bring ``segments`` to ``device`` from the host, once for all the calls that use them."""
     if segments._slots.device == device:
-        _notice_capture(segments)
+        _forget_if_captured(segments)
         return segments
 
     def move(leaf: Tensor) -> Tensor:
         return arguments.to_device(op, "segments", leaf, device, immutable=True)
 
-    return _kept(segments, f"on {device}", lambda: segments._mapped(move))
+    return _cached(segments, f"on {device}", lambda: segments._map_tensors(move))
 
 
-def _notice_capture(segments: Segments) -> None:
+def _forget_if_captured(segments: Segments) -> None:
     """Forget for good what is known of the values of segments that a CUDA graph takes as input.
 
     Before each replay, ``make_graphed_callables`` copies other segments' tensors over theirs.
     """
     if runtime.is_capturing() and not (segments._made_in_capture or segments._slots.is_cpu):
-        segments._is_graph_input, segments._derived = True, {}
-        segments._ordered = segments._members is not None  # the members of spans are always so
+        segments._is_graph_input, segments._cache = True, {}
+        segments._ordered = segments._members is not None  # Spans always list members in order.
 
 
 def pad_one(segments: Segments) -> Segments:
-    """The same segments, with one more member that is in none."""
+    """Return the segments with one more member at the end of each row, which is in no segment."""
     leaves = {
         **_leaves(segments),
         "_slots": tensors.pad_one(segments._slots, (-1,), segments.count),
     }
     if segments._members is not None:
         leaves["_members"] = tensors.pad_one(segments._members, (-1,))
-    return new(leaves, segments._ordered)
+    return from_tensors(leaves, segments._ordered)
 
 
 def with_count(segments: Segments, count: int) -> Segments:
-    """Segments other than spans, counted afresh, and with empty ones added up to ``count``."""
+    """Recount the lengths, and add empty segments until there are ``count``. It takes no spans."""
     slots = segments._slots
-    return of_slots(torch.where(slots < segments.count, slots, count), count, segments._ordered)
+    return from_slots(torch.where(slots < segments.count, slots, count), count, segments._ordered)
 
 
 def refuse_spans(op: str, segments: Segments) -> None:
+    """Fail for spans, in an op that needs each position to be in at most one segment."""
     if segments._members is not None:
         raise ValueError(
             f"{op}: spans may overlap, so a position has no one segment. "
@@ -728,43 +651,45 @@ def refuse_spans(op: str, segments: Segments) -> None:
         )
 
 
-def _kept(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
+def _cached(segments: Segments, name: str, derive: Callable[[], Derived]) -> Derived:
     """Return the result of ``derive``, which is cached under ``name`` wherever that is safe."""
-    _notice_capture(segments)
+    _forget_if_captured(segments)
     # What a tracer or a dispatch mode returns may be of no use outside it.
     is_recorded = runtime.route(segments._slots) == "traced" or runtime.in_dispatch_mode()
     if is_recorded or segments._is_graph_input:
         return derive()
-    if name not in segments._derived:
-        segments._derived[name] = derive()
-    return segments._derived[name]
+    if name not in segments._cache:
+        segments._cache[name] = derive()
+    return segments._cache[name]
 
 
-def order(segments: Segments) -> Tensor:
-    """Each row's members, sorted by segment and then by position."""
+def argsort(segments: Segments) -> Tensor:
+    """Return the indices that sort each row's members by segment, and then by position."""
     slots = segments._slots
     if segments._ordered:
-        return _steps(slots)
-    sort = _kept(segments, "order", lambda: sorting.stable_argsort_ids(slots, slots.ndim - 1))
+        return arange_like(slots)
+    sort = _cached(segments, "argsort", lambda: sorting.stable_argsort_ids(slots, slots.ndim - 1))
     return aliasing.savable(sort)
 
 
-def listing(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
-    """For CPU kernels: all rows' members in order of segment, and each segment's bounds there."""
+def indices_and_offsets(segments: Segments) -> tuple[np.ndarray, np.ndarray]:
+    """List the members of all rows by segment, as the CPU's kernels take them.
+
+    Return ``(indices, offsets)``. The members of segment ``s``, counted through all rows, are at
+    ``indices[offsets[s] : offsets[s + 1]]`` in the flattened slots.
+    """
 
     def derive() -> tuple[np.ndarray, np.ndarray]:
         lengths, count = layout.to_numpy(segments._lengths), segments.count
         keys = segments._slots
         if keys.ndim > 1:
-            firsts = count * torch.arange(lengths[..., 0].size, device="cpu").view(
-                *keys.shape[:-1], 1
-            )
-            keys = torch.where(keys < count, keys + firsts, lengths.size)
+            rows = torch.arange(lengths[..., 0].size, device="cpu").view(*keys.shape[:-1], 1)
+            keys = torch.where(keys < count, keys + count * rows, lengths.size)
         # PyTorch's radix sort is several times faster than NumPy's, and more so on int32.
         keys = keys.flatten().to(torch.int32 if lengths.size < 2**31 else torch.int64, copy=True)
-        listed, bounds = keys.numpy(), np.append(0, lengths.cumsum())
-        if (listed[1:] < listed[:-1]).any():
-            return keys.argsort(stable=True).numpy()[: bounds[-1]], bounds
-        return np.arange(bounds[-1]), bounds
+        flat_keys, offsets = keys.numpy(), np.append(0, lengths.cumsum())
+        if (flat_keys[1:] < flat_keys[:-1]).any():
+            return keys.argsort(stable=True).numpy()[: offsets[-1]], offsets
+        return np.arange(offsets[-1]), offsets
 
-    return _kept(segments, "listing", derive)
+    return _cached(segments, "indices_and_offsets", derive)

@@ -46,7 +46,7 @@ def convert(op: str, acc_dtype: torch.dtype, raw_operands: Sequence[Any]) -> Ope
         input,
         None if mask is None else masks.as_tensor(op, mask),
         None if lengths is None else arguments.positions(op, "lengths", lengths),
-        None if ids is None else segments.checked(op, ids),
+        None if ids is None else segments.from_argument(op, ids),
         None if weights is None else factors(op, "weights", weights, acc_dtype, input.device),
         None if indices is None else arguments.positions(op, "indices", indices),
     )

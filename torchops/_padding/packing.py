@@ -82,7 +82,9 @@ def pack(
         values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
     else:
         values = gathers.read(batch, [rows, steps], 0, 0)
-    return values, segments.new({"_slots": rows.clone(), "_lengths": lengths}, ordered=True)
+    return values, segments.from_tensors(
+        {"_slots": rows.clone(), "_lengths": lengths}, ordered=True
+    )
 
 
 def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: Any) -> Tensor:
@@ -185,7 +187,7 @@ def pad_by_segments(
     source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
     lookup = moved._members  # the members of spans are always in order
     if lookup is None and not moved._ordered:
-        lookup = segments.order(moved)
+        lookup = segments.argsort(moved)
     if lookup is not None:
         source = tensors.pad_one(lookup, (-1,)).gather(-1, source.flatten(-2)).view(mask.shape)
     return _read_or_fill(values, source, mask, dim, fill), mask

@@ -75,7 +75,7 @@ def _unpad(
         )
     keep = masks.as_tensor(op, mask)
     if isinstance(segments, Segments) or keep.ndim < 2:
-        checked_segments = segmenting.checked(op, segments)
+        checked_segments = segmenting.from_argument(op, segments)
     else:  # the mask says how many there are, so the ids need not be read
         checked_segments = segmenting.from_ids(op, segments, keep.shape[-2])
     segmenting.refuse_spans(op, checked_segments)
@@ -150,7 +150,7 @@ def pad_packed(
     if values.ndim == 0:
         raise ValueError(f"{op}: values is a scalar. It needs the shape (N, ...).")
     if segments is not None and mask is None:
-        checked_segments = segmenting.checked(op, segments)
+        checked_segments = segmenting.from_argument(op, segments)
         width = _checked_width(op, values, checked_segments, width)
         pad = sharding.pad_by_segments if is_dtensor(values) else packing.pad_by_segments
         batch, keep = pad(op, values, checked_segments, width, side == "left", fill, truncate)
