@@ -116,17 +116,17 @@ def gathering_log_softmax(
             skipped.
         mask: ``(*batch)``, with ``True`` or 1 for the rows to score. The labels of the other rows
             are skipped. By default, every row is scored.
-        ignore_index: A label to skip, such as -100. By default there is none.
-        temperature: What the logits are divided by, 1.0 by default. It is a positive number, or a
-            tensor that broadcasts to ``(*batch)`` and may need a gradient.
-        dtype: The dtype of the floating results. By default it is that of ``logits``, but at
+        ignore_index: A label to skip, such as -100. Default: ``None``.
+        temperature: What the logits are divided by. It is a positive number, or a tensor that
+            broadcasts to ``(*batch)`` and may need a gradient. Default: 1.0.
+        dtype: The dtype of the floating results. By default, it is that of ``logits``, but at
             least float32.
-        return_entropy: Whether to also return the entropy of each row's softmax, in nats. The
-            default is ``False``.
+        return_entropy: Whether to also return the entropy of each row's softmax, in nats.
+            Default: ``False``.
         return_logsumexp: Whether to also return each row's log-sum-exp, as z-loss and label
-            smoothing need. The default is ``False``.
+            smoothing need. Default: ``False``.
         return_argmax: Whether to also return each row's likeliest class, as int64. Of equal logits
-            it takes the first. The default is ``False``.
+            it takes the first. Default: ``False``.
 
     Returns:
         The log-probabilities, in the shape of ``labels``, with 0 for each skipped label. If more
@@ -268,20 +268,20 @@ def linear_gathering_log_softmax(
             skipped.
         mask: ``(*batch)``, with ``True`` or 1 for the rows to score. The labels of the other rows
             are skipped. By default, every row is scored.
-        bias: The output layer's bias ``(V,)``. By default there is none.
-        ignore_index: A label to skip, such as -100. By default there is none.
-        temperature: What the logits are divided by, 1.0 by default. It is a positive number, or a
-            tensor that broadcasts to ``(*batch)`` and may need a gradient.
+        bias: The output layer's bias ``(V,)``. Default: ``None``.
+        ignore_index: A label to skip, such as -100. Default: ``None``.
+        temperature: What the logits are divided by. It is a positive number, or a tensor that
+            broadcasts to ``(*batch)`` and may need a gradient. Default: 1.0.
         softcap: A positive number that turns the logits into ``softcap * tanh(logits / softcap)``,
-            before the temperature applies. By default they are not capped.
-        dtype: The dtype of the floating results. By default it is that of ``hidden``, but at
+            before the temperature applies. Default: ``None``.
+        dtype: The dtype of the floating results. By default, it is that of ``hidden``, but at
             least float32.
-        return_entropy: Whether to also return the entropy of each row's softmax, in nats. The
-            default is ``False``.
+        return_entropy: Whether to also return the entropy of each row's softmax, in nats.
+            Default: ``False``.
         return_logsumexp: Whether to also return each row's log-sum-exp, as z-loss and label
-            smoothing need. The default is ``False``.
+            smoothing need. Default: ``False``.
         return_argmax: Whether to also return each row's likeliest class, as int64. Of equal logits
-            it takes the first. The default is ``False``.
+            it takes the first. Default: ``False``.
 
     Returns:
         The log-probabilities, in the shape of ``labels``, with 0 for each skipped label. If more
