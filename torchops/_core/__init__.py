@@ -1,1 +1,1 @@
-"""What every family shares: arguments, checks, shapes, dtypes and the choice of a kernel."""
+"""What all ops share: checks of arguments, shapes, dtypes, tracing and the choice of a kernel."""

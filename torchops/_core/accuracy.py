@@ -1,15 +1,19 @@
-"""How wide a scatter must add. It adds in sequence, so 2,000,000 float32 terms are 1.5% off."""
+"""Choosing a dtype that is wide enough for terms that are added one by one.
+
+``torch.sum`` adds pairwise, so its error grows slowly. A scatter adds in sequence, and its sum of
+2,000,000 float32 terms can be 1.5% off. The functions here return the dtype for such a sum.
+"""
 
 import torch
 from torch import Tensor
 
 from torchops._core import dtypes, runtime, symbolic
 
-# In sequence, n float32 terms may be n * 6e-8 off. This many stay in 1e-5, with room for the few
-# levels of short runs that then add up the runs.
+# Adding n float32 terms in sequence gives a relative error of up to n * 6e-8. A run of this many
+# terms stays within 1e-5, and leaves room for the error of then adding up the runs.
 MAX_SEQUENTIAL_TERMS = 128
-# An exported graph may be moved to a device without float64. It does without if it never adds more
-# than this many terms, as Inductor's own CPU sums add in sequence.
+# An exported graph may be moved to a device without float64, so it keeps to float32 for up to this
+# many terms. Inductor's own CPU sums add as many in sequence.
 _MAX_EXPORTED_FLOAT32_TERMS = 4096
 
 
@@ -20,7 +24,8 @@ def exact(dtype: torch.dtype, device: torch.device, count: int | None = None) ->
         and runtime.is_exporting()
         and symbolic.statically_known_true(count <= _MAX_EXPORTED_FLOAT32_TERMS)
     )
-    if dtype in dtypes.SINGLES and device.type != "mps" and not is_short_export:  # MPS has none.
+    # MPS has no float64.
+    if dtype in dtypes.SINGLES and device.type != "mps" and not is_short_export:
         return torch.complex128 if dtype.is_complex else torch.float64
     return dtypes.accumulator(dtype)
 
@@ -48,7 +53,7 @@ def for_terms(dtype: torch.dtype, device: torch.device, count: int) -> torch.dty
 def for_index(dtype: torch.dtype, index: Tensor, dim: int) -> torch.dtype:
     """Return the dtype in which a scatter along ``dim`` adds up accurately.
 
-    Where that is free, it counts how many terms really meet at one place.
+    On the CPU, where the index can be read, it counts how many terms really meet at one place.
     """
     wide = for_terms(dtype, index.device, index.shape[dim])
     narrow = torch.float32 if dtype in dtypes.HALVES else dtype
@@ -59,5 +64,5 @@ def for_index(dtype: torch.dtype, index: Tensor, dim: int) -> torch.dtype:
     shape = list(index.shape)
     shape[dim] = int(index.max()) + 1
     ones = torch.ones((), dtype=torch.int32, device="cpu").expand(index.shape)
-    most = int(ones.new_zeros(shape).scatter_add_(dim, index, ones).max())
-    return for_terms(dtype, index.device, most)
+    most_collisions = int(ones.new_zeros(shape).scatter_add_(dim, index, ones).max())
+    return for_terms(dtype, index.device, most_collisions)

@@ -88,6 +88,10 @@ def _input_dtype(op: str, input: Tensor) -> torch.dtype:
 def _for_arithmetic(
     op: str, input: Tensor, dtype: torch.dtype | None, has_fractions: bool
 ) -> Dtypes:
+    """Return the dtypes of the result and of the sums, given the user's ``dtype`` argument.
+
+    With ``has_fractions``, the result need not be a whole number, as a mean need not.
+    """
     input_dtype = _input_dtype(op, input)
     if dtype is None and input_dtype in dtypes.ARITHMETIC:
         return Dtypes(input_dtype, dtypes.accumulator(input_dtype))

@@ -34,9 +34,9 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64
 
 
-def identity(how: str, dtype: torch.dtype) -> float:
-    """Return the value that never wins a maximum if ``how`` ends in "max", or else a minimum."""
-    largest = how.endswith("max")
+def identity(reduction: str, dtype: torch.dtype) -> float:
+    """Return the value that never wins ``reduction``, which ends in "max" or in "min"."""
+    largest = reduction.endswith("max")
     if dtype.is_floating_point:
         return -torch.inf if largest else torch.inf
     if dtype == torch.bool:

@@ -75,11 +75,11 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return functools.wraps(function)(wrapper)
 
 
-def refuse_jit_trace(op: str, what: str) -> None:
-    """Fail under ``torch.jit.trace``, which would record ``what`` as a constant."""
+def refuse_jit_trace(op: str, subject: str) -> None:
+    """Fail under ``torch.jit.trace``, which would record ``subject`` as a constant."""
     if runtime.is_jit_tracing():
         raise TypeError(
-            f"{op}: torch.jit.trace would record {what} as a constant, and be wrong for other "
+            f"{op}: torch.jit.trace would record {subject} as a constant, and be wrong for other "
             "inputs. Use torch.export or torch.compile."
         )
 

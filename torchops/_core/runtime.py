@@ -156,7 +156,7 @@ def inductor_drops_assertions() -> bool:
     """Return whether this graph is for ``torch.compile``, and its kernels will assert nothing."""
     if not may_call_operator():
         return False
-    from torch._inductor import config  # slow to import
+    from torch._inductor import config  # This import is slow.
 
     return torch.version.hip is not None or not config.assert_indirect_indexing
 

@@ -40,7 +40,6 @@ def histogram(slots: Tensor, count: int) -> Tensor:
 
 def invert_permutation(permutation: Tensor, dim: int) -> Tensor:
     """Return the inverse of each permutation along ``dim``."""
-    positions = tensors.arange_along(
-        permutation.ndim, dim, permutation.shape[dim], permutation.device
-    )
+    size = permutation.shape[dim]
+    positions = tensors.arange_along(permutation.ndim, dim, size, permutation.device)
     return torch.zeros_like(permutation).scatter(dim, permutation, positions.expand_as(permutation))

@@ -36,7 +36,7 @@ def holds_or_is_checked(condition: bool) -> bool:
     """
     if not runtime.in_compile_or_export():
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # This import is slow.
 
     if not guard_or_true(condition):
         return False

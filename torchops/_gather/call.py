@@ -98,14 +98,12 @@ def scatter(
     if not in_place:
         table = kernels.OVERWRITE if reduce is None and keep is None else kernels.COMBINE
         return table.run(plan, input, portable.fold(index, keep, updates, plan, reduce))
-    if 0 in plan.shape or 0 in plan.result:  # nothing changes, but the updates join the graph
+    if 0 in plan.shape or 0 in plan.result:  # Nothing changes, but the updates join the graph.
         empty_sum = tensors.indexable(updates).flatten()[:0].sum()
         tensors.indexable(input).narrow(plan.dim, 0, 0).copy_(empty_sum)
         return input
-    index, updates = (
-        aliasing.copy_if_aliased(index, input),
-        aliasing.copy_if_aliased(updates, input),
-    )
+    index = aliasing.copy_if_aliased(index, input)
+    updates = aliasing.copy_if_aliased(updates, input)
     writes = portable.fold(index, keep, updates, plan, reduce)
     if reduce is None:
         kernels.OVERWRITE_IN_PLACE.run(plan, input, writes)

@@ -44,11 +44,11 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
     end = plan.dim + len(coordinates)
     shape, strides = input.shape, input.stride()
     unit = math.gcd(*strides[:end]) or 1
-    steps = [stride // unit for stride in strides[:end]]
+    unit_strides = [stride // unit for stride in strides[:end]]
     table = tensors.indexable(input).as_strided(
-        (layout.span(shape[:end], steps), *shape[end:]), (unit, *strides[end:])
+        (layout.span(shape[:end], unit_strides), *shape[end:]), (unit, *strides[end:])
     )
-    rows = layout.select_rows(table, _row_offsets(shape, steps, coordinates, plan))
+    rows = layout.select_rows(table, _row_offsets(shape, unit_strides, coordinates, plan))
     return tensors.view_as_dtype(rows, input.dtype).view(plan.result)
 
 

@@ -58,7 +58,7 @@ def resolve(
         inside = arguments.to_device(op, "indices", not_ignored, plan.device)
     for column, index in enumerate(coordinates):
         dim = plan.dim + column
-        if 0 in plan.batch or index.numel() == 0:  # nothing is read, so any value is fine
+        if 0 in plan.batch or index.numel() == 0:  # Nothing is read, so any value is fine.
             usable.append(torch.zeros_like(arguments.to_device(op, "indices", index, plan.device)))
             continue
         if not index.is_cpu:

@@ -1,4 +1,7 @@
-"""Which kernel a gather or a scatter runs, and why. The sweep checks the thresholds."""
+"""Which kernel a gather or a scatter runs, and why.
+
+``benchmarks/sweep.py`` checks the thresholds.
+"""
 
 import math
 from functools import partial
@@ -36,8 +39,9 @@ def _is_large(plan: GatherPlan) -> bool:
 
 
 def _lines_pay(plan: GatherPlan) -> bool:
+    """Return whether the reads are so narrow or strided that a gather on the last dim is faster."""
     if plan.dim == len(plan.shape) - 1 and plan.dtype not in dtypes.HALVES:
-        return False  # that is what torch.gather does anyway
+        return False  # The plain gather already runs along the last dim.
     narrow = plan.width < MIN_ROW_WIDTH
     strided = plan.strides[-1] != 1 and plan.reads * plan.width <= MAX_STRIDED_OUTPUT
     return (narrow or strided) and plan.reads >= min(plan.width, MIN_LINE_READS) and _is_large(plan)
@@ -53,17 +57,20 @@ def _sorting_pays(plan: GatherPlan) -> bool:
 
 
 def _gather_can(plan: GatherPlan) -> bool:
-    """Tell whether one ``torch.gather`` is right for the call, and for its gradient.
+    """Return whether one ``torch.gather`` is right for the call, and for its gradient.
 
     A complex tensor may be a lazy conjugate, which ``torch.gather`` would copy whole.
     """
-    plain = plan.dtype in dtypes.COMPUTABLE and not plan.dtype.is_complex
-    exact = portable.gradient_dtype(plan) == plan.dtype
-    return plain and exact and plan.depth == 1 and not plan.shared
+    has_plain_dtype = plan.dtype in dtypes.COMPUTABLE and not plan.dtype.is_complex
+    needs_no_widening = portable.gradient_dtype(plan) == plan.dtype
+    return has_plain_dtype and needs_no_widening and plan.depth == 1 and not plan.shared
 
 
 def _winners_can(plan: GatherPlan) -> bool:
-    """Tell whether forward mode is ruled out, in which colliding writes' tangents would differ."""
+    """Return whether the ``scatter_winners`` kernel is right for the call.
+
+    It is wrong in forward mode, where writes that collide would have different tangents.
+    """
     only_backward = runtime.in_torch_compile() and not runtime.is_transformed()
     return (plan.route != "traced" or only_backward) and _moves_something(plan)
 

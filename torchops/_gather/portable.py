@@ -201,7 +201,8 @@ def put(input: Tensor, writes: Writes) -> Tensor:
     index, keep, updates, dim, reduce = writes
     if keep is not None:
         size = input.shape[dim]
-        if reduce in ("amax", "amin"):  # a NaN in the spare slot would be every skipped gradient
+        # A NaN in the spare place would reach the gradient of every skipped write.
+        if reduce in ("amax", "amin"):
             updates = tensors.where(keep, updates, 0)
         redirected = Writes(torch.where(keep, index, size), None, updates, dim, reduce)
         return put(tensors.pad_one(input, (dim,)), redirected).narrow(dim, 0, size).contiguous()
@@ -245,14 +246,14 @@ def scatter_(input: Tensor, writes: Writes) -> None:
     leading = [tensors.arange_along(dim + 1, d, input.shape[d], input.device) for d in range(dim)]
     places = (*leading, index.reshape(index.shape[: dim + 1]))
     chosen = representatives(index, dim)
-    old = tensors.view_as_dtype(target[places], input.dtype)
-    new = tensors.indexable(scatter(old, Writes(chosen, keep, updates, dim, reduce)))
+    old_values = tensors.view_as_dtype(target[places], input.dtype)
+    new_values = tensors.indexable(scatter(old_values, Writes(chosen, keep, updates, dim, reduce)))
     differentiable = input.dtype.is_floating_point or input.dtype.is_complex
-    if differentiable and input.dtype == new.dtype and runtime.may_need_grad(new):
+    if differentiable and input.dtype == new_values.dtype and runtime.may_need_grad(new_values):
         # A derivative must see each place written once. Adding to -0.0 changes no value.
         is_chosen = chosen == tensors.arange_along(index.ndim, dim, index.shape[dim], index.device)
-        zero = -new.new_zeros(())
-        target.index_put_(places, zero.expand(new.shape))
-        target.index_put_(places, torch.where(is_chosen, new, zero), accumulate=True)
+        zero = -new_values.new_zeros(())
+        target.index_put_(places, zero.expand(new_values.shape))
+        target.index_put_(places, torch.where(is_chosen, new_values, zero), accumulate=True)
     else:
-        target.index_put_(places, tensors.take(new, (chosen,), dim))
+        target.index_put_(places, tensors.take(new_values, (chosen,), dim))

@@ -98,6 +98,7 @@ def check_hidden(
 def _check(
     op: str, input: Tensor, head: _Head | None, common: CommonArguments
 ) -> tuple[ScorePlan, Inputs]:
+    """Check the arguments' shapes, dtypes and options, and return a plan and its tensors."""
     name = "logits" if head is None else "hidden"
     result_dtype, dtype = dtype_rules.for_scores(
         op, input, dtype_rules.or_float32(input, common.dtype), name

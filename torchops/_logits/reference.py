@@ -48,6 +48,7 @@ def score(operands: Operands, options: Options) -> Scores:
 
 
 def _row_sums(operands: Operands, options: Options) -> _RowSums:
+    """Return each row's peak, and the sums of exponentials from which its scores follow."""
     logits, temperature = _logits(operands, options), operands.temperature
     peak = logits.detach().amax(-1, True)
     argmax = logits.argmax(-1, True) if options.with_argmax else None

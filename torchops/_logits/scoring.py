@@ -74,6 +74,7 @@ def _empty_gradients(operands: Operands, options: Options, needs: Needs) -> Grad
 def _backward(
     operands: Operands, inputs: BackwardInputs, options: Options, needs: Needs
 ) -> Gradients:
+    """Return the gradients in ``needs``, computed one block of logits at a time."""
     # A row of nothing but -inf has a gradient of 0, so from here on it counts as masked.
     row_mask = bounds.intersect_masks(operands.row_mask, inputs.peak != -torch.inf)
     keeps_all = row_mask is None or bounds.is_known_true(row_mask)
@@ -246,7 +247,11 @@ def _score_by_operator(operands: Operands, options: Options) -> Scores:
 
 
 def _operator_pays(plan: kernels.CallPlan) -> bool:
-    """Inductor would build all of a head's logits, and its CPU bits would depend on the batch."""
+    """Return whether a compiled graph should call the eager kernel through a custom operator.
+
+    Inductor would build all of an output layer's logits at once. On the CPU, the last bits of its
+    results would also depend on the other rows of the batch.
+    """
     return plan.kind == "head" or plan.device.type == "cpu"
 
 

@@ -38,6 +38,8 @@ def _corners(batch: Tensor, plan: StackPlan) -> list[Tensor]:
 
 
 class _Stack(torch.autograd.Function):
+    """A padded stack, whose backward pass gives each element a view of the batch's gradient."""
+
     @staticmethod
     def forward(ctx: Any, plan: StackPlan, *elements: Tensor) -> Tensor:
         ctx.plan = plan

@@ -10,12 +10,12 @@ from torchops._padding.plan import StackPlan
 
 
 def _pad_sequence_can(plan: StackPlan) -> bool:
-    """Tell whether ``pad_sequence`` gives the planned batch.
+    """Return whether ``pad_sequence`` gives the planned batch.
 
     It pads only dim 0, and only to the longest element. It takes the fill value as a double.
     """
-    exact = type(plan.fill) is float or (type(plan.fill) is int and abs(plan.fill) <= 2**53)
-    return exact and plan.dims == (0,) and plan.sizes[0] == max(plan.lengths[0])
+    is_fill_exact = type(plan.fill) is float or (type(plan.fill) is int and abs(plan.fill) <= 2**53)
+    return is_fill_exact and plan.dims == (0,) and plan.sizes[0] == max(plan.lengths[0])
 
 
 STACK: Table[StackPlan] = Table(

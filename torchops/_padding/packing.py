@@ -23,8 +23,8 @@ from torchops._groups.segments import Segments
 def sequence_mask(op: str, lengths: Tensor, width: int, left: bool) -> Tensor:
     """Return the mask of rows of ``width`` places, with the padding on the left or the right."""
     ends = masks.check_lengths(op, lengths, width)
-    steps, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
-    return steps >= width - ends if left else steps < ends
+    positions, ends = torch.arange(width, device=ends.device), ends.unsqueeze(-1)
+    return positions >= width - ends if left else positions < ends
 
 
 def unstack(op: str, batch: Tensor, mask: Tensor, dims: Dims) -> list[Tensor]:
@@ -77,11 +77,11 @@ def pack(
     mask = masks.to_bool(op, mask, mask.device).expand(batch.shape[0], size)
     coordinates = arguments.to_device(op, "mask", mask.nonzero(), batch.device)
     lengths = arguments.to_device(op, "mask", mask.sum(1), batch.device)
-    rows, steps = coordinates.unbind(1)
+    rows, columns = coordinates.unbind(1)
     if tensors.may_flatten(batch, (0, 1)):
-        values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + steps], 0, 0)
+        values = gathers.read(batch.flatten(0, 1), [rows * batch.shape[1] + columns], 0, 0)
     else:
-        values = gathers.read(batch, [rows, steps], 0, 0)
+        values = gathers.read(batch, [rows, columns], 0, 0)
     return values, segments.from_tensors(
         {"_slots": rows.clone(), "_lengths": lengths}, ordered=True
     )
@@ -97,7 +97,7 @@ def _read_or_fill(values: Tensor, source: Tensor, mask: Tensor, dim: int, fill: 
     if symbolic.statically_known_true(2 * shapes.product(mask.shape[dim:]) < size):
         gathered = gathers.read(values, [source.clamp(0, size - 1)], dim, dim)
         keep = mask.view(*mask.shape, *[1] * (gathered.ndim - mask.ndim))
-        return tensors.where(keep.clone(), gathered, fill)  # the caller may edit the mask
+        return tensors.where(keep.clone(), gathered, fill)  # The caller may edit the mask.
     index = torch.where(mask, source.clamp_max(size), size)
     return gathers.read(tensors.pad_one(values, (dim,), fill), [index], dim, dim)
 
@@ -110,8 +110,8 @@ def _kept_columns(mask: Tensor, offsets: Any, width: int) -> Tensor:
     size = mask.shape[-1]
     places = torch.where(mask, (mask.long().cumsum(-1) + (offsets - 1)).clamp(0, width), width)
     columns = torch.arange(size, device=mask.device).expand(mask.shape)
-    blank = places.new_full((*mask.shape[:-1], width + 1), size)
-    return blank.scatter(-1, places, columns).narrow(-1, 0, width)
+    unused = places.new_full((*mask.shape[:-1], width + 1), size)
+    return unused.scatter(-1, places, columns).narrow(-1, 0, width)
 
 
 def repad(
@@ -152,7 +152,7 @@ def _check_fit(
 def pad_by_mask(op: str, values: Tensor, mask: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
     """Put packed values at the positions that ``mask`` keeps. Return the batch and its mask."""
     count, mask = values.shape[0], masks.to_bool(op, mask, mask.device)
-    keep = arguments.to_device(op, "mask", mask, values.device) != 0  # a fresh tensor
+    keep = arguments.to_device(op, "mask", mask, values.device) != 0  # This makes a new tensor.
     source = bounds.require_for(
         keep.flatten().long().cumsum(0).view(keep.shape) - 1,
         mask.sum() == count,
@@ -185,7 +185,7 @@ def pad_by_segments(
     rank = rank - (width - lengths).clamp_min(0) if left else rank
     mask = (rank >= 0) & (rank < lengths)
     source = (lengths.cumsum(-2) - lengths + rank).clamp(0, moved._slots.shape[-1])
-    lookup = moved._members  # the members of spans are always in order
+    lookup = moved._members  # The members of spans are always in order.
     if lookup is None and not moved._ordered:
         lookup = segments.argsort(moved)
     if lookup is not None:
@@ -199,14 +199,12 @@ def unpad(op: str, batch: Tensor, mask: Tensor, user_segments: Segments) -> tupl
     ``mask`` has the shape of the segments' lengths and a last dim.
     """
     dim, width, mask = mask.ndim - 2, mask.shape[-1], masks.to_bool(op, mask, mask.device)
-    moved, keep = (
-        segments.on_device(op, user_segments, batch.device),
-        arguments.to_device(op, "mask", mask, batch.device),
-    )
-    on_host = mask.is_cpu and user_segments._lengths.is_cpu
-    kept, lengths = (
-        (mask.sum(-1), user_segments._lengths) if on_host else (keep.sum(-1), moved._lengths)
-    )
+    moved = segments.on_device(op, user_segments, batch.device)
+    keep = arguments.to_device(op, "mask", mask, batch.device)
+    if mask.is_cpu and user_segments._lengths.is_cpu:
+        kept, lengths = mask.sum(-1), user_segments._lengths
+    else:
+        kept, lengths = keep.sum(-1), moved._lengths
     slots = bounds.require_for(
         aliasing.savable(moved._slots),
         kept <= lengths,

@@ -1,4 +1,7 @@
-"""The shape rule of a padded stack. It is not cached: the key would be as long as the work."""
+"""The shape rule of a padded stack.
+
+Its plans are not cached, since making a key of all the shapes would take as long as planning does.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,7 +64,7 @@ def plan_part(plan: StackPlan, elements: Sequence[Tensor]) -> StackPlan:
 
 
 def _describe(elements: Sequence[Tensor]) -> kernels.CallInfo:
-    # The elements share a device, and what surrounds the call is the same for all of them.
+    # The elements share a device, and PyTorch's modes are the same for all of them.
     with_grad = next((element for element in elements if element.requires_grad), None)
     return kernels.describe(elements[0], with_grad)
 

@@ -16,7 +16,7 @@ def mask_of(plan: StackPlan, device: torch.device) -> Tensor:
     """
     if plan.route == "cpu":
         ends = [torch.tensor(lengths, device=device) for lengths in plan.lengths]
-    elif plan.route == "device":  # views of one arange, so that no element costs a launch
+    elif plan.route == "device":  # Views of one arange cost no launch for each element.
         numbers = torch.arange(max(plan.sizes) + 1, device=device)
         ends = [torch.stack([numbers.select(0, n) for n in lengths]) for lengths in plan.lengths]
     else:

@@ -68,6 +68,7 @@ def _measure(groups: Groups, input: Tensor, divisors: Divisors, epsilons: Epsilo
 
 
 def _scales(groups: Groups, measured: Moments, divisors: Divisors, epsilons: Epsilons) -> _Scales:
+    """Return each group's standard deviation, and the factor that standardises its values."""
     (eps, std_eps), unit, plan = epsilons, measured.unit, groups.plan
     variance = measured.squares / divisors.corrected_mass
     if eps != 0:
@@ -113,6 +114,7 @@ def _in_plain_operators(
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> tuple[Tensor, Moments]:
+    """Standardise each group in operators that autograd can follow. Also return its moments."""
     # Converting once lets the parts of the input's gradient add up before they are rounded.
     input = tensors.to(input, groups.plan.acc_dtype)
     measured = _measure(groups, input, divisors, epsilons)

@@ -57,9 +57,8 @@ def _unmasked_can(plan: GroupsPlan) -> bool:
     if plan.mask_shape is not None or not _is_plain_float(plan):
         return False
     if plan.kind in ("max", "min"):
-        return (
-            not plan.needs_grad
-        )  # amax shares a gradient among ties, but a pool gives it to the first.
+        # amax shares a gradient among ties, but a pool gives it to the first.
+        return not plan.needs_grad
     # PyTorch's mean widens half precision, but its sum rounds the partial results.
     adds_in_acc_dtype = plan.kind == "mean" or plan.dtype == plan.acc_dtype
     return adds_in_acc_dtype and shapes.are_flat(plan.shape, plan.strides, plan.dims)

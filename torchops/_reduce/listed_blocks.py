@@ -104,14 +104,14 @@ def _sums(
 
 def _extremes(job: Job, bags: Bags) -> Tensor:
     """Return a table with each bag's maximum or minimum."""
-    how = "amax" if job.reduction in ("amax", "argmax") else "amin"
+    reduction = "amax" if job.reduction in ("amax", "argmax") else "amin"
     shape = len(bags.offsets) - 1, job.rows.width
-    extremes = bags.table.new_full(shape, dtypes.identity(how, job.dtype))
+    extremes = bags.table.new_full(shape, dtypes.identity(reduction, job.dtype))
     with runtime.without_autocast(extremes):
         for block in _blocks(job, bags):
             values = block.values.view(len(block.bag_ids), -1)
             index = block.bag_ids[:, None].expand_as(values)
-            extremes[block.bags].scatter_reduce_(0, index, values, how)
+            extremes[block.bags].scatter_reduce_(0, index, values, reduction)
     return extremes
 
 

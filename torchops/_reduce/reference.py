@@ -1,4 +1,8 @@
-"""Every reduction in plain operators that read no values: the specification of the kernels."""
+"""Every reduction over groups, in plain PyTorch operators. Faster kernels must match these.
+
+For a padded batch, the padding is filled with a value that cannot change the result, and PyTorch
+reduces the dims. For segments, the values are scattered to their segments' numbers, or "slots".
+"""
 
 import math
 from collections.abc import Callable
@@ -17,31 +21,38 @@ from torchops._reduce.job import Job, Reduction
 def run(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
+    """Compute the reduction that ``job`` names over each of ``groups``."""
     if job.reduction not in _FUNCTIONS:
         raise ValueError(f"There is no reduction named {job.reduction!r}.")
     return _FUNCTIONS[job.reduction](job, groups, input, weights, center)
 
 
 def _adds_in_sequence(terms: Tensor) -> bool:
-    """Inductor's CPU loops add 4096 terms in sequence, which can put float32 6e-5 off."""
+    """Return whether Inductor would add ``terms`` one by one in float32.
+
+    Its CPU loops add 4096 terms in sequence, which can give a relative error of 6e-5.
+    """
     return runtime.in_torch_compile() and terms.is_cpu and terms.dtype == torch.float32
 
 
 def native_sum_is_accurate(terms: Tensor, dims: Dims) -> bool:
-    """PyTorch adds pairwise within one run of memory only, and in sequence from run to run."""
+    """Return whether one ``torch.sum`` over ``dims`` is accurate enough.
+
+    PyTorch adds pairwise only within one run of memory, and in sequence from run to run.
+    """
     return not _adds_in_sequence(terms) and (
         len(dims) == 1 or runtime.is_traced() or shapes.are_flat(terms.shape, terms.stride(), dims)
     )
 
 
 def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
+    """Sum over ``dims`` and keep them, in a way that stays accurate for many terms."""
     if native_sum_is_accurate(terms, dims):
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
         dim, length = dims[0], terms.shape[dims[0]]
-        if symbolic.statically_known_true(
-            length % 2 == 0
-        ):  # Adding pairs first halves the slow conversions.
+        # Adding pairs first halves the number of slow conversions to float64.
+        if symbolic.statically_known_true(length % 2 == 0):
             terms = terms.unflatten(dim, (2, length // 2)).sum(dim)
         return terms.sum(dims, True, dtype=torch.float64).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):
@@ -50,8 +61,9 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
 
 
 def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | None) -> Tensor:
+    """Return the sum of each group's kept terms, times their weights if there are any."""
     is_cleared = job.terms is not None and job.terms.keeps_zero
-    # Padding goes before any product, whose backward would turn its NaN into a gradient.
+    # Padding is zeroed before any product, whose backward would turn its NaN into a gradient.
     if not is_cleared and (weights is not None or job.slots_shape is None):
         terms = groups.fill(terms)
     if weights is not None:
@@ -66,10 +78,12 @@ def _weighted_sum(job: Job, groups: Groups, terms: Tensor, weights: Tensor | Non
 def _sum(
     job: Job, groups: Groups, input: Tensor, weights: Tensor | None, center: Tensor | None
 ) -> Any:
+    """Return each group's sum, or a list with a sum of each function of ``input - center``."""
     if job.terms is None or center is None:
         return _weighted_sum(job, groups, input, weights)
     if job.route == "traced" or not input.is_floating_point():
-        input = tensors.to(input, job.acc_dtype)  # So that the terms' gradients add up unrounded.
+        # Widening first lets the terms' gradients add up before they are rounded.
+        input = tensors.to(input, job.acc_dtype)
     centers = groups.broadcast(tensors.to(center, job.acc_dtype))
     sums, deviations = [], None
     for function in job.terms.functions:
@@ -81,9 +95,9 @@ def _sum(
 
 
 def _mean(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
-    whole = job.mask_shape is None and job.slots_shape is None
-    same = job.rounded or job.dtype == job.acc_dtype
-    if whole and same and native_sum_is_accurate(input, job.dims):
+    keeps_all = job.mask_shape is None and job.slots_shape is None
+    has_result_dtype = job.rounded or job.dtype == job.acc_dtype
+    if keeps_all and has_result_dtype and native_sum_is_accurate(input, job.dims):
         return input.mean(job.dims, True)
     return _weighted_sum(job, groups, input, None) / groups.divisor()
 
@@ -125,28 +139,28 @@ def _extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
 
 
 def first_best(input: Tensor, dims: Dims, largest: bool) -> tuple[Tensor, Tensor]:
-    """The extreme of an unmasked tensor, and its first position."""
+    """Return the maximum or minimum of an unmasked tensor, and its first position."""
     flat = tensors.flatten_dims(input, dims)
     values, position = flat.max(dims[0], True) if largest else flat.min(dims[0], True)
     return tensors.unsqueeze_dims(values, dims), tensors.unsqueeze_dims(position, dims)
 
 
 def fix_argmax_on_padding(job: Job, groups: Groups, position: Tensor) -> Tensor:
-    """Where all that is kept ties with the fill, padding before the first kept position wins."""
-    return (
-        position
-        if job.mask_shape is None
-        else torch.maximum(position, groups.first_or_last(last=False)[0])
-    )
+    """Move a position that lies in leading padding to the group's first kept position.
+
+    Such padding wins if every kept value equals the fill, as -inf does in a maximum.
+    """
+    if job.mask_shape is None:
+        return position
+    return torch.maximum(position, groups.first_or_last(last=False)[0])
 
 
 def _arg_extreme(job: Job, groups: Groups, input: Tensor, *_: None) -> Tensor:
     if job.slots_shape is not None:
         return scatter.arg_extreme(job, input, groups.slots())
     filled = tensors.exportable(groups.fill(input, dtypes.identity(job.reduction, job.dtype)))
-    return fix_argmax_on_padding(
-        job, groups, first_best(filled, job.dims, job.reduction == "argmax")[1]
-    )
+    position = first_best(filled, job.dims, job.reduction == "argmax")[1]
+    return fix_argmax_on_padding(job, groups, position)
 
 
 _FUNCTIONS: dict[Reduction, Callable[..., Any]] = {

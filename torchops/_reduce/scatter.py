@@ -29,14 +29,16 @@ def broadcast(values: Tensor, slots: Tensor, dim: int) -> Tensor:
     return gather(tensors.pad_one(values, (dim,)), slots, dim)
 
 
-def reduce(terms: Tensor, slots: Tensor, dim: int, count: int, how: str, initial: float) -> Tensor:
+def reduce(
+    terms: Tensor, slots: Tensor, dim: int, count: int, reduction: str, initial: float
+) -> Tensor:
     """Reduce the terms of each of ``count`` segments, starting from the value ``initial``."""
     base = terms.new_full(shapes.resized(terms.shape, (dim,), (count + 1,)), initial)
     index = slots.expand(terms.shape)
     with runtime.without_autocast(terms):
-        if how == "sum":
+        if reduction == "sum":
             return base.scatter_add(dim, index, terms).narrow(dim, 0, count)
-        return base.scatter_reduce(dim, index, terms, how).narrow(dim, 0, count)
+        return base.scatter_reduce(dim, index, terms, reduction).narrow(dim, 0, count)
 
 
 def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Tensor:
@@ -57,13 +59,15 @@ def add(job: Job, terms: Tensor, slots: Tensor, result_dtype: torch.dtype) -> Te
     return tensors.to(reduce(terms, slots, dim, job.reduced_shape[dim], "sum", 0), job.acc_dtype)
 
 
-def extreme(job: Job, input: Tensor, slots: Tensor, how: str) -> Tensor:
-    """Return each segment's maximum or minimum, as ``how`` is ``"amax"`` or ``"amin"``."""
+def extreme(job: Job, input: Tensor, slots: Tensor, reduction: str) -> Tensor:
+    """Return each segment's maximum if ``reduction`` is ``"amax"``, or else its minimum."""
     (dim,) = job.dims
     # CUDA's scatter_reduce takes no bools.
     terms = input.int() if job.dtype == torch.bool else tensors.exportable(input)
-    identity = dtypes.identity(how, terms.dtype)
-    return tensors.to(reduce(terms, slots, dim, job.reduced_shape[dim], how, identity), job.dtype)
+    identity = dtypes.identity(reduction, terms.dtype)
+    return tensors.to(
+        reduce(terms, slots, dim, job.reduced_shape[dim], reduction, identity), job.dtype
+    )
 
 
 def _positions(slots: Tensor, dim: int) -> Tensor:
@@ -77,9 +81,9 @@ def _positions(slots: Tensor, dim: int) -> Tensor:
 
 def end(slots: Tensor, dim: int, count: int, last: bool) -> Tensor:
     """Return the first or the last position of each of ``count`` segments."""
-    how, initial = ("amax", 0) if last else ("amin", slots.shape[dim] - 1)
+    reduction, initial = ("amax", 0) if last else ("amin", slots.shape[dim] - 1)
     positions = _positions(slots, dim).expand(slots.shape)
-    return reduce(positions, slots, dim, count, how, initial).long()
+    return reduce(positions, slots, dim, count, reduction, initial).long()
 
 
 def arg_extreme(job: Job, input: Tensor, slots: Tensor) -> Tensor:

@@ -49,8 +49,8 @@ def extreme(job: Job, groups: Groups, input: Tensor, weights: None, center: None
     if job.reduction in ("amax", "amin"):
         with runtime.without_autocast(table):
             return as_result(job, torch.sparse.mm(selection, table, job.reduction))
-    how = "amax" if job.reduction == "argmax" else "amin"
-    extremes, winners = private_ops.sparse_mm_winners(selection, table, how)
+    reduction = "amax" if job.reduction == "argmax" else "amin"
+    extremes, winners = private_ops.sparse_mm_winners(selection, table, reduction)
     # Among NaNs the operator picks the last and not the first, and among infinities it picks none.
     if not len(rows) or not math.isfinite(extremes.sum(dtype=job.acc_dtype)):
         return NotImplemented

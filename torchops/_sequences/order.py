@@ -45,8 +45,12 @@ class Order(NamedTuple):
         groups, mask = self.groups, self.groups.mask()
         if groups.plan.segmented:
             slots = self.arranged(groups.slots())
-            same = slots == tensors.shifted(slots, by, self.dim, -1)
-            return same if mask is None else same & (slots < groups.plan.reduced_shape[self.dim])
+            in_one_segment = slots == tensors.shifted(slots, by, self.dim, -1)
+            return (
+                in_one_segment
+                if mask is None
+                else in_one_segment & (slots < groups.plan.reduced_shape[self.dim])
+            )
         kept = None if mask is None else self.arranged(groups.expand_to_positions(mask))
         return None if kept is None else kept & tensors.shifted(kept, by, self.dim, 0)
 

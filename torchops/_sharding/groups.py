@@ -88,6 +88,7 @@ def run_on_dtensors(
 def _labelled_operands(
     plan: GroupsPlan, operands: Operands, labels: Labels, splits_table: bool
 ) -> dict[str, tuple[Any, Labels]]:
+    """Pair each operand with the labels that say which of the input's dims its own dims match."""
     input, mask, lengths, ids, weights, index = operands
     input_labels = labels
     if index is not None:
@@ -151,6 +152,7 @@ def _run_on_part(
 def _with_one_padding_position(
     plan: GroupsPlan, part: Operands, empty_dims: Sequence[int]
 ) -> Operands:
+    """Give an empty shard one masked position, so that its rank can compute like the others."""
     input, mask, _, ids, weights, _ = part
     if weights is not None:
         dims = enumerate(mask_dims(weights.ndim, input.ndim, plan.dims))
@@ -214,7 +216,7 @@ def _mask_of_lengths(
 
 
 def _part_of_table(plan: GroupsPlan, part: Operands, split: Split) -> tuple[Operands, GroupShard]:
-    """With a table that is split by rows, give each position to the rank that holds its row."""
+    """Give each position to the rank that holds its row, in a table that is split by rows."""
     table, mask, lengths, ids, _, index = part
     assert index is not None
     index = arguments.to_device(plan.op, "indices", index, table.device)

@@ -13,8 +13,8 @@ def _index(start: Tensor, plan: WindowPlan) -> Tensor:
     """Return the place in the input of each position of the windows, in the windows' shape."""
     window, (dim,), (size,) = plan.window, plan.dims, plan.sizes
     if size == 1:
-        step = start.stride(0) if start.shape[0] > 1 else 0
-        return start.as_strided(window, (step, *[0] * (len(window) - 1)))
+        stride = start.stride(0) if start.shape[0] > 1 else 0
+        return start.as_strided(window, (stride, *[0] * (len(window) - 1)))
     places = start.unsqueeze(1) + torch.arange(size, device=plan.device)
     return places.view(start.shape[0], *shapes.along(len(window), dim, size)[1:]).expand(*window)
 

@@ -19,25 +19,24 @@ from torchops._slices.plan import WindowPlan
 def read(plan: WindowPlan, operands: Sequence[Any]) -> Tensor:
     """Run a planned read on ``(input, starts, lengths, None)``."""
     (input, user_starts, lengths, _), policy = operands, plan.policy
-    user_starts, row_lengths = (
-        (user_starts, None) if lengths is None else _checked_row_lengths(user_starts, lengths, plan)
-    )
+    row_lengths = None
+    if lengths is not None:
+        user_starts, row_lengths = _checked_row_lengths(user_starts, lengths, plan)
     # On an accelerator, a gather along one dim is its own check.
     gather_checks = not user_starts.is_cpu and plan.route == "device" and len(plan.dims) == 1
     gather_checks = gather_checks and 0 not in plan.shape and bounds.gather_checks(plan.device)
-    starts = _starts_by_dim(
-        user_starts, plan, "fill" if policy == "raise" and not gather_checks else None
-    )
+    skip_policy = "fill" if policy == "raise" and not gather_checks else None
+    starts = _starts_by_dim(user_starts, plan, skip_policy)
     if policy == "raise" or not plan.has_positions:
         return kernels.READ.run(plan, input, starts, plan)
 
-    positions, inside = _resolve(starts, plan, row_lengths)
+    positions, inside = _positions_by_policy(starts, plan, row_lengths)
     if any([plan.shape[dim] == 0 for dim in plan.dims]):
         input = tensors.pad_one(input, plan.dims)
     source, coordinates = portable.as_gather(input, positions, plan.dims)
     gathered = gathers.read(source, coordinates, plan.dims[0], 1)
     result = portable.from_gather(gathered, plan.dims, plan.count is not None)
-    keep = portable.inside_all(inside, plan.dims, input.ndim)
+    keep = portable.window_mask(inside, plan.dims, input.ndim)
     return result if keep is None else tensors.where(keep, result, plan.fill)
 
 
@@ -94,12 +93,11 @@ def _check_within_row(starts: Tensor, row_length: Tensor, plan: WindowPlan, numb
 def write(plan: WindowPlan, in_place: bool, operands: Sequence[Any]) -> Tensor:
     """Run a planned write on ``(input, starts, lengths, updates)``."""
     (input, user_starts, lengths, updates), policy = operands, plan.policy
-    starts = _starts_by_dim(
-        user_starts, plan, "drop" if policy == "raise" and lengths is None else None
-    )
+    skip_policy = "drop" if policy == "raise" and lengths is None else None
+    starts = _starts_by_dim(user_starts, plan, skip_policy)
     if lengths is not None:
         lengths = _checked_write_lengths(user_starts, lengths, plan)
-    if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
+    if in_place or runtime.in_compile_or_export():  # A compiler may choose to write in place.
         updates = aliasing.copy_if_aliased(updates, input)
 
     if not plan.has_positions or (policy == "raise" and lengths is None):
@@ -107,7 +105,7 @@ def write(plan: WindowPlan, in_place: bool, operands: Sequence[Any]) -> Tensor:
     if policy != "wrap" or plan.shape[plan.dims[0]] == 0:
         return _write_overlap((input, starts, lengths, updates), plan, in_place)
     if lengths is None:
-        positions = _resolve(starts, plan)[0]
+        positions = _positions_by_policy(starts, plan)[0]
         return portable.write_at(input, positions, updates, plan.dims, in_place)
     return _write_ragged_ring(input, starts[0], updates, lengths, plan, in_place)
 
@@ -186,7 +184,7 @@ def _checked_write_lengths(starts: Tensor, user_lengths: Tensor, plan: WindowPla
     return moved.unsqueeze(1)
 
 
-def _resolve(
+def _positions_by_policy(
     starts: list[Tensor], plan: WindowPlan, row_lengths: list[Tensor] | None = None
 ) -> tuple[list[Tensor], list[Tensor | None]]:
     """Return each dim's positions after ``out_of_range``, and which are inside the input."""
@@ -226,7 +224,7 @@ def _write_overlap(operands: Sequence[Any], plan: WindowPlan, in_place: bool) ->
             in_range if lengths is None else bounds.intersect_masks(in_range, source < lengths)
         )
     values = portable.read_at(updates, sources, plan.dims)
-    keep = portable.inside_all(inside, plan.dims, input.ndim)
+    keep = portable.window_mask(inside, plan.dims, input.ndim)
     return portable.write_at(input, targets, values, plan.dims, in_place, keep)
 
 
@@ -238,9 +236,11 @@ def _write_ragged_ring(
     The padded updates may be longer than the ring, though no row's length is.
     """
     (dim,), input_size = plan.dims, plan.shape[plan.dims[0]]
-    steps = torch.arange(symbolic.sym_min([plan.sizes[0], input_size]), device=plan.device)
+    update_positions = torch.arange(
+        symbolic.sym_min([plan.sizes[0], input_size]), device=plan.device
+    )
     near_start = bounds.within_period(start, input_size, "wrap")
-    positions = bounds.within_period(near_start.unsqueeze(1) + steps, input_size, "wrap")
-    keep = portable.inside_all([steps < lengths], plan.dims, input.ndim)
-    values = portable.read_at(updates, [steps.unsqueeze(0)], (dim,))
+    positions = bounds.within_period(near_start.unsqueeze(1) + update_positions, input_size, "wrap")
+    keep = portable.window_mask([update_positions < lengths], plan.dims, input.ndim)
+    values = portable.read_at(updates, [update_positions.unsqueeze(0)], (dim,))
     return portable.write_at(input, [positions], values, plan.dims, in_place, keep)

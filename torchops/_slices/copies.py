@@ -86,7 +86,7 @@ def _read_rows(batch: Tensor, offset: Any, count: int) -> Tensor:
 
 def _write(dst: Tensor, rows: Tensor, offset: Any, in_place: bool) -> Tensor:
     """Write ``rows`` into the leading corner of ``dst[offset:]``."""
-    if in_place or runtime.in_compile_or_export():  # a compiler may choose to write in place
+    if in_place or runtime.in_compile_or_export():  # A compiler may choose to write in place.
         rows = aliasing.copy_if_aliased(rows, dst)
     # Under vmap, a clone of an unbatched dst could not take batched rows.
     if not isinstance(offset, Tensor) and (in_place or not runtime.is_transformed(dst, rows)):
@@ -176,15 +176,15 @@ def write_rows(dst: Tensor, src: Tensor, run: RowRange, in_place: bool) -> Tenso
     """Copy a ``run`` of the rows of ``src`` into ``dst``."""
     (dst_offset, src_offset, count), src_rows, dst_rows = run, src.shape[0], dst.shape[0]
     if in_place and (isinstance(count, Tensor) or isinstance(src_offset, Tensor)):
-        src = aliasing.copy_if_aliased(src, dst)  # a gather saves its input for backward
+        src = aliasing.copy_if_aliased(src, dst)  # A gather saves its input for backward.
     if not isinstance(count, Tensor):
         return _write(dst, _read_rows(src, src_offset, count), dst_offset, in_place)
 
     # No shape may depend on the count, so every row of dst chooses between itself and src.
-    steps = (torch.arange(dst_rows, device=dst.device) - dst_offset).view(
+    ranks_in_run = (torch.arange(dst_rows, device=dst.device) - dst_offset).view(
         shapes.along(dst.ndim, 0, dst_rows)
     )
     source = src if src_rows else tensors.pad_one(src, (0,))
-    rows = tensors.take(source, [(steps + src_offset).clamp(0, source.shape[0] - 1)], 0)
-    result = tensors.where((steps >= 0) & (steps < count), rows, dst)
+    rows = tensors.take(source, [(ranks_in_run + src_offset).clamp(0, source.shape[0] - 1)], 0)
+    result = tensors.where((ranks_in_run >= 0) & (ranks_in_run < count), rows, dst)
     return dst.copy_(result) if in_place else result

@@ -32,10 +32,10 @@ def _every_window(
 
 def _in_pieces(view: Tensor, offsets: Tensor) -> Tensor:
     """Select the windows at ``offsets``, one slice of their first dim at a time."""
-    (count, length, *rest), (_, step, *steps) = view.shape, view.stride()
-    pieces = view.as_strided((count + (length - 1) * step, *rest), (1, *steps))
-    offsets = offsets.unsqueeze(1) + torch.from_numpy(layout.offsets([length], [step]))
-    return pieces.index_select(0, offsets.view(-1)).view(-1, length, *rest)
+    (count, length, *inner_shape), (_, stride, *inner_strides) = view.shape, view.stride()
+    pieces = view.as_strided((count + (length - 1) * stride, *inner_shape), (1, *inner_strides))
+    offsets = offsets.unsqueeze(1) + torch.from_numpy(layout.offsets([length], [stride]))
+    return pieces.index_select(0, offsets.view(-1)).view(-1, length, *inner_shape)
 
 
 class _Read(torch.autograd.Function):
@@ -50,9 +50,11 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        raw = runtime.backward_route(grad) == "cpu"
+        is_plain_cpu = runtime.backward_route(grad) == "cpu"
         zeros = grad.new_zeros(ctx.plan.shape)
-        total = (write if raw else portable.write)(zeros, ctx.starts, grad, ctx.plan, raw)
+        total = (write if is_plain_cpu else portable.write)(
+            zeros, ctx.starts, grad, ctx.plan, is_plain_cpu
+        )
         return total, None, None, *[None] * len(ctx.starts)
 
 
@@ -62,6 +64,7 @@ def _read(
     plan: WindowPlan,
     select: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
+    """Apply ``select`` to the view of all windows, and record a gradient if one is needed."""
     if plan.needs_grad:
         return _Read.apply(input, plan, select, *starts)
     result = tensors.view_as_dtype(select(*_every_window(input, starts, plan)), input.dtype)
@@ -93,9 +96,9 @@ def write_one_dim(
 ) -> Tensor:
     """Write with one ``index_put_`` into a view that has each row's window at every start."""
     result, start = input if in_place else input.clone(), starts[0]
-    (dim,), rows, (step, *steps) = plan.dims, plan.shape[0], result.stride()
+    (dim,), rows, (row_stride, *strides) = plan.dims, plan.shape[0], result.stride()
     shape = (rows, plan.shape[dim] - plan.sizes[0] + 1, *plan.window[1:])
-    view = tensors.indexable(result).as_strided(shape, (step, steps[dim - 1], *steps))
+    view = tensors.indexable(result).as_strided(shape, (row_stride, strides[dim - 1], *strides))
     if plan.dtype == torch.int64:
         start = aliasing.copy_if_aliased(start, result)
     view.index_put_((torch.arange(rows, device="cpu"), start), tensors.indexable(updates))

@@ -28,7 +28,7 @@ def _moves_something(plan: WindowPlan) -> bool:
 
 
 def _can_copy_blocks(plan: WindowPlan) -> bool:
-    """Tell whether windows may be copied as blocks of memory.
+    """Return whether windows may be copied as blocks of memory.
 
     The backward pass of such a copy writes each window's gradient and adds nothing up. So a call
     that needs a gradient may have only one window in each row.
@@ -41,6 +41,7 @@ def _is_one_dim(plan: WindowPlan) -> bool:
 
 
 def _pieces_pay(plan: WindowPlan) -> bool:
+    """Return whether windows are so large, or so broken up in memory, that pieces are faster."""
     width = math.prod(plan.window[2:])
     large = plan.window[1] * width >= MAX_PARALLEL_ROW and width >= MIN_PIECE_WIDTH
     gaps = plan.dims == (1,) and plan.strides[1] != width and width >= MIN_GAPPED_WIDTH

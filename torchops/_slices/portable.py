@@ -29,7 +29,7 @@ def _spread(per_dim: Tensor, dim: int, rank: int) -> Tensor:
     return per_dim.reshape(*per_dim.shape[:-1], *shapes.along(rank, dim, per_dim.shape[-1])[1:])
 
 
-def inside_all(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor | None:
+def window_mask(inside: Sequence[Tensor | None], dims: Dims, rank: int) -> Tensor | None:
     """Combine a mask for each window dim into one mask for the whole window."""
     mask = None
     for per_dim, dim in zip(inside, dims, strict=True):

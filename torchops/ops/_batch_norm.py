@@ -163,6 +163,7 @@ def _by_batch_statistics(
     running_var: Tensor | None = None,
     batches: Tensor | None = None,
 ) -> Tensor:
+    """Normalise by the kept positions' statistics, and update any running statistics in place."""
     plan = groups.plan
     weight, bias = _widened(plan, weight), _widened(plan, bias)
     if 0 in input.shape:  # The parameters stay in the autograd graph.
@@ -244,6 +245,7 @@ def _evaluate_on_groups(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
+    """Normalise the kept positions by a stored mean and variance."""
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * weight
     return _affine(

@@ -134,9 +134,8 @@ def _apply(
     arithmetic: Callable[..., Any], is_elementwise: bool, grouped: Grouped, **others: Any
 ) -> Any:
     groups, input, weights = grouped
-    if (
-        is_elementwise and 0 in groups.plan.shape
-    ):  # Segments of no positions were given a spare one.
+    # Segments that have no positions were given a spare one, which is dropped here.
+    if is_elementwise and 0 in groups.plan.shape:
         input = input.expand(groups.plan.shape)
     if weights is not None:
         others["weights"] = weights

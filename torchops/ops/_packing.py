@@ -69,6 +69,7 @@ def pack_padded(
 def _unpad(
     op: str, batch: Tensor, mask: Any, lengths: Any, segments: Any
 ) -> tuple[Tensor, Segments]:
+    """Check that the batch and its mask fit ``segments``, and undo ``pad_packed``."""
     if mask is None or lengths is not None:
         raise ValueError(
             f"{op}: with segments, pass the mask that pad_packed returned, and no lengths."
@@ -76,7 +77,7 @@ def _unpad(
     keep = masks.as_tensor(op, mask)
     if isinstance(segments, Segments) or keep.ndim < 2:
         checked_segments = segmenting.from_argument(op, segments)
-    else:  # the mask says how many there are, so the ids need not be read
+    else:  # The mask says how many there are, so the ids need not be read.
         checked_segments = segmenting.from_ids(op, segments, keep.shape[-2])
     segmenting.refuse_spans(op, checked_segments)
     rows = tuple(checked_segments._lengths.shape)
@@ -238,8 +239,9 @@ def _checked_batch(op: str, batch: Tensor) -> tuple[int, int]:
 
 
 def _checked_mask(op: str, mask: TensorLike, rows: int, size: int) -> Tensor:
+    """Return ``mask`` as a tensor, and check that it broadcasts to ``(rows, size)``."""
     mask_tensor = masks.as_tensor(op, mask)
-    if rows == 0 and mask_tensor.shape == (0,):  # the empty list has no other dims to show
+    if rows == 0 and mask_tensor.shape == (0,):  # The empty list has no other dims to show.
         mask_tensor = mask_tensor.unsqueeze(1)
     shape = mask_tensor.shape
     if (

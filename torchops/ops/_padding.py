@@ -168,6 +168,7 @@ def unstack_padded(batch: Tensor, mask: TensorLike, dim: Integers = 0) -> list[T
 
 
 def _checked_elements(op: str, elements: Any) -> list[Tensor]:
+    """Return the elements as a list of dense tensors that share a dtype and a device."""
     if isinstance(elements, Tensor) and elements.is_nested and elements.layout == torch.strided:
         raise TypeError(f"{op}: elements is a strided nested tensor. Pass elements.unbind().")
     holds_no_tensors = isinstance(elements, range) or getattr(elements, "ndim", 1) == 0
@@ -223,19 +224,23 @@ def _as_tensor(op: str, name: str, element: Any) -> Tensor:
 
 
 def _converted(op: str, elements: list[Any]) -> list[Tensor]:
-    """Lists and arrays as ``torch.as_tensor`` makes them. ``[]`` takes after the others."""
+    """Convert lists and arrays as ``torch.as_tensor`` does.
+
+    An empty list takes its dtype and its later dims from the first element that is not one.
+    """
     converted = [_as_tensor(op, f"element {n}", element) for n, element in enumerate(elements)]
-    blank = [isinstance(element, (list, tuple)) and len(element) == 0 for element in elements]
+    empty_lists = [isinstance(element, (list, tuple)) and len(element) == 0 for element in elements]
     for number, element in enumerate(elements):
         tensor = converted[number]
         # NumPy makes Python's floats double, where PyTorch makes them its default dtype.
         widened = tensor.dtype in (torch.float64, torch.complex128)
         if widened and not isinstance(element, (Tensor, np.ndarray)):
             converted[number] = torch.as_tensor(element, device="cpu")
-    if all(blank):
+    if all(empty_lists):
         return [torch.as_tensor(element, device="cpu") for element in elements]
-    model = converted[blank.index(False)]
-    nothing = model.new_empty((0, *model.shape[1:]))
+    template = converted[empty_lists.index(False)]
+    empty = template.new_empty((0, *template.shape[1:]))
     return [
-        nothing if is_blank else element for element, is_blank in zip(converted, blank, strict=True)
+        empty if is_empty else element
+        for element, is_empty in zip(converted, empty_lists, strict=True)
     ]

@@ -151,7 +151,7 @@ def _check_order(op: str, operands: Sequence[Any], dim: object, batch_dims: obje
     """Refuse the orders of the arguments that other libraries have, before a dtype is blamed."""
     input, indices, updates = operands
     dim_holds_updates = arguments.has_dims(dim) or isinstance(dim, float)
-    if isinstance(dim, int) and batch_dims is None:  # one number is no index for a batch dim
+    if isinstance(dim, int) and batch_dims is None:  # A single index has no batch dim.
         dim_holds_updates = arguments.is_integer_tensor(updates)
     if isinstance(indices, int) and arguments.has_dims(updates) and dim_holds_updates:
         raise TypeError(
@@ -178,6 +178,7 @@ def _convert(operands: Sequence[Any], op: str, *options: object) -> tuple[Tensor
 
 
 def _plan(operands: Sequence[Tensor], op: str, *options: Any) -> GatherPlan:
+    """Check a scatter's shapes and options, and return its plan."""
     input, index, updates = operands
     dim, batch_dims, policy, ignore_index, updates_is_tensor, reduce, in_place = options
     arguments.check_choice(op, "out_of_range", policy, bounds.WRITE_POLICIES)

@@ -206,6 +206,7 @@ def _variance(
     correction: float,
     take_root: bool,
 ) -> Pooled:
+    """Return each group's variance or, with ``take_root``, its standard deviation."""
     valid, mass, divisor = moments.divisors(groups, weights, correction)
     operands = [input] if weights is None else [input, weights]
     if valid is not None and any([runtime.may_need_grad(tensor) for tensor in operands]):
