@@ -28,8 +28,7 @@ from tests.helpers import (
 )
 from tests.table import BY_NAME, CHECKING, DIFFERENTIABLE, STATIC, Inputs
 from torchops import Segments
-from torchops._core import arguments, runtime
-from torchops._core import tensors as tensor_helpers
+from torchops._core import arguments, runtime, sorting
 
 
 @pytest.fixture
@@ -153,9 +152,7 @@ def test_host_segments_are_moved_and_sorted_once(name, accelerator):
     call, x = WITH_AN_ORDER[name], torch.arange(5.0)
     segments = Segments.from_ids([1, 0, 0, 1, 0])
     with (
-        mock.patch.object(
-            tensor_helpers, "stable_order", wraps=tensor_helpers.stable_argsort_ids
-        ) as sort,
+        mock.patch.object(sorting, "stable_argsort_ids", wraps=sorting.stable_argsort_ids) as sort,
         mock.patch.object(
             Segments, "_map_tensors", autospec=True, side_effect=Segments._map_tensors
         ) as move,
