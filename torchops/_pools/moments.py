@@ -130,7 +130,7 @@ def _in_two_passes(
         scaled, center = values * groups.broadcast(tensors.to(unit, values.dtype)), center * unit
         if weights is not None:
             # The unit does not allow for a value whose weight is 0, and 0 times inf would be NaN.
-            nearer = _within_reach(scaled, groups.broadcast(center))
+            nearer = _within_reach(groups, scaled, center)
             scaled = torch.where((weights == 0) & values.isfinite(), nearer, scaled)
         return _around(groups, scaled, weights, mass, stored(center))._replace(unit=unit)
 
@@ -140,11 +140,11 @@ def _in_two_passes(
     return real._replace(squares=real.squares + of_real(parts[1], anchors[1]).squares)
 
 
-def _within_reach(values: Tensor, centers: Tensor) -> Tensor:
+def _within_reach(groups: Groups, values: Tensor, centers: Tensor) -> Tensor:
     """Move values so far towards their centers that their squared deviations are finite."""
     reach = torch.finfo(centers.dtype).max ** 0.5 / 2
     lowest, highest = (centers - reach).to(values.dtype), (centers + reach).to(values.dtype)
-    return torch.clamp(values, lowest, highest)
+    return torch.clamp(values, groups.broadcast(lowest), groups.broadcast(highest))
 
 
 def _estimated_range(
