@@ -87,3 +87,10 @@ def test_jit_trace_follows_a_size_or_refuses_it():
     ):
         with pytest.raises(TypeError, match=r"torch\.jit\.trace"):
             jit_trace(call, (torch.ones(1, 3),))
+
+
+@for_each([case for case in CASES if "b" in case.kinds and case.name == case.op and case.static])
+def test_jit_trace_takes_bools(case):
+    tensors = case.make(Inputs(dtype=torch.bool))
+    traced = jit_trace(lambda *ts: tuple(listed(case(*ts))), tensors)
+    assert_close(list(traced(*tensors)), listed(case(*tensors)))

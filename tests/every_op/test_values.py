@@ -44,7 +44,7 @@ def test_values_and_dtypes(case, target):
         assert all(each.device.type == target for each in listed(result))
 
 
-@for_each([case for case in CASES if case.kinds == "fcib" and "sum" not in case.name])
+@for_each([case for case in DIFFERENTIABLE if case.kinds == "fcib" and "sum" not in case.name])
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn], ids=str)
 def test_dtypes_that_pytorch_only_stores_are_moved(case, target, dtype):
     tensors = case.make(Inputs(dtype=dtype, device=target))
@@ -65,12 +65,12 @@ def test_results_are_fresh_and_inputs_unchanged(case, target):
     torch.testing.assert_close(list(tensors[first:]), before[first:], rtol=0, atol=0)
 
 
-@for_each(DIFFERENTIABLE)
+@for_each(CASES)
 def test_an_empty_batch_stays_in_the_graph(case, target):
     tensors = leaves(case.make(Inputs(B=0, device=target)))
     result = case(*tensors)
     assert_matches(result, expected(case, tensors))
-    if case.op != "unstack_padded":  # whose result is the empty list
+    if not case.returns_bools and case.op != "unstack_padded":  # whose result is the empty list
         loss(result).backward()
         assert all(t.grad.shape == t.shape for t in tensors if t.requires_grad)
 

@@ -15,6 +15,7 @@ from benchmarks.measure import Setting
 from benchmarks.problem import Problem
 from benchmarks.workloads import BY_NAME, SECTIONS, WORKLOADS
 from tests.helpers import ROOT
+from tests.table import CASES
 from torchops._core import kernels
 
 BRIEFLY = harness.Effort(rounds=3, burst=0, warm_up=0)
@@ -66,6 +67,7 @@ def test_the_sweep_lists_the_kernels_that_never_win_enough():
 def test_every_gather_pool_and_slice_can_be_timed_alone():
     families = ("global_", "batch_", "copy_")
     names = {name for name in torchops.ops.__all__ if name.startswith(families)}
+    names -= {case.op for case in CASES if case.returns_bools}  # They have no backward to time.
     assert {*names, "gathering", "gathering_where", "stack_padded"} <= set(single_op.OPS)
 
 

@@ -40,7 +40,7 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
     if dtype.is_floating_point:
         return -torch.inf if largest else torch.inf
     if dtype == torch.bool:
-        return not largest
+        return int(not largest)  # torch.jit.trace cannot fill a tensor with a Python bool.
     return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
 
 
