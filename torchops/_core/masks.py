@@ -40,8 +40,8 @@ def to_bool(op: str, mask: Tensor, device: torch.device) -> Tensor:
 def _check_binary(op: str, mask: Tensor, keep: Tensor) -> None:
     """Check that ``mask`` holds only 0 and 1.
 
-    For a batch with no padding, the additive mask ``(1 - mask) * -10000`` is -0.0 throughout. Only
-    its sign tells it from a mask that keeps nothing, so -0.0 is refused too.
+    For a batch with no padding, the additive mask ``(1 - mask) * -10000.0`` is -0.0 throughout.
+    Only its sign tells it from a mask that keeps nothing, so -0.0 is refused too.
     """
     values = mask.float() if mask.dtype in dtypes.STORAGE_ONLY else mask
     floating = mask.is_floating_point()

@@ -3,6 +3,7 @@
 Before the function runs, the decorator:
 
 - hides the function's operators from selective checkpointing, so that they are recomputed;
+- passes float defaults on as constants, under ``torch.compile``;
 - records the call as a single node if an argument is a ``torch.fx`` proxy;
 - refuses a plain first argument if any other argument is a DTensor (see ``plain_rows.py``). The
   function then only has to look at its first argument to know whether the call is sharded;

@@ -90,7 +90,8 @@ def _take_widened(
     with runtime.without_autocast(input):
         slots = slots.scatter(dim, slot_of_place.expand(input.shape), input)
     result = tensors.take(slots.to(wide), (slot_of_place.gather(dim, index),), dim).to(input.dtype)
-    # This changes no value, but lets the compiler drop the slots from the forward pass.
+    # Overwrite the result with equal values that are read directly. Only the backward pass then
+    # depends on the slots, so the compiler drops them from the forward pass.
     result.detach().copy_(tensors.take(input.detach(), (index,), dim))
     return result
 

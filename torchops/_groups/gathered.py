@@ -352,7 +352,7 @@ def may_stay_lazy(groups: Groups, index_dims: int) -> bool:
     return plan.dims[-1] < index_dims and broadcasts_along(groups.mask_shape, channel_dims)
 
 
-def is_worth_copying(plan: GroupsPlan, table: Tensor, index: Tensor, row_dim: int = 0) -> bool:
+def may_flatten_table(plan: GroupsPlan, table: Tensor, index: Tensor, row_dim: int = 0) -> bool:
     """Return whether the table is contiguous, or is read often enough to be made so.
 
     If fewer rows are read than the table has, gathering those rows is the smaller copy.
@@ -370,7 +370,7 @@ def of_table(groups: Local, table: Tensor, index: Tensor, weights: Tensor | None
     if plan.sparse_grad and runtime.records_grad(table):
         # A sparse gradient is as large as the gathered tensor, so there is no memory to save.
         rows = sparse.read(plan.op, table, index, groups.mask())
-    elif may_stay_lazy(groups, index_dims) and is_worth_copying(plan, table, index):
+    elif may_stay_lazy(groups, index_dims) and may_flatten_table(plan, table, index):
         return Grouped(gathered, table.contiguous(), weights)
     else:
         rows = gathered.read(table)

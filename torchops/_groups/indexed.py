@@ -63,8 +63,8 @@ def of_indices(groups: Local, table: Tensor, index: Tensor, weights: Tensor | No
         return gathered.of_table(groups, table, index, weights)
 
     leading = table.shape[: batch_dims + 1]
-    first_rows = _first_rows(leading, index.ndim, index.device)
-    index = index + (groups.at_members(first_rows) if plan.dims[0] < batch_dims else first_rows)
+    row_offsets = _row_offsets(leading, index.ndim, index.device)
+    index = index + (groups.at_members(row_offsets) if plan.dims[0] < batch_dims else row_offsets)
     if _flattening_pays(plan, table, batch_dims, index):
         return gathered.of_table(groups, table.flatten(0, batch_dims), index, weights)
     coordinates = tensors.unravel_index(index.view(index.shape[:index_dims]), leading)
@@ -76,14 +76,14 @@ def of_segments(groups: Segmented, input: Tensor, weights: Tensor | None) -> Gro
     """Return the groups of a pool over segments. Spans are a gathered pool of the input's rows."""
     (dim,), members = groups.plan.dims, groups.members()
     if members is not None and gathered.may_stay_lazy(groups, dim + 1):
-        index = _first_rows(input.shape[: dim + 1], input.ndim, input.device) + members
-        if gathered.is_worth_copying(groups.plan, input, index, dim):
+        index = _row_offsets(input.shape[: dim + 1], input.ndim, input.device) + members
+        if gathered.may_flatten_table(groups.plan, input, index, dim):
             return gathered.of_table(groups, input.flatten(0, dim), index, weights)
     input = input.expand(*groups.plan.shape) if groups.batch_dims else input
     return Grouped(groups, groups.at_members(input, True), weights)
 
 
-def _first_rows(leading: Shape, rank: int, device: torch.device) -> Tensor:
+def _row_offsets(leading: Shape, rank: int, device: torch.device) -> Tensor:
     """Return where each batch entry's rows start once the dims ``leading`` are flattened."""
     *batch, rows = leading
     starts = torch.arange(shapes.product(batch), device=device) * rows
@@ -92,7 +92,7 @@ def _first_rows(leading: Shape, rank: int, device: torch.device) -> Tensor:
 
 def _flattening_pays(plan: GroupsPlan, table: Tensor, batch_dims: int, index: Tensor) -> bool:
     """Return whether the batch dims merge with the rows for free, or are worth a copy."""
-    return gathered.is_worth_copying(plan, table, index, batch_dims) or shapes.are_flat(
+    return gathered.may_flatten_table(plan, table, index, batch_dims) or shapes.are_flat(
         table.shape, table.stride(), range(batch_dims + 1)
     )
 

@@ -27,7 +27,7 @@ from torchops._logits.rows import (
 
 
 def score(operands: Operands, options: Options) -> Scores:
-    """Score each row. The backward pass reads the entropy, so give users only a copy of it."""
+    """Score each row. Callers must clone the entropy, which the backward pass saves."""
     plan = kernels.CallPlan(*kernels.describe(*operands))
     plan.kind = "logits" if operands.weight is None else "head"
     return TABLE.run(plan, operands, options)

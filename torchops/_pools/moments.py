@@ -52,7 +52,8 @@ FOR_VARIANCE = UnitExponents(tiny=0, huge=-24)
 class Moments(NamedTuple):
     """The moments of ``input * unit``, whose mean is ``center + shift``.
 
-    The two parts give the mean to more digits than one number holds.
+    The two parts give the mean to more digits than one number holds. For a complex input, they give
+    only the mean of its real part.
     """
 
     center: Tensor  # It has no derivative.
@@ -121,18 +122,18 @@ def _in_two_passes(
         value_range = _estimated_range(groups, parts[0], anchors[0], weights)
         if input.is_complex():
             value_range = value_range + _estimated_range(groups, parts[1], anchors[1], weights)
-        unit = stored(_unit(value_range, units, mass.dtype))
+        unit = materialized(_unit(value_range, units, mass.dtype))
 
     def of_real(values: Tensor, anchor: Tensor) -> Moments:
         center = _center(groups, values, weights, mass, anchor)
         if unit is None:
-            return _around(groups, values, weights, mass, stored(center))
+            return _around(groups, values, weights, mass, materialized(center))
         scaled, center = values * groups.broadcast(tensors.to(unit, values.dtype)), center * unit
         if weights is not None:
             # The unit does not allow for a value whose weight is 0, and 0 times inf would be NaN.
             nearer = _within_reach(groups, scaled, center)
             scaled = torch.where((weights == 0) & values.isfinite(), nearer, scaled)
-        return _around(groups, scaled, weights, mass, stored(center))._replace(unit=unit)
+        return _around(groups, scaled, weights, mass, materialized(center))._replace(unit=unit)
 
     real = of_real(parts[0], anchors[0])
     if not input.is_complex():
@@ -170,7 +171,7 @@ def _unit(value_range: Tensor, units: UnitExponents, dtype: torch.dtype) -> Tens
     return torch.where(is_tiny, 2.0**units.tiny, unit)
 
 
-def stored(values: Tensor) -> Tensor:
+def materialized(values: Tensor) -> Tensor:
     """Return one value for each group, which a compiled graph then works out only once.
 
     Inductor may otherwise repeat the value's whole expression at every position. That is slow, and
@@ -187,7 +188,7 @@ def _anchor(groups: Groups, input: Tensor, weights: Tensor | None, dtype: torch.
         position = groups.first_or_last(last=False)[0]
     else:
         position = groups.reduce(groups.expand_to_positions(weights.detach().abs()), "argmax")
-    return stored(tensors.to(groups.pick(input.detach(), position), dtype))
+    return materialized(tensors.to(groups.pick(input.detach(), position), dtype))
 
 
 def _center(

@@ -20,12 +20,12 @@ from torchops._reduce.groups import Groups
 
 
 class Epsilons(NamedTuple):
-    variance: float
-    deviation: float = 0
+    eps: float  # It is added to the variance.
+    std_eps: float = 0  # It is added to the standard deviation.
 
 
 class _Scales(NamedTuple):
-    """Each group's ``sqrt(variance + eps)``, and its factor. Both are in the moments' unit."""
+    """Each group's ``sqrt(variance + eps)`` in the moments' unit, and ``1 / (that + std_eps)``."""
 
     deviation: Tensor
     factor: Tensor
@@ -62,7 +62,7 @@ def normalize(
 
 def _measure(groups: Groups, input: Tensor, divisors: Divisors, epsilons: Epsilons) -> Moments:
     units = moments.FOR_DEVIATION
-    if epsilons.variance > 2.0**-60:  # Beside a usual eps, a tiny variance needs no unit.
+    if epsilons.eps > 2.0**-60:  # Beside a usual eps, a tiny variance needs no unit.
         units = units._replace(tiny=0)
     return moments.measure(groups, input, None, divisors.mass, units)
 
@@ -73,7 +73,7 @@ def _scales(groups: Groups, measured: Moments, divisors: Divisors, epsilons: Eps
     variance = measured.squares / divisors.corrected_mass
     if eps != 0:
         variance = variance + eps if unit is None else torch.addcmul(variance, unit * eps, unit)
-    # A constant group's slope is 1 / (sqrt(eps) + std_eps). If that could overflow, it gets none.
+    # A constant group's slope is 1 / (sqrt(eps) + std_eps). If that could overflow, it is made 0.
     steepest = min(torch.finfo(plan.dtype).max, torch.finfo(plan.acc_dtype).max ** (1 / 3)) / 16
     is_smooth = eps * steepest**2 >= 1
     deviation = variance.sqrt() if is_smooth else moments.sqrt_flat_at_zero(variance)
@@ -95,8 +95,8 @@ def _scale_and_shift(
     bias: Tensor | None,
 ) -> Tensor:
     """Turn deviations from the center into the result, in their own memory where that is safe."""
-    slope = groups.broadcast(moments.stored(scales.factor))
-    intercept = groups.broadcast(moments.stored(-measured.shift * scales.factor))
+    slope = groups.broadcast(moments.materialized(scales.factor))
+    intercept = groups.broadcast(moments.materialized(-measured.shift * scales.factor))
     if weight is not None:
         slope, intercept = slope * weight, intercept * weight
     if bias is not None:

@@ -36,7 +36,8 @@ class Pooled(NamedTuple):
 
     # A group that is not valid may hold anything here, but must pass no NaN to a gradient.
     values: Tensor
-    # Which groups have a result. None means that those which keep nothing already hold 0.
+    # Which groups have a result. Leave it out if empty groups already hold 0: `pool` then finds
+    # them itself, and only if `empty` is something else.
     valid: Tensor | None = None
     positions: Tensor | None = None  # Where each value came from, with return_indices.
 
@@ -73,8 +74,9 @@ def pool(
         statistic: Is called as ``statistic(groups, input)``. It also gets ``weights=`` if there
             are any, and ``tensor_options`` by name.
         dtype_rule: One of the functions in ``dtype_rules``.
-        shortcut_name: The job's name in ``shortcuts.py``. A statistic that has one may only call
-            ``groups.reduce`` and ``groups.pick``, so that ``indices`` need no gathered tensor.
+        shortcut_name: The job's name in ``shortcuts.py``. A statistic that has one may read the
+            input only through ``groups.reduce`` and ``groups.pick``, so that ``indices`` need no
+            gathered tensor.
         needs_whole_groups: Whether each group must lie on one rank, as for a sort.
         leading_shape: The sizes of dims that the statistic puts in front of the input's.
         tensor_options: The statistic's own arguments that may be tensors, which need a gradient

@@ -1,4 +1,4 @@
-"""Products that may leave their dtype, held as ``mantissa * 8 ** exponent``.
+"""Products that may overflow or underflow, held as ``mantissa * 8 ** exponent``.
 
 A scan multiplies the factors of a window of positions before it applies them to a value. That
 product can overflow or underflow although no result does, as the middle of
@@ -49,7 +49,7 @@ def split(factors: Tensor, dim: int) -> Scaled:
 
 
 def _exponents(factors: Tensor, dim: int) -> Tensor:
-    """Return the steps of the running product's logarithm, which is rounded to whole numbers."""
+    """Return the differences of the running product's rounded logarithm to the base 8."""
     logs = factors.abs().log2()
     logs = (torch.where(logs.abs() < torch.inf, logs, 0) * (_FIXED_POINT_ONE / 3)).long()
     logs = order.accumulate(torch.cumsum, logs, dim) + _FIXED_POINT_ONE // 2
@@ -74,7 +74,7 @@ def split_discounts(discounts: Tensor, dim: int) -> Scaled:
 
 def multiply(values: Tensor, factors: Scaled) -> Tensor:
     """Return ``values * factors``, by steps that leave the dtype only if the result does."""
-    step = _third_of_scale(factors.exponents)
+    step = _cube_root_of_scale(factors.exponents)
     return values * step * (step * factors.mantissas) * step
 
 
@@ -90,11 +90,11 @@ def add_product(sums: Tensor, values: Tensor, factors: Scaled) -> Tensor:
 
 def to_plain(numbers: Scaled) -> Tensor:
     """Return the numbers in their mantissas' dtype, where they may be 0 or infinite."""
-    step = _third_of_scale(numbers.exponents)
+    step = _cube_root_of_scale(numbers.exponents)
     return numbers.mantissas * step * step * step
 
 
-def _third_of_scale(exponents: Tensor) -> Tensor:
+def _cube_root_of_scale(exponents: Tensor) -> Tensor:
     """Return ``2 ** exponents``, kept finite and positive so that it makes no NaN of 0 or inf."""
     limit = 1016 if exponents.dtype == torch.float64 else 120
     return exponents.clamp(-limit, limit).exp2()

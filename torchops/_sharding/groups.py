@@ -174,14 +174,14 @@ def _part_of_grouped_dims(
 ) -> tuple[Operands, GroupShard]:
     """Describe this rank's positions by a bool mask, and say where they lie among all."""
     ids, ranks = part.segments, split.ranks_along(*plan.dims)
-    if ids is not None:  # The lengths that they hold count the positions on all ranks.
+    if ids is not None:  # Count again, since the segments' lengths cover all ranks' positions.
         ids = segments.with_count(ids, ids.count)
     mask = None
     if part.lengths is not None:
         batch = plan.lengths_batch_dim
-        with_other_lengths = split.ranks_along(batch if batch in plan.dims else None)
+        ranks_splitting_batch = split.ranks_along(batch if batch in plan.dims else None)
         make_mask = partial(_mask_of_lengths, plan, part.input, part.lengths, split)
-        mask = with_other_lengths.raise_on_all_ranks(plan.op, part.input, make_mask)
+        mask = ranks_splitting_batch.raise_on_all_ranks(plan.op, part.input, make_mask)
     elif part.mask is not None:
         mask = _checked_mask(plan, part.input, part.mask, ranks)
     extents = [split.start_and_size(dim) for dim in plan.dims]

@@ -55,7 +55,10 @@ def plan(
     weights_name: str = "weights",
     takes_spans: bool = False,
 ) -> Call:
-    """Check the shapes of a call. Only an op with no result at each position ``takes_spans``."""
+    """Check the shapes of a call.
+
+    Spans may overlap, so only an op that has no result at each position may set ``takes_spans``.
+    """
     mask, dim, lengths, ids = chosen
     if isinstance(ids, Segments) and not takes_spans:
         segments.refuse_spans(op, ids)
