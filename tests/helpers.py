@@ -186,7 +186,6 @@ KERNELS = {
         "small_end",
         "unmasked",
         "one_buffer",
-        "columns",
         "gather",
     ),
     "blocks": (

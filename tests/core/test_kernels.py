@@ -102,11 +102,10 @@ TYPICAL = [
     ),
     (segmented("global_max_pool", 4096, 64), "reduce", "sparse_mm"),
     (segmented("global_max_pool", 4096, 64, grad=True), "reduce", "sparse_mm"),
-    (gathered((4, 20, 96), 4, 5), "gather", "gather"),
+    (gathered((4, 20, 96), 4, 5), "gather", "portable"),
     (gathered((16, 256, 256), 16, 64), "gather", "index_select"),
     (gathered((16, 256, 16), 16, 4096, grad=True), "gather", "embedding_bag"),
     (gathered((256, 2000, 1), 256, 500), "gather", "lines"),
-    (gathered((256, 500), 1, 200), "gather", "columns"),
     (lambda: torchops.batch_slice(data(16, 256, 256), 0, 64), "read windows", "index_select"),
     (lambda: torchops.batch_slice(data(16, 256, 256), 0, 200), "read windows", "pieces"),
     (

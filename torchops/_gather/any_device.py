@@ -33,12 +33,6 @@ def add_at(terms: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     return add_to_zeros(collected, index, size, dtype)
 
 
-def gather(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
-    """Read with one ``torch.gather``, whose index is expanded and not copied."""
-    result = input.gather(plan.dim, coordinates[0].reshape(*plan.lined_up).expand(*plan.expanded))
-    return result if len(plan.expanded) == len(plan.result) else result.view(plan.result)
-
-
 class Gather(torch.autograd.Function):
     """A gather whose forward and backward passes are given as functions.
 

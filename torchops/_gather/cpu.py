@@ -52,12 +52,6 @@ def _gather_rows(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan)
     return tensors.view_as_dtype(rows, input.dtype).view(plan.result)
 
 
-def gather_columns(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
-    """Read with ``index_select``, for an index that the whole batch shares."""
-    result = tensors.indexable(input).index_select(plan.dim, coordinates[0].flatten())
-    return tensors.view_as_dtype(result, input.dtype).view(plan.result)
-
-
 def gather_lines(input: Tensor, coordinates: Sequence[Tensor], plan: GatherPlan) -> Tensor:
     """Read with ``torch.gather`` along its last dim, where it is several times faster."""
     dim = plan.dim

@@ -56,16 +56,6 @@ def _sorting_pays(plan: GatherPlan) -> bool:
     return _rows_pay(plan) and math.prod(plan.result) >= max(rows, MIN_SORTED_READS) * plan.width
 
 
-def _gather_can(plan: GatherPlan) -> bool:
-    """Return whether one ``torch.gather`` is right for the call, and for its gradient.
-
-    A complex tensor may be a lazy conjugate, which ``torch.gather`` would copy whole.
-    """
-    has_plain_dtype = plan.dtype in dtypes.COMPUTABLE and not plan.dtype.is_complex
-    needs_no_widening = portable.gradient_dtype(plan) == plan.dtype
-    return has_plain_dtype and needs_no_widening and plan.depth == 1 and not plan.shared
-
-
 def _winners_can(plan: GatherPlan) -> bool:
     """Return whether the ``scatter_winners`` kernel is right for the call.
 
@@ -78,20 +68,6 @@ def _winners_can(plan: GatherPlan) -> bool:
 # With one coordinate and a result that is not empty, every eager kernel refuses a bad index.
 READ: Table[GatherPlan] = Table(
     "gather",
-    Kernel(
-        "columns",
-        cpu.gather_columns,
-        can=lambda plan: (
-            _moves_something(plan)
-            and plan.depth == 1
-            and not plan.needs_grad
-            and math.prod(plan.index[: plan.batch_dims]) == 1
-        ),
-        # index_select has a loop of its own for this case.
-        pays=lambda plan: (
-            plan.dtype == torch.float32 and plan.dim == 1 and plan.strides == (plan.shape[-1], 1)
-        ),
-    ),
     Kernel(
         "lines",
         cpu.gather_lines,
@@ -112,7 +88,6 @@ READ: Table[GatherPlan] = Table(
         routes=("cpu", "device"),
         can=lambda plan: portable.gradient_dtype(plan) != plan.dtype,
     ),
-    Kernel("gather", any_device.gather, routes=("cpu", "device"), can=_gather_can),
     portable=portable.gather_widened,
 )
 

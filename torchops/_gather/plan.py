@@ -32,7 +32,6 @@ class GatherPlan(kernels.CallPlan):
     reads: int  # how many reads each row of the index makes
     width: int  # how many elements each read takes
     lined_up: list[int]  # a coordinate's shape with the reads at `dim`, as torch.gather takes it
-    expanded: tuple[int, ...]  # `lined_up`, expanded to the input's other sizes
     op: str
     columns: bool = False  # whether the user gave the coordinates along a last dim
     policy: str = "raise"
@@ -70,7 +69,6 @@ def make_plan(
         reads=reads,
         width=shapes.product(inner),
         lined_up=[*index[:count], *[1] * (dim - count), reads, *[1] * len(inner)],
-        expanded=(*shape[:dim], reads, *inner),
         op=op,
     )
 
