@@ -1,5 +1,6 @@
 """Which kernel stacks a padded batch, and why. Packing and unpacking use the gathers' kernels."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -7,6 +8,9 @@ from torch import Tensor
 from torchops._core.kernels import Kernel, Table
 from torchops._padding import any_device, portable
 from torchops._padding.plan import StackPlan
+
+# For a batch with more elements than this, one concatenation is faster.
+MAX_PAD_SEQUENCE_NUMEL = 2**21
 
 
 def _pad_sequence_can(plan: StackPlan) -> bool:
@@ -18,14 +22,19 @@ def _pad_sequence_can(plan: StackPlan) -> bool:
     return is_fill_exact and plan.dims == (0,) and plan.sizes[0] == max(plan.lengths[0])
 
 
+def _pad_sequence_pays(plan: StackPlan) -> bool:
+    """Its loop is in C++, but it writes the data twice, and its backward pass is quadratic."""
+    numel = len(plan.lengths[0]) * plan.sizes[0] * math.prod(plan.shape[1:])
+    return not plan.needs_grad and numel <= MAX_PAD_SEQUENCE_NUMEL
+
+
 STACK: Table[StackPlan] = Table(
     "stack",
-    # The loop of pad_sequence is in C++, but its backward pass takes quadratic time.
     Kernel(
         "pad_sequence",
         any_device.by_pad_sequence,
         can=_pad_sequence_can,
-        pays=lambda plan: not plan.needs_grad,
+        pays=_pad_sequence_pays,
     ),
     Kernel("cat", any_device.by_cat, routes=("cpu", "device"), can=lambda plan: plan.dims == (0,)),
     Kernel("copy", any_device.by_copies),
