@@ -129,6 +129,25 @@ def _scatter_add(shape: Shape, like: Tensor) -> Problem:
     return problem
 
 
+def _scatter_with_ignore_index(shape: Shape, like: Tensor) -> Problem:
+    problem = indexed.scattering(shape, like)
+    problem.ours = lambda x, new, indices: torchops.batch_scattering(
+        x, indices, new, ignore_index=-1
+    )
+    return problem
+
+
+def _crop_write(shape: Shape, like: Tensor) -> Problem:
+    """Paste a patch of half the height and width into each image, in place."""
+    size = shape[-1] // 2
+    return Problem(
+        [values(shape, like), values((*shape[:2], size, size), like)],
+        [torch.randint(size + 1, (shape[0], 2))],
+        lambda x, new, starts: torchops.batch_slice_update_(x, starts, new, dim=(2, 3)),
+        in_place=True,
+    )
+
+
 def _scatter_in_place(shape: Shape, like: Tensor) -> Problem:
     problem = indexed.scattering(shape, like)
     problem.ours = lambda x, new, indices: torchops.batch_scattering_(x, indices, new)
@@ -197,12 +216,14 @@ _CALLS: dict[str, tuple[Builder, list[Shape]]] = {
     "shared gather": (indexed.interactions, [(128, 729), (2048, 729)]),
     "scatter": (indexed.scattering, _SMALL[1:] + _MEDIUM),
     "scatter add": (_scatter_add, _SMALL[1:] + _MEDIUM),
+    "scatter, ignore_index": (_scatter_with_ignore_index, _MEDIUM),
     "scatter in place": (_scatter_in_place, _SMALL[1:] + _MEDIUM),
     "paged cache write": (indexed.paged_write, [(64, 8, 64), (1024, 8, 128)]),
-    "windows": (indexed.windows, [*_SMALL, *_MEDIUM, (16, 1024, 256)]),
+    "windows": (indexed.windows, [*_SMALL, *_MEDIUM, (16, 1024, 256), (64, 512, 256)]),
     "crops": (indexed.crops, [(4, 3, 64, 64), (16, 3, 224, 224)]),
     "cache write": (indexed.cache_write, [(1, 8, 256, 64), (8, 8, 512, 64), (32, 8, 512, 64)]),
     "window write": (_window_write, _SMALL + _MEDIUM),
+    "crop write": (_crop_write, [(16, 3, 224, 224)]),
     "stack of tokens": (indexed.stacking, [(8, 32), (64, 512), (1024, 64)]),
     "stack": (indexed.stacking, [(8, 32, 64), (32, 128, 16), (16, 1000, 80), (256, 128, 128)]),
     "stack of images": (_image_stack, [(4, 3, 32, 32), (8, 3, 224, 224)]),
