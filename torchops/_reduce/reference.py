@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._core import dtypes, runtime, shapes, symbolic, tensors
+from torchops._core import accuracy, dtypes, runtime, shapes, symbolic, tensors
 from torchops._core.shapes import Dims
 from torchops._reduce import scatter
 from torchops._reduce.groups import Groups
@@ -51,10 +51,12 @@ def accurate_sum(terms: Tensor, dims: Dims, dtype: torch.dtype) -> Tensor:
         return terms.sum(dims, True, dtype=dtype)
     if _adds_in_sequence(terms):
         dim, length = dims[0], terms.shape[dims[0]]
-        # Adding pairs first halves the number of slow conversions to float64.
+        # Adding pairs first halves the number of terms, and of slow conversions to float64.
         if symbolic.statically_known_true(length % 2 == 0):
             terms = terms.unflatten(dim, (2, length // 2)).sum(dim)
-        return terms.sum(dims, True, dtype=torch.float64).to(dtype)
+        count = shapes.product([terms.shape[dim] for dim in dims])
+        wide = accuracy.for_terms(dtype, terms.device, count)
+        return terms.sum(dims, True, dtype=wide).to(dtype)
     for dim in sorted(dims, key=terms.size, reverse=True):
         terms = terms.sum(dim, True, dtype=dtype)
     return terms
