@@ -372,7 +372,9 @@ sys.path.insert(0, sys.argv[1])
 import torch, torchops
 
 segments, x = torchops.Segments.from_lengths([256]), torch.ones(256, 16, requires_grad=True)
-torch.compile(lambda x: torchops.global_avg_pool(x, segments=segments))(x).sum().backward()
+average = torch.compile(lambda x: torchops.global_avg_pool(x, segments=segments))
+for _ in range(2):
+    average(x).mul_(0.5).sum().backward()
 print(x.grad.sum().item())
 """
 
