@@ -77,6 +77,11 @@ TYPICAL = [
     (masked("global_avg_pool", 16, 256, 256), "reduce", "embedding_bag"),
     (masked("global_avg_pool", 16, 256, 256, **HALF), "reduce", "embedding_bag"),
     (masked("global_avg_pool", 16, 256, 256, dim=2), "reduce", "bmm"),
+    (
+        lambda: torchops.nn.MaskedBatchNorm(64)(data(16, 64, 256), lengths=[99] * 16),
+        "reduce",
+        "bmm",
+    ),
     (masked("global_avg_pool", 16, 256, 256, dim=2, **HALF), "reduce", "blocks"),
     (masked("global_avg_pool", 256, 2000, 1), "reduce", "blocks"),
     (masked("global_max_pool", 16, 256, 256), "reduce", "sparse_mm"),

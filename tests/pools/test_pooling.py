@@ -5,9 +5,11 @@ import math
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import torchops
-from tests.helpers import both_ways, on_route
+from tests.helpers import both_ways, leaves, loss, on_route
+from tests.table import Inputs
 
 NAN, INF = math.nan, math.inf
 NAMES = ["avg", "sum", "max", "min", "var", "std", "first", "last"]
@@ -469,3 +471,18 @@ def test_returned_indices_may_be_edited_before_backward(form, target):
         indices.fill_(7)
         values.sum().backward()
         assert x.grad.flatten().tolist() == [position == 0, position == 1]
+
+
+@pytest.mark.parametrize("padding", [3.0, torch.nan])
+@pytest.mark.parametrize("shape", [(6, 16, 500), (3, 8, 9000), (5, 12, 30, 31)], ids=str)
+def test_a_weighted_average_over_the_batch_too_with_channels_first(shape, padding):
+    """These sizes reach the matrix products, whose sums for the rows are then added up."""
+    inputs, dims = Inputs(), (0, *range(2, len(shape)))
+    mask = inputs.index(0, 3, shape[0], 1, *shape[2:]) > 0
+    x, weights = leaves([inputs.data(*shape).where(mask, padding), inputs.weights(*mask.shape)])
+    kept, kept_weights = x.where(mask, 0), weights.where(mask, 0)
+    assert_close(torchops.global_avg_pool(x, mask, dim=dims), kept.sum(dims) / mask.sum())
+    found = torchops.global_avg_pool(x, mask, dim=dims, weights=weights)
+    expected = (kept * kept_weights).sum(dims) / kept_weights.sum()
+    assert_close(found, expected)
+    assert_close(*[torch.autograd.grad(loss(each), [x, weights]) for each in (found, expected)])

@@ -2,7 +2,8 @@
 
 Each row's mask or weights, as a ``(1, T)`` vector, multiplies that row's ``(T, C)`` matrix. That
 reads the input once, and copies nothing. A matrix product adds its terms in sequence, so a long row
-is cut into runs to keep the rounding error small.
+is cut into runs to keep the rounding error small. If the batch dim is reduced too, the rows' sums
+are then added up.
 """
 
 import functools
@@ -44,22 +45,25 @@ def sum_or_mean(
         return NotImplemented
     mask: Any = groups.mask()  # A job without weights is only sent here if it has a mask.
     factors = masks.as_bytes(mask) if weights is None else groups.fill(weights)
-    batch = job.matrices.batch
-    if factors.numel() != batch * job.length:
+    batch, length = job.matrices.batch, job.matrices.length
+    if factors.numel() != batch * length:
         factors = factors.expand(*_shape_without_channels(job))
-    vectors = factors.type(job.dtype).reshape(batch, 1, job.length)
+    vectors = factors.type(job.dtype).reshape(batch, 1, length)
     matrices = job.matrices.view(input)
-    runs = math.ceil(job.length / run_length(job.matrices))
+    runs = math.ceil(length / run_length(job.matrices))
     with runtime.without_autocast(matrices):
         if runs == 1:
             result = torch.bmm(vectors, matrices)
         else:
             run_sums = map(torch.bmm, vectors.tensor_split(runs, 2), matrices.tensor_split(runs, 1))
             result = functools.reduce(Tensor.add_, run_sums)
+    reduces_batch = job.dims[0] == 0
+    if reduces_batch:
+        result = result.sum(0, True)
     if tensors.may_hold_nan(result):
         return NotImplemented
     if job.reduction == "mean":
-        result.div_(vectors.sum(2, True).clamp_min_(1))
+        result.div_(vectors.sum((0, 2) if reduces_batch else 2, True).clamp_min_(1))
     return result.view(*job.reduced_shape)
 
 
@@ -70,7 +74,7 @@ def dot_over_channels(job: Job, input: Tensor, grad: Tensor) -> Tensor:
     """
     matrices = job.matrices
     assert matrices is not None
-    vectors = grad.reshape(matrices.batch, 1, matrices.channels)
+    vectors = grad.reshape(-1, 1, matrices.channels).expand(matrices.batch, -1, -1)
     with runtime.without_autocast(input):
         products = torch.bmm(vectors, matrices.view(input).mT)
     return products.view(*_shape_without_channels(job))

@@ -238,6 +238,9 @@ def _channel_dims(job: Job) -> Dims:
 def _matrix_layout(job: Job) -> MatrixLayout | None:
     """Return the layout of a ``(batch, *reduced, *channels)`` or channels-first input, or None."""
     shape, strides, dims = job.shape, job.strides, job.dims
+    # A channels-first batch norm reduces the batch dim too. Its matrices are still the rows.
+    if len(dims) > 1 and dims[0] == 0 and dims[1] > 1:
+        dims = dims[1:]
     are_adjacent = dims[-1] - dims[0] + 1 == len(dims)
     has_channels_on_one_side = (dims[0] == 1) != (dims[-1] == len(shape) - 1)
     if dims[0] == 0 or not are_adjacent or not has_channels_on_one_side:
@@ -253,11 +256,12 @@ def _matrix_layout(job: Job) -> MatrixLayout | None:
     ):
         return None
     channels = math.prod([shape[dim] for dim in channel_dims])
+    length = math.prod([shape[dim] for dim in dims])
     length_stride = min([strides[dim] for dim in dims if shape[dim] > 1], default=1)
     channel_stride = min([strides[dim] for dim in channel_dims if shape[dim] > 1], default=1)
     # BLAS reads only these two layouts in place, and bmm would copy any other.
     is_row_major = channel_stride == 1 and length_stride >= channels
-    is_column_major = length_stride == 1 and channel_stride >= job.length
+    is_column_major = length_stride == 1 and channel_stride >= length
     if not (is_row_major or is_column_major):
         return None
-    return MatrixLayout(shape[0], job.length, channels, strides[0], length_stride, channel_stride)
+    return MatrixLayout(shape[0], length, channels, strides[0], length_stride, channel_stride)

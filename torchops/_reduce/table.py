@@ -114,7 +114,7 @@ def _bmm_can(job: Job) -> bool:
     if not (is_float_sum and _has_mask_or_weights(job)) or job.matrices is None:
         return False
     # The sums of the runs are added in sequence too, which limits their number.
-    return job.length <= bmm.run_length(job.matrices) * MAX_SEQUENTIAL_TERMS // 2
+    return job.matrices.length <= bmm.run_length(job.matrices) * MAX_SEQUENTIAL_TERMS // 2
 
 
 def _bmm_pays(job: Job) -> bool:
