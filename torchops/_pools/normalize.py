@@ -103,7 +103,7 @@ def _scale_and_shift(
         intercept = intercept + bias
     may_overwrite = runtime.may_overwrite(deviations) and runtime.may_overwrite(intercept)
     result = torch.addcmul(intercept, deviations, slope, out=deviations if may_overwrite else None)
-    return groups.fill(tensors.to(result, groups.plan.result_dtype))
+    return groups.clear_padding(tensors.to(result, groups.plan.result_dtype))
 
 
 def _in_plain_operators(
@@ -159,4 +159,4 @@ def _backward(
     torch.addcmul(grad, deviations, groups.broadcast(slope), out=deviations)
     out = deviations if input.dtype == deviations.dtype else torch.empty_like(input)
     torch.addcmul(groups.broadcast(intercept), deviations, groups.broadcast(outer), out=out)
-    return groups.fill(out), grad_weight, grad_bias
+    return groups.clear_padding(out), grad_weight, grad_bias

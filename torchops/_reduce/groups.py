@@ -17,6 +17,7 @@ from torch import Tensor
 from torchops._core import bounds, dtypes, kernels, runtime, shapes
 from torchops._core.arguments import Scalar
 from torchops._core.shapes import Dims, Shape
+from torchops._reduce import bitwise
 from torchops._reduce.job import Job, Reduction, Terms
 
 
@@ -240,6 +241,16 @@ class Groups:
         """Return ``values`` at the kept positions, and ``padding`` elsewhere."""
         mask = self.mask()
         return values if mask is None else self.where(mask, values, padding)
+
+    def clear_padding(self, temporary: Tensor) -> Tensor:
+        """Return ``fill(temporary)``, for a real tensor of the input's shape that the caller made.
+
+        On the CPU, it is changed in place unless autograd or a graph holds it.
+        """
+        if self.plan.route != "cpu" or not runtime.may_overwrite(temporary):
+            return self.fill(temporary)
+        bitwise.fill_padding(temporary, self.mask(), out=temporary)
+        return temporary
 
     def restricted_to(self, valid: Tensor) -> "Groups":
         """Return these groups with all but the ``valid`` ones emptied.

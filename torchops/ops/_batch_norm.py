@@ -260,7 +260,7 @@ def _affine(
     result = input.to(groups.plan.acc_dtype, copy=True) if mean is None else input - mean
     if scale is not None:
         result = result * scale if bias is None else torch.addcmul(bias, result, scale)
-    return groups.fill(tensors.to(result, groups.plan.result_dtype))
+    return groups.clear_padding(tensors.to(result, groups.plan.result_dtype))
 
 
 def _evaluate_natively(
@@ -280,7 +280,8 @@ def _evaluate_natively(
     needs_grad = any(map(runtime.records_grad, (input, mean, variance, weight, bias)))
     if needs_grad or eps <= 0 or not _is_centered(mean.detach(), variance.detach(), eps):
         return NotImplemented
-    return groups.fill(functional.batch_norm(input, mean, variance, weight, bias, False, 0.0, eps))
+    result = functional.batch_norm(input, mean, variance, weight, bias, False, 0.0, eps)
+    return groups.clear_padding(result)
 
 
 _TRAINING: Table[GroupsPlan] = Table(
