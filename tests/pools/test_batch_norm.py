@@ -103,8 +103,10 @@ def test_bad_input_leaves_the_state_alone(error, says, x, options):
     assert_close(dict(norm.state_dict()), dict(MaskedBatchNorm(3).state_dict()))
 
 
-def test_derivatives_and_transforms():
-    norm, inputs = MaskedBatchNorm(2, track_running_stats=False).double(), Inputs()
+@pytest.mark.parametrize("training", [True, False])
+def test_derivatives_and_transforms(training):
+    norm = MaskedBatchNorm(2, track_running_stats=not training).double().train(training)
+    inputs = Inputs()
     x, mask = inputs.data(3, 2, 5), inputs.mask(3, 5)
 
     def function(x, weight, bias):
@@ -114,6 +116,30 @@ def test_derivatives_and_transforms():
     assert gradcheck(function, given, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(function, given)
     assert_close(torch.vmap(norm)(x[None], mask[None])[0], norm(x, mask))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("padding", [2.0, torch.nan])
+@pytest.mark.parametrize("frozen", [[], ["weight"], ["bias"], ["weight", "bias"]], ids=str)
+def test_a_large_batch_with_some_parameters_frozen(training, padding, frozen):
+    """This size reaches the tuned sums. The padding of the gradient is spoiled too."""
+    inputs = Inputs()
+    ours, theirs = MaskedBatchNorm(16).double(), torch.nn.BatchNorm1d(16).double()
+    for norm in (ours, theirs):
+        norm.train(training).running_mean.fill_(0.5)
+        for name in frozen:
+            getattr(norm, name).requires_grad_(False)
+    mask = inputs.mask(6, 500)
+    x, grad = (inputs.data(6, 16, 500).where(mask[:, None], padding) for _ in range(2))
+    (x,) = leaves([x])
+
+    def gradients(norm, result, grad):
+        trained = [parameter for parameter in norm.parameters() if parameter.requires_grad]
+        return torch.autograd.grad(result, [x, *trained], grad)
+
+    result, expected = ours(x, mask), theirs(x.mT[mask])
+    assert_close(result.mT, torch.zeros_like(x.mT).index_put((mask,), expected))
+    assert_close(gradients(ours, result, grad), gradients(theirs, expected, grad.mT[mask]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -14,6 +14,7 @@ from torchops._core.public import public
 from torchops._core.shapes import Shape
 from torchops._pools import moments
 from torchops._pools.normalize import Epsilons, normalize
+from torchops._reduce.custom_vjp import CustomVJP
 from torchops._reduce.groups import Groups, GroupsPlan
 from torchops.ops import _groupwise as groupwise
 from torchops.ops._groupwise import Call, Selection
@@ -167,8 +168,10 @@ def _by_batch_statistics(
     plan = groups.plan
     weight, bias = _widened(plan, weight), _widened(plan, bias)
     if 0 in input.shape:  # The parameters stay in the autograd graph.
-        result = _affine(groups, input, None, _lined_up(plan, weight), _lined_up(plan, bias))
-        return tensors.nonlinear_empty(result, result.dtype)
+        result = input
+        if weight is not None:
+            result = _affine(groups, input, _lined_up(plan, weight), _lined_up(plan, bias))
+        return tensors.nonlinear_empty(result, plan.result_dtype)
     result, mean, variance = _TRAINING.run(plan, groups, input, weight, bias, eps)
     if running_mean is None or running_var is None:
         return result
@@ -229,8 +232,6 @@ def _by_running_statistics(
     plan = groups.plan
     state = {name: _widened(plan, tensor) for name, tensor in state.items()}
     vectors = state["running_mean"], state["running_var"], state["weight"], state["bias"]
-    if any([vector is not None and runtime.may_need_grad(vector) for vector in vectors]):
-        input = groups.fill(input)  # Otherwise NaN in the padding would reach their gradients.
     for vector in vectors:
         groups = groups if vector is None else groups.for_operand(vector)
     return _EVALUATION.run(groups.plan, groups, input, *vectors, eps)
@@ -248,19 +249,34 @@ def _evaluate_on_groups(
     """Normalise the kept positions by a stored mean and variance."""
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * weight
-    return _affine(
-        groups, input, *[_lined_up(groups.plan, vector) for vector in (mean, scale, bias)]
-    )
+    mean, scale, bias = [_lined_up(groups.plan, vector) for vector in (mean, scale, bias)]
+    if runtime.may_need_grad(scale):
+        return _AFFINE_WITH_TRAINED_SCALE.apply(groups, input - mean, scale, bias)
+    return _affine(groups, input - mean, scale, bias)  # Autograd then saves no large tensor.
 
 
-def _affine(
-    groups: Groups, input: Tensor, mean: Tensor | None, scale: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    """Return ``(input - mean) * scale + bias``, rounded once, with 0 in the padding."""
-    result = input.to(groups.plan.acc_dtype, copy=True) if mean is None else input - mean
-    if scale is not None:
-        result = result * scale if bias is None else torch.addcmul(bias, result, scale)
+def _affine(groups: Groups, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """Return ``values * scale + bias`` in the result's dtype, with 0 in the padding."""
+    result = values * scale if bias is None else torch.addcmul(bias, values, scale)
     return groups.clear_padding(tensors.to(result, groups.plan.result_dtype))
+
+
+def _affine_backward(
+    groups: Groups, grad: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the gradients of ``_affine``, with one new tensor where autograd would make five."""
+    local, products = groups.local(), values * grad
+    grad_scale = local.reduce(products, "sum")
+    grad_bias = None if bias is None else local.reduce(grad, "sum")
+    return groups.clear_padding(torch.mul(grad, scale, out=products)), grad_scale, grad_bias
+
+
+_AFFINE_WITH_TRAINED_SCALE = CustomVJP(
+    # Without the fill, NaN in the padding would reach the gradient of the scale.
+    reference=lambda groups, values, *vectors: _affine(groups, groups.fill(values), *vectors),
+    forward=lambda *arguments: (_affine(*arguments), []),
+    backward=_affine_backward,
+)
 
 
 def _evaluate_natively(
