@@ -546,6 +546,10 @@ def check_the_manual_s_recipes(mesh, rank):
     parallel, own = torch.nn.parallel.DistributedDataParallel(model), slice(2 * rank, 2 * rank + 2)
     recipes["token_mean"](parallel(x[own])[..., 0], mask[own]).backward()
     assert_close(model.weight.grad.sum(), x[mask].mean())
+    model.zero_grad()
+    all_or_none = slice(4 * rank)
+    recipes["token_mean"](parallel(x[all_or_none])[..., 0], mask[all_or_none]).backward()
+    assert_close(model.weight.grad.sum(), x[mask].mean())
     expected = torchops.masked_standardize(x, mask, dim=(0, 1))
     assert_close(recipes["standardized"](x[own], mask[own]), expected[own])
 
