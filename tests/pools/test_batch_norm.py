@@ -306,6 +306,7 @@ def test_a_call_in_eval_keeps_its_statistics_when_training_changes_them():
         result = norm.eval()(x)
         if trains_between:
             norm.train()(x)
+            norm.weight.detach().add_(1), norm.bias.detach().add_(1)  # As an optimizer would.
         gradients.append(torch.autograd.grad(loss(result), norm.weight))
     assert_close(*gradients)
 

@@ -243,9 +243,9 @@ class Groups:
         return values if mask is None else self.where(mask, values, padding)
 
     def clear_padding(self, temporary: Tensor) -> Tensor:
-        """Return ``fill(temporary)``, for a real tensor of the input's shape that the caller made.
+        """Return ``temporary`` with 0 in the padding, in its own memory where that is safe.
 
-        On the CPU, it is changed in place unless autograd or a graph holds it.
+        It is a floating tensor of the input's shape, which the caller made and no longer needs.
         """
         if self.plan.route != "cpu" or not runtime.may_overwrite(temporary):
             return self.fill(temporary)

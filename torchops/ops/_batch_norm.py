@@ -229,8 +229,7 @@ def _native_training_can(plan: GroupsPlan) -> bool:
 def _by_running_statistics(
     eps: float, groups: Groups, input: Tensor, **state: Tensor | None
 ) -> Tensor:
-    plan = groups.plan
-    state = {name: _widened(plan, tensor) for name, tensor in state.items()}
+    state = {name: _widened(groups.plan, tensor) for name, tensor in state.items()}
     vectors = state["running_mean"], state["running_var"], state["weight"], state["bias"]
     for vector in vectors:
         groups = groups if vector is None else groups.for_operand(vector)
@@ -250,9 +249,11 @@ def _evaluate_on_groups(
     scale = (variance + eps).rsqrt()
     scale = scale if weight is None else scale * weight
     mean, scale, bias = [_lined_up(groups.plan, vector) for vector in (mean, scale, bias)]
-    if runtime.may_need_grad(scale):
-        return _AFFINE_WITH_TRAINED_SCALE.apply(groups, input - mean, scale, bias)
-    return _affine(groups, input - mean, scale, bias)  # Autograd then saves no large tensor.
+    if not runtime.may_need_grad(scale):  # With a frozen scale, autograd saves no large tensor.
+        return _affine(groups, input - mean, scale, bias)
+    # A CustomVJP saves its inputs, and an optimizer may change the bias before the backward pass.
+    bias = None if bias is None else bias.clone()
+    return _AFFINE_WITH_TRAINED_SCALE.apply(groups, input - mean, scale, bias)
 
 
 def _affine(groups: Groups, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -264,17 +265,22 @@ def _affine(groups: Groups, values: Tensor, scale: Tensor, bias: Tensor | None) 
 def _affine_backward(
     groups: Groups, grad: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the gradients of ``_affine``, with one new tensor where autograd would make five."""
-    local, products = groups.local(), values * grad
-    grad_scale = local.reduce(products, "sum")
-    grad_bias = None if bias is None else local.reduce(grad, "sum")
-    return groups.clear_padding(torch.mul(grad, scale, out=products)), grad_scale, grad_bias
+    """Return the gradients of ``_affine``, with only one new tensor of the input's size.
+
+    The sums skip the padding. They cover this rank's positions, and DDP or DTensor adds them up.
+    """
+    this_rank = groups.local()
+    products = values * grad
+    grad_scale = this_rank.reduce(products, "sum")
+    grad_bias = None if bias is None else this_rank.reduce(grad, "sum")
+    grad_values = torch.mul(grad, scale, out=products)  # The products are no longer needed.
+    return groups.clear_padding(grad_values), grad_scale, grad_bias
 
 
 _AFFINE_WITH_TRAINED_SCALE = CustomVJP(
-    # Without the fill, NaN in the padding would reach the gradient of the scale.
+    # Autograd sums over the padding too, so without the fill a NaN there would reach the scale.
     reference=lambda groups, values, *vectors: _affine(groups, groups.fill(values), *vectors),
-    forward=lambda *arguments: (_affine(*arguments), []),
+    forward=lambda *arguments: (_affine(*arguments), []),  # Backward needs only the inputs.
     backward=_affine_backward,
 )
 
@@ -288,10 +294,10 @@ def _evaluate_natively(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """Run PyTorch's kernel, if no gradient is needed.
+    """Run PyTorch's kernel, if no gradient is needed and it is accurate for these statistics.
 
-    Its backward pass can mistake a layout, and would save the running statistics, which a later
-    call in training overwrites.
+    Its backward pass can misread a strided gradient where a dim has size 1. It would also save the
+    running statistics, which a later call in training overwrites.
     """
     needs_grad = any(map(runtime.records_grad, (input, mean, variance, weight, bias)))
     if needs_grad or eps <= 0 or not _is_centered(mean.detach(), variance.detach(), eps):
