@@ -348,7 +348,8 @@ def test_a_compiled_training_step_follows_its_inputs(name, device, options):
     """With "reduce-overhead", the steps warm up, record a CUDA graph, and replay it twice."""
     torch.compiler.reset()
     case = BY_NAME[name]
-    compiled = torch.compile(lambda *tensors: case(*tensors), fullgraph=True, **options)
+    call, op = case.call, case.function  # Before torch 2.11, Dynamo cannot call a NamedTuple.
+    compiled = torch.compile(lambda *tensors: call(op, *tensors), fullgraph=True, **options)
     for seed in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         tensors = case.make(Inputs(device=device, seed=seed))
