@@ -1,5 +1,6 @@
 """``torch.compile``: one graph for all sizes, the same numbers, and catchable errors."""
 
+import ast
 import shutil
 
 import pytest
@@ -386,3 +387,22 @@ def test_an_upgrade_gets_no_old_backward_pass_from_the_disk_cache(tmp_path):
     source = tmp_path / "torchops" / "_groups" / "segmented.py"
     source.write_text(source.read_text().replace("return grad_input,", "return 2 * grad_input,"))
     assert run_python("-c", SEGMENT_AVERAGE, str(tmp_path)).stdout.strip() == "32.0"
+
+
+def test_no_nested_function_evaluates_a_union_of_types():
+    """Its annotations run during the call, and torch 2.9 cannot trace ``Tensor | None``."""
+
+    def functions_in(tree):
+        return [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n is not tree]
+
+    offenders = []
+    for path in (ROOT / "torchops").rglob("*.py"):
+        source = path.read_text()
+        if "from __future__ import annotations" in source:
+            continue
+        for outer in functions_in(ast.parse(source)):
+            for nested in functions_in(outer):
+                signature = [*ast.walk(nested.args), *ast.walk(nested.returns)]
+                if any(isinstance(node, ast.BitOr) for node in signature):
+                    offenders.append(f"{path.name}: {nested.name}")
+    assert not offenders

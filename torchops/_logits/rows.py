@@ -5,6 +5,8 @@ token's hidden state. Every tensor here but the head's weight and bias has the s
 ``(*batch, n)``, in which a batch dim of size 1 broadcasts. One cut therefore serves them all.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 

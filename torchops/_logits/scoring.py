@@ -97,7 +97,7 @@ def _backward_by_autograd(
 ) -> Gradients:
     """Differentiate the reference, for a backward pass that is batched or itself differentiated."""
 
-    def differentiable_scores(*values: Any) -> tuple[Tensor | None, ...]:
+    def differentiable_scores(*values: Any) -> "tuple[Tensor | None, ...]":
         replaced = dict(zip(Gradients._fields, values, strict=True))
         scores = reference.score(operands._replace(**replaced), options)
         return scores.log_probs, scores.entropy, scores.log_total

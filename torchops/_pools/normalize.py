@@ -6,6 +6,8 @@ Graphs differentiate that arithmetic as it stands. In eager mode autograd would 
 of the input's size, so the first derivative is written by hand, and needs only the input.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import NamedTuple
 

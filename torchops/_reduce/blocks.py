@@ -7,6 +7,8 @@ padding is never read. Blocks that were cut along a reduced dim give partial res
 combined.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
