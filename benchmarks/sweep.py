@@ -218,7 +218,7 @@ def sweep(options: argparse.Namespace) -> None:
             for case in selected(sweep_cases.grid()):
                 to_force = survey([case], force_all=True)[case] if options.kernels else []
                 cell = time_case(case, GRID_EFFORT, to_force, True, threads == all_threads)
-                record(f"grid on {threads} threads", cell)
+                record(f"grid, threads: {threads}", cell)
         torch.set_num_threads(all_threads)
     print(kernel_report(cells), report.sweep_summary(cells), sep="\n\n", flush=True)
     if options.output:
