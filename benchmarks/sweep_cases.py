@@ -240,7 +240,7 @@ _CALLS: dict[str, tuple[Builder, list[Shape]]] = {
 _IN_HALF = {"average", "average, channels first", "token gather", "neighbour gather"}
 _IN_HALF |= {"cache write", "neighbour sum", "top-k"}
 # These calls write in place, so they have no backward pass.
-_IN_PLACE = {"scatter in place", "paged cache write", "cache write", "window write"}
+_IN_PLACE = {"scatter in place", "paged cache write", "cache write", "window write", "crop write"}
 
 
 def typical_calls(most_elements: float = torch.inf) -> Iterator[Case]:
