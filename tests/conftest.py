@@ -97,19 +97,11 @@ def _is_spare_simulation(item):
 
 
 def _is_quick(item):
-    """Every test of values, a quarter of the rest, and none that compiles or starts a process."""
+    """Keep one check of every op, the docs and a fifth of the rest, but no graphs or ranks."""
     if item.path.stem in ("test_compile", "test_export", "test_distributed", "test_peers"):
         return False
-    sampled = (
-        "test_differential",
-        "test_fuzz",
-        "test_gradients",
-        "test_checkpointing",
-        "test_tracers",
-        "test_training",
-        "test_transforms",
-    )
-    return item.path.stem not in sampled or zlib.crc32(item.nodeid.encode()) % 4 == 0
+    is_whole = item.path.stem == "test_accelerator" or item.path.parent.name == "project"
+    return is_whole or zlib.crc32(item.nodeid.encode()) % 5 == 0
 
 
 _THINNED = (
