@@ -187,7 +187,7 @@ CALLS = {
     "entropy": (SCORES, lambda x: torchops.masked_entropy(x, FLAGS), None, 21, 37),
     "standardize": (X, lambda x: torchops.masked_standardize(x, FLAGS), None, 32, 56),
     "shift": (TOKENS, lambda x: torchops.masked_shift(x, FLAGS, by=-1), None, 13, None),
-    "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 20, 23),
+    "top-k": (SCORES[:, 0], lambda x: torchops.masked_topk(x, FLAGS, k=8)[0], None, 21, 24),
     "flip": (X, lambda x: torchops.masked_flip(x, lengths=ROWS), None, 16, 19),
     "sort": (TOKENS, lambda x: torchops.masked_sort(x, FLAGS)[0], None, 45, None),
     "fill": (X, lambda x: torchops.forward_fill(x, FLAGS), None, 12, 18),

@@ -58,8 +58,8 @@ def _select_without_ties(
     size = scores.shape[dim]
     # A NaN counts as inf here, so that it beats the cutoff. It may be anywhere among the best,
     # since CUDA's topk selects a NaN as the largest value, but then sorts it by its sign bit.
-    if best_scores.is_floating_point():
-        best_scores = best_scores.nan_to_num(torch.inf, torch.inf, -torch.inf)
+    if best_scores.is_floating_point():  # XLA refuses nan_to_num with an infinite replacement.
+        best_scores = best_scores.masked_fill(best_scores.isnan(), torch.inf)
     cutoff = best_scores.amin(dim, keepdim=True)
     countdown = torch.arange(2 * size, 0, -1, device=scores.device, dtype=torch.int32)
     keys_above, keys_tied = countdown.view(2, *shapes.along(scores.ndim, dim, size)).unbind()
