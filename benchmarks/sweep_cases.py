@@ -239,15 +239,14 @@ _CALLS: dict[str, tuple[Builder, list[Shape]]] = {
 # These calls are timed in bfloat16 too, where other kernels or thresholds apply.
 _IN_HALF = {"average", "average, channels first", "token gather", "neighbour gather"}
 _IN_HALF |= {"cache write", "neighbour sum", "top-k"}
-# These calls write in place, so they have no backward pass.
-_IN_PLACE = {"scatter in place", "paged cache write", "cache write", "window write", "crop write"}
 
 
 def typical_calls(most_elements: float = torch.inf) -> Iterator[Case]:
     """Yield calls that people make, forward and with backward. They reach every table."""
     for op, (build, shapes) in _CALLS.items():
         dtypes = ["float32", "bfloat16"] if op in _IN_HALF else ["float32"]
-        passes = [False] if op in _IN_PLACE else [False, True]
+        # A call that writes in place has no backward pass.
+        passes = [False] if build(shapes[0], torch.empty(0)).in_place else [False, True]
         for shape, dtype, backward in itertools.product(shapes, dtypes, passes):
             if torch.Size(shape).numel() <= most_elements:
                 like = torch.empty(0, dtype=getattr(torch, dtype))
