@@ -43,9 +43,8 @@ class GroupsPlan(kernels.CallPlan):
     spans_ranks: bool = False  # Whether other ranks hold positions of the same groups.
     # The next five fields are for pools alone.
     table_batch_dims: int = 0  # With indices, the dims in which each row has a table of its own.
-    skips_gather: bool = (
-        False  # Whether the pool only reduces and picks, and so needs no gathered tensor.
-    )
+    # Whether the pool only reduces and picks, and so needs no gathered tensor.
+    skips_gather: bool = False
     sparse_grad: bool = False  # Whether the table's gradient is sparse.
     keepdim: bool = False
     empty: Scalar | str = 0  # The result of a group that keeps nothing, or "raise".

@@ -62,9 +62,9 @@ class Order(NamedTuple):
             places = tensors.arange_along(len(shape), dim, shape[dim], groups.plan.device)
         if groups.plan.segmented:
             return places, places - groups.broadcast(starts(groups))
-        return places, places if self.places is not None else places - groups.first_or_last(
-            last=False
-        )[0]
+        if self.places is not None:
+            return places, places
+        return places, places - groups.first_or_last(last=False)[0]
 
 
 def accumulate(
